@@ -1,4 +1,4 @@
-"""Pack a kit that checks and times the CUDA kernels on a machine with no TVM and no network."""
+"""Pack a kit that checks and times te-ops on a machine with a GPU, PyTorch and no network."""
 
 from pathlib import Path
 from typing import Annotated
@@ -22,11 +22,15 @@ def main(
     sample: Annotated[int, typer.Option(min=1, help="The cases of each op.")] = 4,
     wheels: Annotated[bool, typer.Option(help="Bring NumPy and ml_dtypes along.")] = True,
     output: Path = Path("te-ops-kit.zip"),
+    whole: Annotated[
+        bool, typer.Option(help="Bring the compiler and the tests, in place of saved kernels.")
+    ] = False,
 ) -> None:
     cases = Request(shapes, layouts, dtypes, None, None).choose(ops, sample)
-    pack(track(cases, "Building", transient=True), output, wheels=wheels)
-    print(f"{output}: {len(cases)} cases, {output.stat().st_size / 2**20:.1f} MiB")
-    print(f"On the GPU machine: python {output.name} --json results.json")
+    listed = cases if whole else track(cases, "Building", transient=True)
+    for file in pack(listed, output, wheels=wheels, whole=whole):
+        print(f"{file}: {file.stat().st_size / 2**20:.1f} MiB")
+    print(f"{len(cases)} cases. On the GPU machine: python {output.name} --json results.json")
 
 
 if __name__ == "__main__":

@@ -63,6 +63,7 @@ class Code:
         self.grid, self.threads = count, threads
         with self._launch("blockIdx.x", count) as task, self._launch("threadIdx.x", threads) as n:
             self.number = n
+            self.emit(tirx.Evaluate(tirx.call_extern("void", "await_earlier_launches")))
             yield task
 
     @contextmanager

@@ -24,6 +24,8 @@ class Elementwise:
     width: int
     unroll: int
     stride: int
+    #: Whether the first block takes the last points.
+    backwards: bool = False
 
     @staticmethod
     def default(nest: Nest, config: Config, blocks: int) -> "Elementwise":
@@ -42,12 +44,15 @@ class Elementwise:
         return ceil_div(groups * self.stride + min(rest, self.stride), self.threads)
 
     def describe(self) -> str:
-        return f"elementwise, {self.threads} threads of {self.unroll} x {self.width} points"
+        order = ", backwards" if self.backwards else ""
+        return f"elementwise, {self.threads} threads of {self.unroll} x {self.width} points{order}"
 
     def emit(self, thread: Thread) -> None:
         nest, width = self.nest, self.width
         packets, rest = divmod(nest.size, width)
         with thread.blocks(self.tasks, self.threads) as task:
+            if self.backwards:
+                task = thread.define(thread.axis(self.tasks), task * -1 + (self.tasks - 1))
             number = task * self.threads + thread.number
             group, place = thread.divide(number, self.stride)
             tile = []

@@ -57,7 +57,7 @@ class Fallback:
         *declarations, last = _statements(self.lowered)
         with thread.blocks(self.tasks, self.threads) as task:
             for array, buffer in zip(self.lowered.params, buffers, strict=True):
-                address = pointer(thread.arrays.pointer(buffer), str(array.ty.dtype))
+                address = pointer(thread.address(buffer), str(array.ty.dtype))
                 thread.emit(tirx.DeclBuffer(array, data=address))
             number = task * self.threads + thread.number
             with thread.when(below(number, math.prod(self._extents))):

@@ -5,7 +5,7 @@ moved together, as one packet.
 """
 
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from tvm import ir, tirx
@@ -84,12 +84,14 @@ def unpack(buffer: Buffer, packet: Any, width: int) -> Iterator[Any]:
 class Arrays:
     """Keeps track of the arrays that a kernel uses."""
 
-    def __init__(self, names: Mapping[Buffer, str]) -> None:
+    def __init__(self, names: Mapping[Buffer, str], scalars: Collection[Buffer] = ()) -> None:
         #: The kernel's parameters. None is `__restrict__`, since an output may be an input.
         self.pointers: dict[Buffer, Any] = {}
         #: The widest packet in each of them, in bytes.
         self.alignments: dict[Buffer, int] = {}
-        self._names = names
+        #: Further parameters: the value of each 0-d input, which counts if its pointer is null.
+        self.numbers: dict[Buffer, Any] = {}
+        self._names, self._scalars = names, scalars
         self._slots: dict[Buffer, int] = {}
         self._views: dict[tuple[Buffer, int], Any] = {}
 
@@ -106,6 +108,14 @@ class Arrays:
         for buffer, slot in self._slots.items():
             sizes[slot] = max(sizes.get(slot, 0), buffer.nbytes + -buffer.nbytes % PACKET_BYTES)
         return sizes
+
+    def load(self, buffer: Buffer, width: int, at: Any) -> Any:
+        """A packet. A 0-d input may have come as a number."""
+        value = tirx.BufferLoad(self.view(buffer, width), [at])
+        if buffer not in self.numbers:
+            return value
+        is_number = tirx.isnullptr(self.pointers[buffer])
+        return tirx.if_then_else(is_number, self.numbers[buffer], value)
 
     def view(self, buffer: Buffer, width: int = 1) -> Any:
         """The buffer as an array of packets of so many elements."""
@@ -139,6 +149,9 @@ class Arrays:
             kind = ir.PointerType(ir.PrimType(storage_dtype(buffer.dtype)), "global")
             self.pointers[buffer] = tirx.Var(self._names[buffer], kind)
             self.alignments[buffer] = buffer.itemsize
+            if buffer in self._scalars:
+                name = f"{self._names[buffer]}_value"
+                self.numbers[buffer] = tirx.Var(name, storage_dtype(buffer.dtype))
         return self.pointers[buffer]
 
 

@@ -1,7 +1,9 @@
 """Chooses a rule for each stage."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
+from te_ops.fusion.expr import Buffer
 from te_ops.fusion.fuse import fuse
 from te_ops.fusion.graph import Graph
 from te_ops.fusion.nest import Call, Nest, Opaque, ScatterRows, SelectLargest, Stage
@@ -19,6 +21,7 @@ from te_ops.schedules.cuda.scatter import Scatter
 from te_ops.schedules.cuda.selection import Selection, selections
 from te_ops.schedules.cuda.tables import hoist_if_it_pays
 from te_ops.schedules.cuda.transposing import Transposing
+from te_ops.schedules.cuda.updates import postpone_updates
 from te_ops.schedules.groups import Setting, Tuned, settle
 from te_ops.schedules.step import Schedule, Step
 
@@ -48,7 +51,9 @@ def plan(graph: Graph, config: Config, tuned: Tuned | None = None) -> list[Step]
         return hoist_if_it_pays(nest, inputs, config)
 
     settings = settle(fused_stages(graph), hoist, config, OPTIONS, tuned)
-    return [step for step in _plan(list(settings), settings) if step.schedule.tasks]
+    settings = postpone_updates(settings, graph)
+    steps = [step for step in _plan(list(settings), settings) if step.schedule.tasks]
+    return _alternate(steps, settings)
 
 
 def choices(rule: Schedule) -> Sequence[str]:
@@ -73,6 +78,25 @@ def _plan(stages: Sequence[Stage], settings: Mapping[Stage, Setting]) -> list[St
             made, pending = _nest(first, pending[1:], config)
         steps += settings[first].mark(made)
     return steps
+
+
+def _alternate(steps: Sequence[Step], settings: Mapping[Stage, Setting]) -> list[Step]:
+    """An elementwise sweep starts where the sweep before it ended, whose data is still in L2."""
+    turned, recent = [], set[Buffer]()
+    largest = max((step.size for step in steps), default=0)
+    for step in steps:
+        rule = step.schedule
+        if step.size == largest:
+            streams = {b for s in step.stages if isinstance(s, Nest) for b, _ in s.streams}
+            if (
+                isinstance(rule, Elementwise)
+                and recent & streams
+                and settings[rule.nest].config.alternate
+            ):
+                step, streams = replace(step, schedule=replace(rule, backwards=True)), set()
+            recent = streams
+        turned.append(step)
+    return turned
 
 
 def _nest(nest: Nest, rest: list[Stage], config: Config) -> tuple[list[Step], list[Stage]]:

@@ -8,6 +8,15 @@ typedef unsigned long long uint64_t;
 #define ushort unsigned short
 #define uchar unsigned char
 
+// From sm_90 on a launch may start while the one before it runs, which hides the gap between them.
+// Every thread calls this before it touches memory.
+__device__ inline void await_earlier_launches() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 // A 16-bit float is held as its bits, so that no header is needed.
 
 __device__ inline float from_float16(ushort bits) {

@@ -1,6 +1,6 @@
 """What one thread does, written in our expressions."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
@@ -35,7 +35,7 @@ class _Register:
     tir: Any
 
 
-def _register(value: Any) -> Node:
+def register(value: Any) -> Node:
     return expr.node("register", str(value.ty.dtype), attr=_Register(value))
 
 
@@ -46,14 +46,14 @@ def below(number: Index, limit: int) -> Node:
 class Thread(Code):
     """Computes each expression once in a scope, so a `load` must not be of memory that changes."""
 
-    def __init__(self, names: Mapping[Buffer, str]) -> None:
+    def __init__(self, names: Mapping[Buffer, str], numbers: Collection[Buffer] = ()) -> None:
         super().__init__()
-        self.arrays = memory.Arrays(names)
+        self.arrays = memory.Arrays(names, numbers)
         self._arithmetic = scalars.CudaArithmetic()
 
     def compute(self, values: Sequence[Node]) -> list[Node]:
         """Evaluate now, loads first, and give nodes that stand for the results."""
-        return [_register(v) for v in self._evaluate([self._arithmetic.value(v) for v in values])]
+        return [register(v) for v in self._evaluate([self._arithmetic.value(v) for v in values])]
 
     def tir(self, value: Node) -> Any:
         return self._evaluate([self._arithmetic.value(value)])[0]
@@ -114,12 +114,20 @@ class Thread(Code):
         args = integer(_WHOLE_WARP, "uint32"), self.tir(wide), integer(distance, "int32")
         return expr.cast(self._call(wide.dtype, f"__shfl_{kind}_sync", *args), value.dtype)
 
+    def address(self, buffer: Buffer) -> Any:
+        """For code that reads a buffer by itself. A 0-d input is copied, as it may be a number."""
+        address = self.arrays.pointer(buffer)
+        if buffer not in self.arrays.numbers:
+            return address
+        value = register(self.arrays.load(buffer, 1, integer(0, "int32")))
+        return tirx.address_of(Variable(self, value).place)
+
     def atomic(self, function: str, buffer: Buffer, at: Node, value: Node) -> None:
         address = tirx.address_of(tirx.BufferLoad(self.arrays.view(buffer), [self.tir(at)]))
         self.emit(tirx.Evaluate(tirx.call_extern(buffer.dtype, function, address, self.tir(value))))
 
     def _call(self, dtype: str, function: str, *args: Any) -> Node:
-        return _register(self.bind(tirx.call_extern(dtype, function, *args)))
+        return register(self.bind(tirx.call_extern(dtype, function, *args)))
 
     def _evaluate(self, roots: Sequence[Node]) -> list[Any]:
         nodes = [n for n in expr.walk(roots, lambda n: n not in self.known) if n not in self.known]
@@ -154,7 +162,7 @@ class Thread(Code):
 
     def _fetch(self, load: Node, offset: Index, width: int) -> Any:
         buffer, (mask, shift) = load.attr, load.args
-        value = tirx.BufferLoad(self.arrays.view(buffer, width), [self._at(offset // width, shift)])
+        value = self.arrays.load(buffer, width, self._at(offset // width, shift))
         if mask is not TRUE:
             value = tirx.if_then_else(*self._evaluate([mask]), value, memory.zeros(buffer, width))
         return self.bind(value)
@@ -186,7 +194,7 @@ class Variable:
         self.set(initial)
 
     def get(self) -> Node:
-        return _register(self._thread.bind(self.place))
+        return register(self._thread.bind(self.place))
 
     def set(self, value: Node) -> None:
         self._thread.emit(tirx.BufferStore(self._slot, self._thread.tir(value), self.place.indices))

@@ -33,9 +33,9 @@ class Gpu:
 
     def __init__(self) -> None:
         self._driver = driver.load()
-        self._compiler = compiler.find(self._driver.version[0])
         self._torch = _import_torch()
         self._device = driver.device(self._torch.cuda.current_device())
+        self._compiler = compiler.find(self._driver.version[0], self._device.arch)
         self._properties = self._torch.cuda.get_device_properties(self._device.index)
         self.cache_bytes: int = self._properties.L2_cache_size
         #: The tests' stand-in for the driver, whose clock means nothing.

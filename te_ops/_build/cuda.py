@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import resources
@@ -31,7 +31,7 @@ _SOURCE_ONLY = "TVM_COMPILE_FORCE_FALLBACK"
 
 @dataclass(frozen=True)
 class CudaCode:
-    #: One file of `extern "C" __global__` functions, whose parameters are all pointers.
+    #: One file of `extern "C" __global__` functions.
     source: str
     program: Program
     explanation: str
@@ -69,19 +69,21 @@ def compile_graph(
         for b, n in zip(buffers, argument_names, strict=False)
     }
     names |= {buffer: f"t{i}" for i, buffer in enumerate(temporaries)}
-    target = tvm.target.Target({"kind": "cuda", "arch": arch})
+    scalars = [b for b, spec in zip(buffers, graph.inputs, strict=False) if not spec.shape]
 
-    sources = [resources.files("te_ops.schedules.cuda").joinpath("prelude.cuh").read_text()]
+    sources = [prelude()]
     launches, alignments = [], {buffer: buffer.itemsize for buffer in buffers}
     for number, step in enumerate(steps):
-        name, thread = f"te_ops_step{number}", _emit(step, names)
+        name, thread = f"te_ops_step{number}", _emit(step, Thread(names, scalars))
         used = sorted(thread.arrays.pointers, key=buffers.index)
         # A stage's name may be in it, and a backslash or `??/` would join the next line on.
         remark = re.sub(r"[^ -~]|[\\?]", "_", step.schedule.describe().splitlines()[0])
         sources.append(f"// {remark}\n")
-        sources.append(_print(_function(thread, used), name, target))
+        sources.append(print_function(function_of(thread, used), name, arch))
         grid, block = (thread.grid, 1, 1), (thread.threads, 1, 1)
-        launches.append(Launch(name, grid, block, tuple(map(buffers.index, used))))
+        numbers = tuple(buffers.index(buffer) for buffer in used if buffer in scalars)
+        pointers = tuple(map(buffers.index, used))
+        launches.append(Launch(name, grid, block, pointers, numbers, waits=True))
         alignments |= {b: max(alignments[b], n) for b, n in thread.arrays.alignments.items()}
 
     program = Program(
@@ -98,8 +100,7 @@ def _explain(graph: Graph, steps: Sequence[Step], names: Sequence[str], config: 
     return "\n".join([text, *checks.describe(graph)])
 
 
-def _emit(step: Step, names: Mapping[Buffer, str]) -> Thread:
-    thread = Thread(names)
+def _emit(step: Step, thread: Thread) -> Thread:
     step.schedule.emit(thread)
     needed = sum(thread.arrays.shared_bytes.values())
     if needed > SHARED_BYTES:
@@ -110,17 +111,25 @@ def _emit(step: Step, names: Mapping[Buffer, str]) -> Thread:
     return thread
 
 
-def _function(thread: Thread, parameters: Sequence[Buffer]) -> Any:
-    body = sequence([*thread.arrays.declarations(), thread.body()])
-    return tirx.PrimFunc([thread.arrays.pointers[buffer] for buffer in parameters], body)
+def prelude() -> str:
+    return resources.files("te_ops.schedules.cuda").joinpath("prelude.cuh").read_text()
 
 
-def _print(function: Any, name: str, target: Any) -> str:
+def function_of(thread: Thread, parameters: Sequence[Buffer], *further: Any) -> Any:
+    arrays = thread.arrays
+    pointers = [arrays.pointers[buffer] for buffer in parameters]
+    numbers = [arrays.numbers[buffer] for buffer in parameters if buffer in arrays.numbers]
+    body = sequence([*arrays.declarations(), thread.body()])
+    return tirx.PrimFunc([*pointers, *numbers, *further], body)
+
+
+def print_function(function: Any, name: str, arch: str) -> str:
     """The function's definition, without TVM's headers.
 
     It is already in the form that the code generator takes. TVM's lowering passes are kept away
     from it, because their simplifier changes floating-point results.
     """
+    target = tvm.target.Target({"kind": "cuda", "arch": arch})
     attributes = {
         "global_symbol": name,
         "target": target,

@@ -82,7 +82,8 @@ def _cuda_driver() -> str:
 
 def _cuda_compiler() -> str:
     device = driver.present_device()
-    return compiler.describe(compiler.find(device.driver.version[0] if device else None))
+    needs = (device.driver.version[0], device.arch) if device else ()
+    return compiler.describe(compiler.find(*needs))
 
 
 def _cuda_kernel() -> str:

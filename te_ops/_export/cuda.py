@@ -1,15 +1,13 @@
 """The C files of a CUDA kernel: its cubin, and its launches as calls to the driver."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 
 from te_ops._export import interface
 from te_ops._spec import Spec
 from te_ops.runtime.artifact import Artifact
 from te_ops.runtime.cuda import binary, compiler
-from te_ops.runtime.cuda.program import Program
+from te_ops.runtime.cuda.program import WORKSPACE_ALIGNMENT, Program
 
-_WORKSPACE_ALIGNMENT = 256
 _BYTES_PER_LINE = 24
 
 
@@ -17,13 +15,12 @@ def files(saved: Artifact, name: str) -> dict[str, bytes]:
     program, arch = binary.program(saved), binary.architecture(saved)
     # A kernel is saved without a cubin where there is no compiler. This then says what to install.
     cubin = binary.cubin(saved) or compiler.compile_cubin(saved.source(), arch)
-    padded = (size + -size % _WORKSPACE_ALIGNMENT for size in program.workspaces)
-    *offsets, total = itertools.accumulate(padded, initial=0)
+    offsets, total = program.workspace_layout()
     arrays = interface.parameters(saved, program.alignments)
     buffers = [f"(uintptr_t){array.name}" for array in arrays]
     buffers += [f"(uintptr_t)workspace + {offset}u" for offset in offsets]
     room = Spec((total,), "uint8")
-    arrays.append(interface.Parameter("workspace", room, True, _WORKSPACE_ALIGNMENT))
+    arrays.append(interface.Parameter("workspace", room, True, WORKSPACE_ALIGNMENT))
     listed = [(array.declaration(), array.remark()) for array in arrays]
     return {
         "h": interface.header(
@@ -56,6 +53,8 @@ def _launches(program: Program, buffers: Sequence[str]) -> Iterator[str]:
         yield "(void)buffers, (void)stream;"
     for number, launch in enumerate(program.launches):
         pointers = "".join(f"&buffers[{i}], " for i in launch.buffers)
+        # No pointer is null here, so these values are not read.
+        pointers += "".join(f"&buffers[{i}], " for i in launch.numbers)
         sizes = ", ".join(map(str, (*launch.grid, *launch.block)))
         yield f"void *step{number}[] = {{{pointers}NULL}};"
         yield f"TRY(cuLaunchKernel(functions[{number}], {sizes}, 0, stream, step{number}, NULL));"

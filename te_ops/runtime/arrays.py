@@ -158,7 +158,7 @@ def _view(name: str, value: Any) -> np.ndarray:
     if isinstance(value, np.ndarray | np.generic):
         return np.asarray(value)
     if _device(value) != "cpu":
-        from te_ops.runtime.cuda.dlpack import footprint
+        from te_ops.runtime.cuda.footprint import footprint
 
         return footprint(name, value)
     if is_torch(value):

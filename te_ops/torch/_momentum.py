@@ -1,4 +1,4 @@
-"""The momentum optimiser, with one pass over each parameter."""
+"""The momentum optimiser, with one pass over each parameter, and a few launches on a GPU."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +10,7 @@ from te_ops._errors import BadValue, naming
 from te_ops.ops._checks import check_flag, check_floats, check_number
 from te_ops.ops._common import catalogue_op, compute_dtype, round_like, scalars, widen
 from te_ops.torch._eager import outside_graphs
+from te_ops.torch._foreach import update_each
 
 
 @catalogue_op
@@ -79,19 +80,19 @@ class Momentum(torch.optim.Optimizer):
 
     def _update(self) -> None:
         for group in self.param_groups:
-            update = _STEPS[group["nesterov"]]
             lr = group["lr"]
             if isinstance(lr, torch.Tensor) and lr.is_cpu:  # The parameters may be on a GPU.
                 lr = lr.item()
-            settings = lr, group["momentum"], group["gradient_scale"]
-            decay = group["weight_decay"] or None
+            decay, rows = group["weight_decay"] or None, []
             for p in group["params"]:
-                if p.grad is None:
+                if (grad := p.grad) is None:
                     continue
                 state = self.state[p]
                 if (buffer := state.get("momentum_buffer")) is None:
                     buffer = state["momentum_buffer"] = torch.zeros_like(p)
-                update(p, buffer, p.grad.to_dense(), *settings, decay, out=(p, buffer))
+                rows.append((p, buffer, grad if grad.layout is torch.strided else grad.to_dense()))
+            settings = lr, group["momentum"], group["gradient_scale"], decay
+            update_each(_STEPS[group["nesterov"]], rows, settings, updated=2)
 
 
 def _check(group: dict[str, Any]) -> None:

@@ -31,9 +31,12 @@ class Shards(NamedTuple):
     def gather(self, message: Tensor) -> Tensor:
         if self.size == 1:
             return message[None]
-        messages = message.new_empty(self.size, *message.shape)
-        dist.all_gather(list(messages.unbind()), message, group=self.group)
-        return messages
+        # NCCL would copy into each tensor of a list. Gloo takes one tensor only if it is flat.
+        messages = message.new_empty(self.size * message.numel())
+        # It has this name from PyTorch 2.13 on.
+        gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+        gather(messages, message.flatten(), group=self.group)
+        return messages.view(self.size, *message.shape)
 
     def add_up(self, message: Tensor) -> Tensor:
         """In place."""

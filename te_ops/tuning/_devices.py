@@ -91,7 +91,7 @@ class Gpu:
     def link(self, artifact: Artifact, addresses: Sequence[int]) -> Run:
         executable = CudaExecutable(artifact)
         launch = executable.launcher(self._gpu.index)
-        workspaces = list(map(self.allocate, executable.program.workspaces))
+        workspace, numbers = self.allocate(launch.workspace_bytes), [b""] * len(executable.scalars)
         start, end = self._events
 
         def run() -> float:
@@ -99,7 +99,7 @@ class Gpu:
             for _ in executable.program.launches:
                 self._call("cuMemsetD32Async", self._flushed.address, 0, self._flushed.size // 4, 0)
             self._call("cuEventRecord", start, None)
-            launch([*addresses, *map(self.address, workspaces)], 0)
+            launch(0, workspace.address, *addresses, *numbers)
             self._call("cuEventRecord", end, None)
             self._call("cuEventSynchronize", end)
             return self._query("cuEventElapsedTime", c_float, start, end) / 1e3

@@ -2,7 +2,8 @@ import os
 
 import pytest
 
-from tests.cuda import gpus
+from te_ops.runtime.cuda.executable import CudaExecutable
+from tests.cuda import gpus, hardware, rehearsal
 from tests.cuda.emulator import build, memory
 
 LIBRARIES = ["cupy", "torch"]
@@ -15,16 +16,29 @@ def require(missing):
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(missing)
 
 
+def _require_emulator():
+    if hardware.is_chosen():
+        pytest.skip("it needs the emulator, and the GPU was chosen")
+    require(build.missing())
+
+
 @pytest.fixture(scope="session")
 def needs_emulator():
-    require(build.missing())
+    _require_emulator()
+
+
+@pytest.fixture(scope="session")
+def needs_device():
+    """The GPU if it was chosen, and else the emulator."""
+    if not hardware.is_chosen():
+        require(build.missing())
 
 
 def _gpu(request, monkeypatch):
     library, _, where = request.param.partition("-")
     if where == "hardware":
         return gpus.real(library)
-    require(build.missing())
+    _require_emulator()
     memory.take_activity()
     return gpus.emulate(monkeypatch, library)
 
@@ -50,3 +64,27 @@ def torch_gpu(request, monkeypatch):
 def on_gpu(request, monkeypatch):
     """Ops that the test calls on NumPy arrays run on the emulator, and then on any real GPU."""
     gpus.redirect_calls(monkeypatch, _gpu(request, monkeypatch))
+
+
+@pytest.fixture
+def rehearsed(needs_emulator, monkeypatch):
+    """te-ops takes every tensor of PyTorch's to be on the emulated device."""
+    rehearsal.emulate(monkeypatch)
+    memory.take_activity()
+    yield
+    memory.trust_host_memory(False)
+
+
+@pytest.fixture(params=["emulated", *(["hardware"] if "torch-hardware" in HARDWARE else [])])
+def cuda_models(request):
+    """A model and its tensors go to the device with `.cuda()`."""
+    if request.param == "emulated":
+        request.getfixturevalue("rehearsed")
+
+
+@pytest.fixture
+def general_calls(monkeypatch):
+    """Has an entry for each call that took no shortcut."""
+    calls, run = [], CudaExecutable.run
+    monkeypatch.setattr(CudaExecutable, "run", lambda *args: calls.append(1) or run(*args))
+    return calls

@@ -103,7 +103,7 @@ class _EmulatedCompiler:
 def emulate(patch, library="cupy"):
     """Have te-ops use the emulator for a driver and a compiler, until a MonkeyPatch is undone."""
     patch.setattr(driver, "LIBRARY", str(build.device_library()))
-    patch.setattr(compiler, "find", lambda newest=None: _EmulatedCompiler())
+    patch.setattr(compiler, "find", lambda *needs: _EmulatedCompiler())
     if library == "torch":
         return EmulatedTorchGpu(patch)
     from tests.cuda.emulator import cupy

@@ -1,35 +1,53 @@
 """Rehearses the benchmark and its kit on the emulated device.
 
-    python tests/cuda/rehearsal.py KIT.zip [--inductor] [THE KIT'S FLAGS]
+    python tests/cuda/rehearsal.py KIT.zip [--inductor] [THE KIT'S ARGUMENTS]
 
-The kit then runs on its own copy of te_ops, with TVM and all else that it may not need hidden.
+The kit then runs on its own copy of te_ops. One without the compiler has TVM and all else that it
+may not need hidden. The processes of a whole kit's stages each find the emulator in place.
 """
 
 import contextlib
+import os
 import runpy
 import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 HIDDEN = ("tvm", "tvm_ffi", "tvm_ffi_orcjit", "jax", "platformdirs", "rich", "typer")
+FOR_GOOD = SimpleNamespace(
+    setattr=lambda owner, name, value, raising=True: setattr(owner, name, value)
+)
+_SITECUSTOMIZE = """
+from tests.cuda import rehearsal
+rehearsal.emulate(rehearsal.FOR_GOOD, {inductor})
+"""
 
 
 def emulate(patch, inductor=False):
-    """The emulated device, and the further names of PyTorch's that the benchmark uses.
+    """The emulated device, on which te-ops takes every tensor of PyTorch's to lie.
 
-    Peers run PyTorch's CPU kernels, and its own decompositions stand in for cuDNN.
+    So whole models run: PyTorch's operators on its CPU kernels, and ours on the emulator.
+    PyTorch's own decompositions stand in for cuDNN.
     """
     import torch
     from torch._decomp import decompositions
 
     from te_ops._bench.peers import torch_arrays
+    from te_ops.runtime import arrays
     from tests.cuda import gpus
-    from tests.cuda.emulator import tensors
+    from tests.cuda.emulator import memory
 
     gpus.emulate(patch, "torch")
-    properties = SimpleNamespace(L2_cache_size=4096, multi_processor_count=1, total_memory=1 << 30)
-    patch.setattr(torch.Tensor, "cuda", tensors.to_device)
+    memory.trust_host_memory(True)
+    guards, device_of = torch._C._dynamo.guards, arrays._device
+    patch.setattr(guards, "_empty_strided_cuda", guards._empty_strided_cpu)
+    patch.setattr(arrays, "_device", lambda x: "cuda:0" if arrays.is_torch(x) else device_of(x))
+    patch.setattr(torch.Tensor, "cuda", lambda tensor, device=None: tensor.clone())
     patch.setattr(torch.cuda, "Event", Event)
+    for name, answer in {"is_cpu": False, "is_cuda": True}.items():
+        real = getattr(torch._C.TensorBase, name).__get__
+        patch.setattr(torch.Tensor, name, property(_to_te_ops_alone(answer, real)))
+    properties = SimpleNamespace(L2_cache_size=4096, multi_processor_count=1, total_memory=1 << 30)
     answers = {
         "is_available": True,
         "current_device": 0,
@@ -53,15 +71,8 @@ def emulate(patch, inductor=False):
     }
     aten |= {name: checked(name) for name in ("cudnn_batch_norm", "cudnn_batch_norm_backward")}
     patch.setattr(torch_arrays, "aten", SimpleNamespace(**aten))
-
-    real_compile = torch.compile
-
-    def compile_for_the_cpu(function, **options):
-        compiled = real_compile(function, **options) if inductor else function
-        return lambda *inputs: compiled(*(x.as_subclass(torch.Tensor) for x in inputs))
-
-    patch.setattr(torch, "compile", compile_for_the_cpu)
     if not inductor:
+        patch.setattr(torch, "compile", lambda function, **options: function)
         patch.setattr(torch.compiler, "reset", lambda: None)
 
 
@@ -69,7 +80,7 @@ def _to_te_ops_alone(answer, real):
     """PyTorch itself must go on believing that it has no CUDA."""
 
     def call(*arguments):
-        is_ours = sys._getframe(1).f_globals["__name__"].startswith("te_ops")
+        is_ours = sys._getframe(1).f_globals.get("__name__", "").startswith("te_ops")
         return answer if is_ours else real(*arguments)
 
     return call
@@ -94,21 +105,24 @@ class Event:
 
 @contextlib.contextmanager
 def rehearsing(archive, inductor=False):
-    """Yields the kit's `main`, to call with its flags."""
+    """Yields the kit's `main`, to call with its arguments."""
     with runpy.run_path(archive, run_name="kit")["unpacked"](archive) as folder:
-        sys.path.insert(1, str(Path(__file__).parents[2]))
-        sys.modules.update({name: None for name in HIDDEN if name != "platformdirs"})
-        import tests.cuda.gpus  # noqa: F401  The emulator itself needs platformdirs.
+        if (folder / "tests").is_dir():
+            (folder / "sitecustomize.py").write_text(_SITECUSTOMIZE.format(inductor=inductor))
+        else:
+            sys.path.insert(1, os.fspath(Path(__file__).parents[2]))
+            sys.modules.update({name: None for name in HIDDEN if name != "platformdirs"})
+            import tests.cuda.gpus  # noqa: F401  The emulator itself needs platformdirs.
 
-        sys.modules.update(dict.fromkeys(HIDDEN))
-        emulate(SimpleNamespace(setattr=setattr), inductor)
-        from te_ops._bench.kit import run
+            sys.modules.update(dict.fromkeys(HIDDEN))
+            emulate(FOR_GOOD, inductor)
+        from te_ops._bench.kit import stages
 
-        assert Path(run.__file__).is_relative_to(folder)
-        yield lambda flags: run.main(folder, flags)
+        assert Path(stages.__file__).is_relative_to(folder)
+        yield lambda arguments: stages.main(folder, arguments)
 
 
 if __name__ == "__main__":
-    flags = [flag for flag in sys.argv[2:] if flag != "--inductor"]
+    given = [word for word in sys.argv[2:] if word != "--inductor"]
     with rehearsing(sys.argv[1], "--inductor" in sys.argv) as main:
-        sys.exit(main(flags))
+        sys.exit(main(given))

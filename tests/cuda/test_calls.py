@@ -5,13 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from tvm import tirx
 
 import te_ops
 from te_ops._spec import ITEMSIZE
 from te_ops.lang import te, topi
 from te_ops.runtime.arrays import numpy_dtype
 from te_ops.runtime.cuda import driver, frameworks
-from te_ops.runtime.cuda.executable import CudaExecutable
 from tests.cuda import emulator, gpus
 from tests.cuda.emulator import memory
 from tests.runtime.small_ops import Summary, add, ramp, reverse, summarise
@@ -29,14 +29,6 @@ def total(x):
 @te_ops.op
 def broadcast(x, value):
     return te.compute(x.shape, lambda *i: value())
-
-
-@pytest.fixture
-def general_calls(monkeypatch):
-    """Has an entry for each call that took no shortcut."""
-    calls, run = [], CudaExecutable.run
-    monkeypatch.setattr(CudaExecutable, "run", lambda *args: calls.append(1) or run(*args))
-    return calls
 
 
 def fresh(op):
@@ -95,6 +87,16 @@ def test_misaligned_and_strided_views(gpu):
         assert_array_equal(gpu.get(out), 2 * Y)
 
 
+def test_cupy_views_with_negative_strides(gpu):
+    if not isinstance(gpu, gpus.CuPyGpu):
+        pytest.skip("PyTorch has no such views")
+    for index in (np.s_[::-1], np.s_[:, ::-1], np.s_[::-1, ::-1]):
+        assert_array_equal(gpu.get(add(gpu.put(X)[index], gpu.put(Y))), X[index] + Y)
+        whole = gpu.put(X)
+        add(gpu.put(X), gpu.put(Y), out=whole[index])
+        assert_array_equal(gpu.get(whole)[index], X + Y)
+
+
 def test_a_strided_out_leaves_the_gaps_alone(gpu):
     whole = gpu.put(np.zeros((24, 32), np.float32))
     add(gpu.put(X), gpu.put(Y), out=whole[:, 1::2])
@@ -111,6 +113,30 @@ def test_in_place(gpu, aligned):
         reverse(y, out=y)
         assert_array_equal(gpu.get(x), X + Y)
         assert_array_equal(gpu.get(y), X[::-1])
+
+
+def test_an_output_that_cannot_be_written_in_place_has_a_shortcut_too(gpu, general_calls):
+    op = fresh(reverse)
+    for x in (gpu.put(X), gpu.put(X)):
+        assert op(x, out=x) is x
+        assert_array_equal(gpu.get(x), X[::-1])
+    assert len(general_calls) == 1
+
+
+def test_a_view_of_an_input_is_told_from_an_array_apart(gpu):
+    """No object comes twice in these calls, so only the addresses differ."""
+    op = fresh(reverse)
+    for _ in REPEATS:
+        op(gpu.put(X), out=gpu.put(Y))
+        x = gpu.put(X)
+        op(x, out=x[:])
+        assert_array_equal(gpu.get(x), X[::-1])
+
+
+def test_an_array_given_twice_is_told_from_two_arrays(gpu):
+    op, x, y = fresh(add), gpu.put(X), gpu.put(Y)
+    for first, second in [(x, x), (x, y), (y, y), (y, x)]:
+        assert_array_equal(gpu.get(op(first, second)), gpu.get(first) + gpu.get(second))
 
 
 def test_some_outputs_given(gpu, general_calls):
@@ -149,6 +175,22 @@ def test_numbers_as_inputs(gpu, numbers, dtype):
         assert_array_equal(result, np.full(X.shape, number, dtype), strict=True)
 
 
+def test_one_kernel_takes_a_number_or_an_array_of_no_axes(gpu):
+    @te_ops.op
+    def scaled(x, factor):
+        def body(inputs, outputs):
+            return tirx.BufferStore(outputs[0], tirx.BufferLoad(inputs[0], []), [0])
+
+        return x * factor, te.extern([1], [factor], body, dtype="float32")
+
+    kernel = scaled.compile(X, 0.0, target="cuda")
+    for factor in (2.0, -3.0):
+        for given in (factor, gpu.put(np.array(factor, "float32"))):
+            product, copy = kernel(gpu.put(X), given)
+            assert_array_equal(gpu.get(product), X * factor)
+            assert gpu.get(copy) == [factor]
+
+
 def test_an_integer_takes_the_width_that_it_needs(gpu):
     for number, dtype in [(3, "int32"), (2**40, "int64"), (3, "int32")]:
         result = gpu.get(broadcast(gpu.put(X), number))
@@ -168,11 +210,11 @@ def test_all_work_goes_to_the_current_stream_of_the_arrays_device(emulated_gpu):
     for device in (0, 0, 1, 1):
         x = gpu.put(X, device)
         add(x, 2.0)
-        assert memory.take_activity() == [("memset", device, 0), ("launch", device, 0)]
+        assert memory.take_activity() == [("launch", device, 0)]
         with gpu.new_stream(0) as first, gpu.new_stream(1) as second:
             result = add(x, 3.0)
         stream = (first, second)[device]
-        assert memory.take_activity() == [("memset", device, stream), ("launch", device, stream)]
+        assert memory.take_activity() == [("launch", device, stream)]
         assert_array_equal(gpu.get(result), X + 3)
 
 
@@ -255,6 +297,23 @@ def test_pytorch_tensors_that_require_grad(torch_gpu):
             assert_array_equal(torch_gpu.get(reverse(x)), X[::-1])
     with pytest.raises(te_ops.Error, match="reverse: `x` requires grad"):
         reverse(x)
+
+
+def test_a_shortcut_stands_aside_for_pytorchs_modes(torch_gpu):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    torch, op, x = torch_gpu.torch, fresh(reverse), torch_gpu.put(X)
+    out = op(x)
+    with pytest.raises(te_ops.Error, match="is being traced"):
+        make_fx(lambda: op(x))()
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(te_ops.Error, match="wrap"):
+        op(torch.autograd.forward_ad.make_dual(x, x))
+    with torch.inference_mode():
+        op(x, out=out)
+        frozen = op(x)
+        op(x, out=frozen)
+    with pytest.raises(te_ops.Error, match="inference tensor"):
+        op(x, out=frozen)
 
 
 def test_pytorch_learns_that_out_was_modified(torch_gpu):

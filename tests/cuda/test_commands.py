@@ -14,6 +14,7 @@ from te_ops._bench.gpu import Gpu
 from te_ops.ops._record import RECORDS
 from te_ops.ops._samples import Workload
 from te_ops.runtime.cuda import driver
+from te_ops.runtime.cuda.launcher import Launcher
 from tests.cli.conftest import te_ops_command  # noqa: F401
 from tests.cuda import gpus, rehearsal
 
@@ -25,17 +26,12 @@ def command(te_ops_command):  # noqa: F811
     return te_ops_command
 
 
-@pytest.fixture
-def emulated(needs_emulator, monkeypatch):
-    rehearsal.emulate(monkeypatch)
-
-
 def test_explain_needs_no_gpu(command):
     assert "__global__" in command("explain", "relu", "--target", "cuda:sm_90", "--source").out
     assert "block" in command("explain", "relu", "--grad", *ON_CUDA).out
 
 
-def test_run_takes_and_saves_files(command, emulated, tmp_path):
+def test_run_takes_and_saves_files(command, rehearsed, tmp_path):
     x = np.arange(-60, 60, dtype="float32").reshape(2, 3, 5, 4)
     np.save(tmp_path / "x.npy", x)
     files = "--input", tmp_path / "x.npy", "--output", tmp_path / "y.npy"
@@ -62,7 +58,7 @@ def test_with_no_pytorch_for_cuda_it_says_what_to_install(command, needs_emulato
     assert "install a CUDA build of PyTorch" in command("run", "relu", *ON_CUDA).err
 
 
-def test_an_emulated_device_is_checked_and_never_timed(command, emulated, tmp_path):
+def test_an_emulated_device_is_checked_and_never_timed(command, rehearsed, tmp_path):
     status, out, _ = command("run", "relu", *ON_CUDA)
     assert status == 0
     assert "matches the NumPy reference" in out
@@ -75,11 +71,11 @@ def test_an_emulated_device_is_checked_and_never_timed(command, emulated, tmp_pa
     assert "seconds" not in path.read_text()
 
 
-def test_jax_is_no_peer_on_a_gpu(command, emulated):
+def test_jax_is_no_peer_on_a_gpu(command, rehearsed):
     assert "eager, cudnn, compile" in command("bench", "relu", *ON_CUDA, "--peers", "jax").err
 
 
-def test_an_output_left_unwritten_is_wrong(emulated):
+def test_an_output_left_unwritten_is_wrong(rehearsed):
     class Lazy:
         """As if the allocator had handed back memory with the right answer in it."""
 
@@ -96,7 +92,7 @@ def test_an_output_left_unwritten_is_wrong(emulated):
 
 
 @pytest.fixture
-def made_up_clock(emulated, monkeypatch):
+def made_up_clock(rehearsed, monkeypatch):
     """A device on which a copy takes 8 ms and a launch 2, so that the arithmetic can be checked."""
     clock, start = [0.0], Gpu.__init__
 
@@ -104,9 +100,9 @@ def made_up_clock(emulated, monkeypatch):
         start(gpu)
         gpu.is_emulated = False
 
-    def launch(self, name, *arguments, call=driver.Driver.call):
-        clock[0] += 2 * (name == "cuLaunchKernel")
-        call(self, name, *arguments)
+    def launch(*arguments, call=Launcher.__call__):
+        clock[0] += 2
+        call(*arguments)
 
     def copy(gpu):
         clock[0] += 8
@@ -120,7 +116,7 @@ def made_up_clock(emulated, monkeypatch):
 
     monkeypatch.setattr(Gpu, "__init__", as_if_real)
     monkeypatch.setattr(Gpu, "copy", copy)
-    monkeypatch.setattr(driver.Driver, "call", launch)
+    monkeypatch.setattr(Launcher, "__call__", launch)
     monkeypatch.setattr(torch.cuda, "Event", Event)
 
 

@@ -75,6 +75,20 @@ def test_takes_a_compiler_that_the_driver_can_follow(monkeypatch):
         compiler.find(11)
 
 
+def test_takes_a_compiler_that_knows_the_architecture(monkeypatch):
+    newer, older = (compiler.Nvcc("nvcc", (major, 1)) for major in (13, 12))
+    newer.architectures, older.architectures = {"sm_90", "sm_120"}, {"sm_70", "sm_90"}
+    monkeypatch.setattr(compiler.Nvrtc, "installed", list)
+    monkeypatch.setattr(compiler.Nvcc, "installed", lambda: [newer, older])
+    assert [compiler.find(13, arch) for arch in ("sm_70", "sm_90")] == [older, newer]
+    with pytest.raises(te_ops.Error, match=r"sm_120 is unknown to nvcc 12\.1: .* pip install"):
+        compiler.find(12, "sm_120")
+
+
+def test_a_compiler_lists_its_architectures(chosen):
+    assert "sm_90" in chosen.architectures and "sm_999" not in chosen.architectures
+
+
 def test_a_bad_choice(monkeypatch):
     monkeypatch.setenv("TE_OPS_CUDA_COMPILER", "clang")
     with pytest.raises(te_ops.Error, match='TE_OPS_CUDA_COMPILER must be "nvrtc" or "nvcc"'):

@@ -199,9 +199,9 @@ def test_catches_memory_that_is_freed_or_on_another_device():
     launch = Launcher(emulator.device(), build.compile_image(SOURCE, "sm_90"), program("copy"))
     y, elsewhere = memory.allocate(512), memory.allocate(512, device=1)
     with pytest.raises(Error, match="on another device"):
-        launch([address(elsewhere), address(y)], 0)
+        launch(0, 0, address(elsewhere), address(y))
     with pytest.raises(Error, match="out of bounds"):
-        launch([address(memory.allocate(512)), address(y)], 0)
+        launch(0, 0, address(memory.allocate(512)), address(y))
 
 
 def test_an_uninitialised_local_spoils_the_result():

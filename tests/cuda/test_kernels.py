@@ -3,6 +3,7 @@
 import dataclasses
 from pathlib import Path
 
+import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
@@ -33,7 +34,7 @@ def compiled(emulated, cache_dir, monkeypatch):
     made, found = [], compiler.find()
     compile_image = found.compile
     found.compile = lambda source, arch: made.append(arch) or compile_image(source, arch)
-    monkeypatch.setattr(compiler, "find", lambda newest=None: found)
+    monkeypatch.setattr(compiler, "find", lambda *needs: found)
     return made
 
 
@@ -45,9 +46,7 @@ def no_driver(monkeypatch, tmp_path):
 def remove_compilers(monkeypatch):
     for kind in (compiler.Nvrtc, compiler.Nvcc):
         monkeypatch.setattr(kind, "installed", list)
-    monkeypatch.setattr(
-        compiler, "find", lambda newest=None: compiler._find.__wrapped__("", newest)
-    )
+    monkeypatch.setattr(compiler, "find", lambda *needs: compiler._find.__wrapped__("", *needs))
 
 
 @pytest.mark.parametrize(
@@ -127,11 +126,11 @@ def test_a_kernel_runs_on_a_later_architecture_and_not_an_earlier(emulated, comp
 
 def test_a_file_of_a_later_abi_is_refused(tmp_path):
     saved = artifact.decode(FIXTURE.read_bytes())
-    needs = dataclasses.replace(saved.requirements, abi=2)
+    needs = dataclasses.replace(saved.requirements, abi=3)
     (tmp_path / "later").write_bytes(
         artifact.encode(dataclasses.replace(saved, requirements=needs))
     )
-    with pytest.raises(te_ops.Error, match="column_sums: the kernel needs CUDA ABI 2"):
+    with pytest.raises(te_ops.Error, match="column_sums: the kernel needs CUDA ABI 3"):
         te_ops.load(tmp_path / "later")
 
 
@@ -140,6 +139,17 @@ def test_a_file_of_format_version_1(gpu):
     doubled, sums = te_ops.load(FIXTURE)(gpu.put(x))
     assert_array_equal(gpu.get(doubled), x + x)
     assert_array_equal(gpu.get(sums), x.sum(0))
+
+
+@pytest.mark.parametrize("abi", [1, 2])
+def test_a_file_of_each_abi_takes_numbers(gpu, abi):
+    kernel, x = te_ops.load(FIXTURE.with_name(f"scaled_sums_cuda_abi{abi}.teops")), ramp(4096, 64)
+    assert kernel._executable.artifact.requirements.abi == abi
+    for factor in (2.0, -0.5, gpu.put(np.array(4, "float32"))):
+        value = factor if isinstance(factor, float) else 4
+        scaled, sums = kernel(gpu.put(x), factor)
+        assert_array_equal(gpu.get(scaled), x * value)
+        assert_array_equal(gpu.get(sums), x.sum(0) * value)
 
 
 def test_loading_and_warm_calls_need_no_part_of_tvm(emulated, python):

@@ -13,7 +13,6 @@ import te_ops
 from te_ops._bench.figures import OURS
 from te_ops._bench.kit import pack, worker
 from te_ops.runtime import artifact
-from tests.cuda import rehearsal
 
 ROOT = Path(__file__).parents[2]
 
@@ -97,14 +96,13 @@ def test_a_rehearsal(needs_emulator, tmp_path, python):
     assert sum(line.startswith("Skipped for lack of time") for line in printed) == 2
 
 
-def test_workers_share_the_gpu_but_time_alone(needs_emulator, tmp_path, monkeypatch):
+def test_workers_share_the_gpu_but_time_alone(rehearsed, tmp_path):
     def others_may(mode):
         with open(tmp_path / "gpu.lock") as lock, contextlib.suppress(BlockingIOError):
             fcntl.flock(lock, mode | fcntl.LOCK_NB)
             return True
         return False
 
-    rehearsal.emulate(monkeypatch)
     gpu = worker.SharedGpu(tmp_path)
     with gpu.in_use():
         assert (others_may(fcntl.LOCK_SH), others_may(fcntl.LOCK_EX)) == (True, False)

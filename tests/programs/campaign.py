@@ -9,7 +9,9 @@ Each batch is a process, so that a crash is a fault like any other. FOLDER gets 
 
 import argparse
 import hashlib
+import itertools
 import json
+import math
 import multiprocessing
 import re
 import traceback
@@ -17,6 +19,7 @@ from collections import Counter
 from pathlib import Path
 
 _ROUNDS_IN_A_BATCH = 50
+_SPAWN = multiprocessing.get_context("spawn")
 _PATHS = {
     "several tasks": r"\b([2-9]|\d\d+) (task|block)\(s\),",
     "in cache or in one launch": r"in cache|in one launch",
@@ -35,11 +38,11 @@ def _trial(kind):
     return TRIALS[kind]
 
 
-def run_batch(kind, first_seed, log, seen):
-    """Log each program before it runs, and its outcome after."""
+def run_batch(kind, first_seed, log, seen, wanted):
+    """Log each program before it runs, and its outcome after, until `wanted` new ones have run."""
     from hypothesis.errors import HypothesisException
 
-    trial = _trial(kind)
+    trial, enough = _trial(kind), len(seen) + wanted
 
     def check(program, device):
         digest = hashlib.sha256(repr(program).encode()).hexdigest()[:16]
@@ -67,7 +70,8 @@ def run_batch(kind, first_seed, log, seen):
             print(json.dumps(record), file=file)
 
     for seed in range(first_seed, first_seed + _ROUNDS_IN_A_BATCH):
-        trial.run(seed, check=check, shrink=False)
+        if len(seen) < enough:
+            trial.run(seed, check=check, shrink=False)
 
 
 def read_cases(folder, kind):
@@ -77,25 +81,30 @@ def read_cases(folder, kind):
             if "case" in record:
                 cases.append({})
             cases[-1].update(record)
-    return [case for case in cases if "counts" in case or "fault" in case]
+    # Batches that run side by side may draw the same program, each for its own configuration.
+    ran = [case for case in cases if "counts" in case or "fault" in case]
+    return list({(case["digest"], case.get("fault")): case for case in ran}.values())
 
 
-def run(kind, total, folder, first_seed):
+def run(kind, total, folder, first_seed, jobs=1):
     folder.mkdir(parents=True, exist_ok=True)
-    seed = first_seed
+    seeds = itertools.count(first_seed, _ROUNDS_IN_A_BATCH)
+    logs = ((seed, log) for seed in seeds if not (log := folder / f"{kind}.{seed}.jsonl").exists())
     while len(cases := read_cases(folder, kind)) < total:
-        while (log := folder / f"{kind}.{seed}.jsonl").exists():
-            seed += _ROUNDS_IN_A_BATCH
-        log.touch()
-        arguments = kind, seed, log, {case["digest"] for case in cases}
-        batch = multiprocessing.get_context("spawn").Process(target=run_batch, args=arguments)
-        batch.start()
-        batch.join()
-        if batch.exitcode:
-            if not log.stat().st_size:
-                raise SystemExit("the batch could not start")
-            with log.open("a") as file:
-                print(json.dumps({"fault": f"the process ended with {batch.exitcode}"}), file=file)
+        batches, seen = {}, {case["digest"] for case in cases}
+        for seed, log in itertools.islice(logs, jobs):
+            log.touch()
+            arguments = kind, seed, log, seen, math.ceil((total - len(cases)) / jobs)
+            batches[log] = _SPAWN.Process(target=run_batch, args=arguments)
+            batches[log].start()
+        for log, batch in batches.items():
+            batch.join()
+            if batch.exitcode:
+                if not log.stat().st_size:
+                    raise SystemExit("the batch could not start")
+                with log.open("a") as file:
+                    fault = f"the process ended with {batch.exitcode}"
+                    print(json.dumps({"fault": fault}), file=file)
     return cases
 
 
@@ -105,12 +114,13 @@ def main():
     parser.add_argument("total", type=int, nargs="?", default=0)
     parser.add_argument("folder", type=Path, nargs="?", default=Path("build/programs"))
     parser.add_argument("--seed", type=int, default=1000, help="of the first batch")
+    parser.add_argument("--jobs", type=int, default=1, help="batches at a time")
     parser.add_argument("--shrink", type=int, metavar="SEED")
     options = parser.parse_args()
     if options.shrink is not None:
         return _trial(options.kind).run(options.shrink)
 
-    cases = run(options.kind, options.total, options.folder, options.seed)
+    cases = run(options.kind, options.total, options.folder, options.seed, options.jobs)
     faults = [case for case in cases if "fault" in case]
     for case in faults:
         print(f"seed {case['seed']}: {case['case']}\n{case['fault']}")

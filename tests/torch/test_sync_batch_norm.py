@@ -64,9 +64,10 @@ def step(layer, x, dy):
 def shard_step(rank, layer, xs, dys):
     """Rank 0 has run out of shapes, so its PyTorch ops must agree with the others' kernels."""
     layer.process_group = groups[len(xs)]
+    gather = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
     with (
         mock.patch.object(_batch_norm, "SHAPES_PER_MODE", rank),
-        mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as forward,
+        mock.patch.object(dist, gather, wraps=getattr(dist, gather)) as forward,
         mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as backward,
     ):
         found = step(layer, xs[rank], dys[rank])

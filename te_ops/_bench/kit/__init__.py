@@ -1,11 +1,14 @@
-"""A kit that checks and times the CUDA kernels on a machine with no TVM and no network.
+"""A kit that checks and times te-ops on a machine with a GPU, PyTorch and no network.
 
-    pack.py     builds the kernels, and zips them with this package
+    pack.py     zips this package with saved kernels, or else with its tests and scripts
+    pieces.py   packs the compiler for the latter, the whole kit
     unpack.py   the zip's __main__.py
-    run.py      hands out the cases, keeps to the budget and writes the report
+    stages.py   reads the arguments, and runs each stage within the budget
+    run.py      the stage for kernels: hands out the cases, and writes the report
     worker.py   measures cases in a process of its own, taking turns on the GPU
+    kernels.py  builds a case in each configuration
 
-Only pack.py may import TVM, typer or rich.
+A kit without the compiler has no TVM, typer or rich either.
 """
 
 MANIFEST = "manifest.json"

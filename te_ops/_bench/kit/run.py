@@ -1,4 +1,4 @@
-"""Check and time te-ops' CUDA kernels beside PyTorch, within a budget, and write JSON."""
+"""The kit's stage for kernels: checks and times them beside PyTorch, and writes JSON."""
 
 import argparse
 import contextlib
@@ -9,21 +9,19 @@ import signal
 import sys
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
-from te_ops._bench import display, summary, timing
+from te_ops._bench import display, summary
 from te_ops._bench.figures import OURS, Result, counts
 from te_ops._bench.kit import MANIFEST
 from te_ops._bench.kit.worker import Entry, Worker, subject_of
 from te_ops._bench.peers import GPU_PEERS, Compiled
 from te_ops._errors import Error
-from te_ops.runtime import host
+from te_ops.runtime import host, libraries
 
-#: Leaves 8 minutes room for unpacking and for ending the workers.
-BUDGET_SECONDS = 450
 #: By these shares of the budget, the first and the last case should have begun. torch.compile
 #: sits out of any case that begins behind that schedule.
 _FIRST_DUE, _LAST_DUE = 0.15, 0.85
@@ -31,9 +29,8 @@ _FIRST_DUE, _LAST_DUE = 0.15, 0.85
 _WORKER_BYTES = 6 << 30
 
 
-def main(folder: Path, arguments: Sequence[str] | None = None) -> int:
+def main(folder: Path, options: argparse.Namespace) -> int:
     """The status is 1 if te-ops was wrong or failed in any case, or if no case was run."""
-    options = _parse(arguments)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("Error: terminated"))
     try:
         run = Run(folder, options)
@@ -47,24 +44,6 @@ def main(folder: Path, arguments: Sequence[str] | None = None) -> int:
     verdicts = (v for result in run.results for v in result.get("configurations", {}).values())
     right = all(map(counts, run.results)) and all(v["status"] == "ok" for v in verdicts)
     return 0 if run.results and right else 1
-
-
-def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
-    def positive(text: str) -> int:
-        if int(text) < 1:
-            raise ValueError(text)
-        return int(text)
-
-    parser = argparse.ArgumentParser(description=__doc__)
-    add = parser.add_argument
-    add("--json", type=Path, default=Path("te-ops-kit.json"), metavar="FILE", help="the report")
-    add("--seconds", type=positive, default=BUDGET_SECONDS, metavar="N", help="the budget")
-    add("--jobs", type=positive, metavar="N", help="worker processes (default: what fits)")
-    add("--rounds", type=positive, default=timing.ROUNDS, metavar="N", help="turns of each")
-    options = parser.parse_args(arguments)
-    if options.json.is_dir() or not options.json.absolute().parent.is_dir():
-        parser.error(f"--json takes a file in a folder that exists, got {options.json}")
-    return options
 
 
 class Run:
@@ -85,6 +64,8 @@ class Run:
         # Once, for all the workers. If it is missing, the first of them says so.
         with contextlib.suppress(ImportError):
             importlib.import_module("torch")
+        if not all(entry["kernels"] for entry in self._cases):
+            libraries.import_compiler()
         self._hire()
         for worker, kind, content in self._messages():
             if kind == "spent" and _name(content) not in self._first_failures:

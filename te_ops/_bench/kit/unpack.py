@@ -1,9 +1,13 @@
 """The kit's `__main__.py`. It runs before te_ops can be imported, on the standard library alone."""
 
 import contextlib
+import hashlib
+import io
+import json
 import os
 import re
 import sys
+import tarfile
 import tempfile
 import zipfile
 from collections.abc import Iterator
@@ -11,6 +15,11 @@ from importlib import metadata
 from pathlib import Path
 
 _OLDEST = {"numpy": (2, 1), "ml_dtypes": (0, 5)}
+_FOR_THE_STAGES = {
+    "TE_OPS_TEST_DEVICE": "gpu",
+    "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+    "PYTHONUNBUFFERED": "1",
+}
 
 
 @contextlib.contextmanager
@@ -30,8 +39,13 @@ def unpacked(archive: str) -> Iterator[Path]:
                 # PyTorch may depend on the version that is installed.
                 if wheel.name.partition("-")[0] in missing:
                     _extract(wheel, folder)
+        _extract_pieces(Path(archive).parent, folder)
         sys.path.insert(0, name)
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (name, os.getenv("PYTHONPATH"))))
+        os.environ.update(_FOR_THE_STAGES)
         os.environ["TE_OPS_CACHE_DIR"] = str(folder / "cache")
+        # The user's records would shape the kernels, and a tuning run would add to them.
+        os.environ["TE_OPS_TUNING_DIR"] = str(folder / "records")
         # The workers are the parallelism. These are read on import.
         for library in ("OMP_NUM", "OPENBLAS_NUM", "TE_OPS_NUM", "TORCHINDUCTOR_COMPILE"):
             os.environ[f"{library}_THREADS"] = "1"
@@ -41,6 +55,25 @@ def unpacked(archive: str) -> Iterator[Path]:
 def _extract(archive: str | Path, folder: Path) -> None:
     with zipfile.ZipFile(archive) as opened:
         opened.extractall(folder)
+
+
+def _extract_pieces(beside: Path, folder: Path) -> None:
+    """The compiler of a whole kit."""
+    digests, content = json.loads((folder / "manifest.json").read_text())["pieces"], b""
+    if digests and sys.version_info[:2] != (3, 12):
+        sys.exit(f"Error: the kit's compiler needs Python 3.12, got {sys.version.split()[0]}")
+    for name, digest in digests.items():
+        if not (beside / name).is_file():
+            sys.exit(f"Error: the kit needs {name} beside it, in {beside.absolute()}")
+        piece = (beside / name).read_bytes()
+        if hashlib.sha256(piece).hexdigest() != digest:
+            sys.exit(
+                f"Error: {beside / name} is cut short, or belongs to another kit: copy it again"
+            )
+        content += piece
+    if content:
+        with tarfile.open(fileobj=io.BytesIO(content), mode="r|xz", bufsize=1 << 16) as opened:
+            opened.extractall(folder, filter="data")
 
 
 def _is_installed(package: str) -> bool:
@@ -53,6 +86,6 @@ def _is_installed(package: str) -> bool:
 
 if __name__ == "__main__":
     with unpacked(os.path.dirname(__file__)) as kit:
-        from te_ops._bench.kit.run import main
+        from te_ops._bench.kit.stages import main
 
         sys.exit(main(kit))

@@ -17,13 +17,15 @@ from typing import Any
 
 from te_ops._bench import measure_gpu, subjects
 from te_ops._bench.gpu import Gpu
+from te_ops._bench.kit.kernels import configurations
 from te_ops._bench.measure import failed, failure
 from te_ops._bench.peers import GPU_PEERS
 from te_ops._bench.subjects import Subject
 from te_ops._errors import Error
-from te_ops._kernel import load
+from te_ops._kernel import Kernel, load
 from te_ops.ops._record import RECORDS
 from te_ops.ops._samples import Workload
+from te_ops.runtime.executable import executable_of
 
 #: An entry of the manifest's `cases`.
 Entry = dict[str, Any]
@@ -98,12 +100,19 @@ def _serve(connection: Connection, parents_end: Connection, folder: Path, rounds
             entry, names = connection.recv()
             subject, rivals = subject_of(entry), [peers[name] for name in names]
             try:
-                kernels = {name: load(folder / file) for name, file in entry["kernels"].items()}
-                result = measure_gpu.measure(subject, gpu, rivals, rounds, kernels)
+                result = measure_gpu.measure(subject, gpu, rivals, rounds, _kernels(entry, folder))
             except Exception as error:
                 connection.send(("spent", failure(subject, Error(_reason(error)))))
                 return
             connection.send(("done", result))
+
+
+def _kernels(entry: Entry, folder: Path) -> dict[str, Kernel]:
+    """The whole kit has no saved ones, since it has the compiler."""
+    if entry["kernels"]:
+        return {name: load(folder / file) for name, file in entry["kernels"].items()}
+    built = configurations(subject_of(entry))
+    return {name: Kernel(executable_of(artifact)) for name, artifact in built.items()}
 
 
 def _reason(error: Exception) -> str:

@@ -151,6 +151,8 @@ class CudnnArrays(CudaEagerArrays):
     def batch_norm(
         self, x: Array, gamma: Array, beta: Array, epsilon: float, by: Channels
     ) -> tuple[Array, Array, Array]:
+        if x.dtype == torch.bfloat16:  # PyTorch's layer too turns to its own kernels for these.
+            return super().batch_norm(x, gamma, beta, epsilon, by)
         view = _channels_second(x, by)
         y, mean, rstd, _ = aten.cudnn_batch_norm(view, gamma, beta, None, None, True, 0.0, epsilon)
         return _restore(y, by), mean, 1 / (rstd * rstd) - epsilon
@@ -166,7 +168,7 @@ class CudnnArrays(CudaEagerArrays):
         training: bool,
         by: Channels,
     ) -> tuple[Array, Array, Array]:
-        if not training:  # cuDNN has no such kernel, and PyTorch too turns to its own.
+        if not training or x.dtype == torch.bfloat16:  # As PyTorch's layer does.
             return super().batch_norm_grad(dy, x, gamma, mean, variance, epsilon, training, by)
         views = _channels_second(x, by), _channels_second(dy, by)
         saved = mean, torch.rsqrt(variance + epsilon)

@@ -31,10 +31,10 @@ class Case:
         network = self.network().to(memory_format=getattr(torch, self.memory_format))
         images, labels = random_batch(self.batch, self.size, self.memory_format)
         return {
-            name: Step(self._model(name, network, images), images, labels) for name in contenders
+            name: Step(self.model(name, network, images), images, labels) for name in contenders
         }
 
-    def _model(self, contender: str, network: Any, images: Any) -> Any:
+    def model(self, contender: str, network: Any, images: Any) -> Any:
         if contender == PT2E:
             from te_ops._bench.training import pt2e
 

@@ -6,12 +6,14 @@ cubin for the architecture, which is the artifact's only required feature.
 
 import dataclasses
 import json
+from typing import Any
 
 from te_ops._errors import Unsupported
 from te_ops.runtime.artifact import Artifact, Requirements
 from te_ops.runtime.cuda.program import Launch, Program
 
-ABI = 1
+#: In ABI 1 a launch has no `numbers`, and never `waits`.
+ABI = 2
 
 
 def capability(arch: str) -> tuple[int, int]:
@@ -24,8 +26,8 @@ def requirements(arch: str) -> Requirements:
 
 
 def check(needs: Requirements) -> None:
-    if needs.abi != ABI:
-        raise Unsupported(f"the kernel needs CUDA ABI {needs.abi}, and this te-ops runs ABI {ABI}")
+    if not 1 <= needs.abi <= ABI:
+        raise Unsupported(f"the kernel needs CUDA ABI {needs.abi}, and this te-ops runs 1 to {ABI}")
 
 
 def architecture(artifact: Artifact) -> str:
@@ -38,8 +40,9 @@ def encode_program(program: Program) -> bytes:
 
 def program(artifact: Artifact) -> Program:
     fields = json.loads(artifact.objects[0])
+    launch: Any = Launch
     launches = tuple(
-        Launch(one["kernel"], tuple(one["grid"]), tuple(one["block"]), tuple(one["buffers"]))
+        launch(**{name: tuple(v) if isinstance(v, list) else v for name, v in one.items()})
         for one in fields["launches"]
     )
     return Program(launches, tuple(fields["alignments"]), tuple(fields["workspaces"]))

@@ -39,6 +39,14 @@ class Nvrtc:
         if builtins.is_absolute() and builtins.exists():
             ctypes.CDLL(str(builtins))
 
+    @functools.cached_property
+    def architectures(self) -> set[str]:
+        count = ctypes.c_int()
+        self._call("nvrtcGetNumSupportedArchs", ctypes.byref(count))
+        numbers = (ctypes.c_int * count.value)()
+        self._call("nvrtcGetSupportedArchs", numbers)
+        return {f"sm_{number}" for number in numbers}
+
     @classmethod
     def installed(cls) -> Iterator["Nvrtc"]:
         for major, pip_folder in _NVRTC_FOLDERS.items():
@@ -93,6 +101,10 @@ class Nvcc:
     def __init__(self, path: str, version: tuple[int, int]) -> None:
         self.path, self.version = path, version
 
+    @functools.cached_property
+    def architectures(self) -> set[str]:
+        return set(_run(self.path, "--list-gpu-code").stdout.split())
+
     @classmethod
     def installed(cls) -> Iterator["Nvcc"]:
         candidates = ("nvcc", *(str(toolkit / "bin" / "nvcc") for toolkit in _toolkits()))
@@ -115,22 +127,33 @@ class Nvcc:
 Compiler = Nvrtc | Nvcc
 
 
-def find(newest: int | None = None) -> Compiler:
-    """NVRTC, or else nvcc. A driver loads no code from beyond its `newest` major CUDA version."""
-    return _find(os.environ.get(_CHOICE, "").lower(), newest)
+def find(newest: int | None = None, arch: str | None = None) -> Compiler:
+    """The first NVRTC, or else nvcc, that knows the architecture and suits the driver.
+
+    A driver loads no code from beyond its `newest` major CUDA version.
+    """
+    return _find(os.environ.get(_CHOICE, "").lower(), newest, arch)
 
 
 @functools.cache
-def _find(choice: str, newest: int | None) -> Compiler:
+def _find(choice: str, newest: int | None, arch: str | None) -> Compiler:
     kinds: dict[str, Any] = {"nvrtc": Nvrtc, "nvcc": Nvcc}
     if choice and choice not in kinds:
         raise BadValue(f'{_CHOICE} must be "nvrtc" or "nvcc", got {choice!r}')
-    too_new = None
+    too_new, unaware = None, []
     for kind in [kinds[choice]] if choice else kinds.values():
         for compiler in kind.installed():
-            if newest is None or compiler.version[0] <= newest:
+            if newest is not None and compiler.version[0] > newest:
+                too_new = compiler
+            elif arch and arch not in compiler.architectures:
+                unaware.append(describe(compiler))
+            else:
                 return compiler
-            too_new = compiler
+    if unaware:
+        raise Unsupported(
+            f"{arch} is unknown to {' and '.join(dict.fromkeys(unaware))}: for a GPU before sm_75, "
+            "pip install nvidia-cuda-nvrtc-cu12; for a new one, pip install -U nvidia-cuda-nvrtc"
+        )
     if too_new:
         raise Unsupported(
             f"the NVIDIA driver runs CUDA {newest}, and cannot load code from {describe(too_new)}: "
@@ -148,7 +171,7 @@ def describe(compiler: Compiler) -> str:
 
 def compile_cubin(source: str, arch: str, newest: int | None = None) -> bytes:
     """The machine code for an architecture such as "sm_90", from the disk cache if it is there."""
-    compiler = find(newest)
+    compiler = find(newest, arch)
     name = cache.entry_name(cache.CUBIN, source, arch, describe(compiler), *OPTIONS)
     if cached := cache.read(name):
         return cached

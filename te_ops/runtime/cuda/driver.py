@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
@@ -28,9 +28,25 @@ _PARAMETERS: dict[str, list[Any]] = {
     "cuModuleLoadData": [POINTER(c_void_p), c_char_p],
     "cuModuleGetFunction": [POINTER(c_void_p), c_void_p, c_char_p],
     "cuMemsetD32Async": [c_uint64, c_uint, c_size_t, c_void_p],
-    "cuLaunchKernel": [c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p],
 }
 _COMPUTE_CAPABILITY = (75, 76)  # the attributes for its major and minor numbers
+
+
+class LaunchConfig(ctypes.Structure):
+    """CUlaunchConfig, for cuLaunchKernelEx. That has no row above, as conversions take time."""
+
+    _fields_ = (
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("shared_bytes", c_uint),
+        ("stream", c_void_p),
+        ("attributes", c_void_p),
+        ("attribute_count", c_uint),
+    )
+
+
+#: A CUlaunchAttribute that sets PROGRAMMATIC_STREAM_SERIALIZATION to 1.
+_MAY_START_EARLY = (c_uint64 * 9)(6, 1)
 
 
 class Driver:
@@ -86,6 +102,8 @@ class Device:
             for attribute in _COMPUTE_CAPABILITY
         )
         self.arch = f"sm_{major}{minor}"
+        # Older drivers cannot capture such a launch in a graph.
+        self._starts_early = major >= 9 and driver.version >= (12, 3)
 
     @functools.cached_property
     def context(self) -> int:
@@ -96,6 +114,27 @@ class Device:
         text = ctypes.create_string_buffer(256)
         self.driver.call("cuDeviceGetName", text, len(text), self._handle)
         return text.value.decode()
+
+    def load(self, cubin: bytes, kernels: Sequence[str]) -> list[c_void_p]:
+        """These functions of a cubin. It is never unloaded: a stream or a graph may refer to it."""
+        query = self.driver.query
+        with self.made_current():
+            module = query("cuModuleLoadData", c_void_p, cubin)
+            found = [query("cuModuleGetFunction", c_void_p, module, k.encode()) for k in kernels]
+        return list(map(c_void_p, found))
+
+    def configure(self, grid: Sequence[int], block: Sequence[int], *, waits: bool) -> LaunchConfig:
+        config = LaunchConfig(tuple(grid), tuple(block))
+        if waits and self._starts_early:
+            config.attributes, config.attribute_count = ctypes.addressof(_MAY_START_EARLY), 1
+        return config
+
+    def retry_launch(self, arguments: Sequence[Any], result: int) -> None:
+        """The driver refuses a launch in another context. That is rare, so nobody asks first."""
+        if self.is_current():
+            raise self.driver.failure("cuLaunchKernelEx", result)
+        with self.made_current():
+            self.driver.call("cuLaunchKernelEx", *arguments)
 
     def is_current(self) -> bool:
         return self.driver.query("cuCtxGetCurrent", c_void_p) == self.context

@@ -11,14 +11,11 @@ from te_ops.runtime.arrays import Array
 from te_ops.runtime.artifact import Artifact
 from te_ops.runtime.cuda import binary, compiler, driver
 from te_ops.runtime.cuda.frameworks import Framework, framework_of
-from te_ops.runtime.cuda.launcher import Launcher
+from te_ops.runtime.cuda.launcher import Abi1Launcher, Launcher
 from te_ops.runtime.executable import Executable, lies_as, mark_modified
 from te_ops.runtime.lock import LOCK
 
 Arrays = Sequence[Array | None]
-
-#: Where a number that is given as an input goes. Any dtype fits.
-NUMBER_SLOT = Spec((8,), "uint8")
 
 
 class CudaExecutable(Executable):
@@ -28,11 +25,12 @@ class CudaExecutable(Executable):
         binary.check(artifact.requirements)
         super().__init__(artifact, named_tuple)
         self.program = binary.program(artifact)
-        self.workspaces = [Spec((size,), "uint8") for size in self.program.workspaces]
         declared = iter(self.program.alignments)
         specs = self.signature.inputs + self.signature.outputs
         #: For each input and then each output of the signature.
         self.alignments = [next(declared) if spec else 1 for spec in specs]
+        #: The positions of the inputs that may be given as numbers.
+        self.scalars = [p for p, s in enumerate(self.signature.inputs) if s and not s.shape]
         self._launchers: dict[driver.Device, Launcher] = {}
 
     def to_save(self) -> Artifact:
@@ -66,43 +64,41 @@ class CudaExecutable(Executable):
     def run(self, inputs: Arrays, given: Arrays) -> Any:
         framework, device = place_of([*inputs, *given])
         launch, unsafe = self.launcher(device), self.unsafe_outputs(inputs, given)
+        with framework.on_device(device):
+            sources = [self._source(framework, inputs, p) for p in range(len(inputs))]
+            targets = [
+                array.value
+                if array
+                and position not in unsafe
+                and self.is_usable(array, len(inputs) + position)
+                else spec and framework.allocator(spec)()
+                for position, (array, spec) in enumerate(
+                    zip(given, self.signature.outputs, strict=True)
+                )
+            ]
+            workspace = framework.allocator(Spec((launch.workspace_bytes,), "uint8"))()
+            addresses = [
+                0 if arrays.is_scalar(value) else framework.address(value)
+                for value in (workspace, *sources, *targets)
+                if value is not None
+            ]
+            mark_modified([a.value for a in given if a and arrays.is_torch(a.value)])
+            launch(framework.stream(device), *addresses, *(_bytes(inputs[p]) for p in self.scalars))
+            for array, target in zip(given, targets, strict=True):
+                if array and array.value is not target:
+                    framework.copy(array.value, target)
+        return self.pack([a.value if a else t for a, t in zip(given, targets, strict=True)])
 
-        def fresh(spec: Spec) -> Any:
-            # Reading it refuses a fake tensor, which is what some of PyTorch's modes allocate.
-            return arrays.read("a new array", framework.allocator(spec, device)()).value
-
-        buffers, fills = [], []
-        for position, (array, spec) in enumerate(zip(inputs, self.signature.inputs, strict=True)):
-            if not (array and spec):
-                continue
-            if arrays.is_scalar(array.value):
-                buffers.append(fresh(NUMBER_SLOT))
-                fills.append((framework.address(buffers[-1]), array.view.tobytes()))
-            elif self.is_usable(array, position):
-                buffers.append(array.value)
-            else:
-                buffers.append(fresh(spec))
-                framework.copy(buffers[-1], array.value, device)
-
-        results, copy_back = list[Any](), []
-        for position, (array, spec) in enumerate(zip(given, self.signature.outputs, strict=True)):
-            if spec is None:
-                results.append(None)
-                continue
-            if array and self.is_usable(array, len(inputs) + position) and position not in unsafe:
-                buffers.append(array.value)
-            else:
-                buffers.append(fresh(spec))
-                if array:
-                    copy_back.append((array.value, buffers[-1]))
-            results.append(array.value if array else buffers[-1])
-
-        buffers += map(fresh, self.workspaces)
-        mark_modified([array.value for array in given if array and arrays.is_torch(array.value)])
-        launch([framework.address(buffer) for buffer in buffers], framework.stream(device), fills)
-        for target, temporary in copy_back:
-            framework.copy(target, temporary, device)
-        return self.pack(results)
+    def _source(self, framework: Framework, inputs: Arrays, position: int) -> Any:
+        """The input itself, or a copy that the kernel can read."""
+        array, spec = inputs[position], self.signature.inputs[position]
+        if not (array and spec):
+            return None
+        if arrays.is_scalar(array.value) or self.is_usable(array, position):
+            return array.value
+        copy = framework.allocator(spec)()
+        framework.copy(copy, array.value)
+        return copy
 
     def _load(self, device: driver.Device) -> Launcher:
         built_for = binary.architecture(self.artifact)
@@ -111,14 +107,22 @@ class CudaExecutable(Executable):
                 f"the kernel needs {built_for} or later, and cuda:{device.index} is {device.arch}; "
                 f'compile it with target="cuda:{device.arch}"'
             )
+        kind = Abi1Launcher if self.artifact.requirements.abi == 1 else Launcher
+        present = [p for p, spec in enumerate(self.signature.inputs) if spec]
+        scalars = list(map(present.index, self.scalars))
         if cubin := binary.cubin(self.artifact):
             # The driver refuses one for another generation, or from a compiler newer than itself.
             with contextlib.suppress(Error):
-                return Launcher(device, cubin, self.program)
+                return kind(device, cubin, self.program, scalars)
         cubin = compiler.compile_cubin(
             self.artifact.source(), device.arch, device.driver.version[0]
         )
-        return Launcher(device, cubin, self.program)
+        return kind(device, cubin, self.program, scalars)
+
+
+def _bytes(array: Any) -> bytes:
+    """Of a number. An array on the GPU passes none."""
+    return array.view.tobytes() if arrays.is_scalar(array.value) else b""
 
 
 def place_of(arguments: Arrays) -> tuple[Framework, int]:

@@ -1,18 +1,22 @@
 """What a call needs of the library that owns its arrays: its allocator, copies and current stream.
 
 Both allocators are ordered by stream, so a temporary may be dropped as soon as it is launched on.
+A warm call takes a few microseconds, so PyTorch is reached as torch.compile's own code reaches it.
 """
 
+import functools
+import operator
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from te_ops._errors import BadType
 from te_ops._spec import ITEMSIZE, Spec
 from te_ops.runtime import arrays
-from te_ops.runtime.allocate import tensor_strides
+from te_ops.runtime.allocate import Allocator, tensor_strides
 
-Allocator = Callable[[], Any]
+#: Whether some arrays are like those that it was made from, in all but their addresses.
+Guard = Callable[..., bool]
 
 # A graph replays into the memory that it was captured with. PyTorch sets that memory aside for the
 # graph. CuPy would hand it to the next array, so it is kept here.
@@ -23,76 +27,89 @@ class Torch:
     name = "PyTorch"
 
     def __init__(self) -> None:
-        self._torch = sys.modules["torch"]
+        torch = self._torch = sys.modules["torch"]
+        self.address = torch._C.TensorBase.data_ptr
+        self.stream = torch._C._cuda_getCurrentRawStream
+        self.current_device = torch._C._cuda_getDevice
+        self.on_device = torch.cuda.device
 
-    def export(self, tensor: Any) -> Any:
-        """A DLPack capsule. Unlike `__dlpack__`, this does not mind which device is current."""
-        return self._torch.utils.dlpack.to_dlpack(tensor.detach())
+    def byte_strides(self, tensor: Any) -> tuple[int, ...]:
+        return tuple(step * tensor.itemsize for step in tensor.stride())
 
-    def stream(self, device: int) -> int:
-        return self._torch.cuda.current_stream(device).cuda_stream
+    def allocator(self, spec: Spec) -> Allocator:
+        """It allocates on the current device."""
+        empty = self._torch._C._dynamo.guards._empty_strided_cuda
+        dtype = getattr(self._torch, spec.dtype)
+        return functools.partial(empty, spec.shape, tensor_strides(spec), dtype)
 
-    def allocator(self, spec: Spec, device: int) -> Allocator:
-        torch, strides = self._torch, tensor_strides(spec)
-        dtype, place = getattr(torch, spec.dtype), torch.device("cuda", device)
-        return lambda: torch.empty_strided(spec.shape, strides, dtype=dtype, device=place)
-
-    def copy(self, target: Any, source: Any, device: int) -> None:
+    def copy(self, target: Any, source: Any) -> None:
         target.copy_(source)
 
-    def address(self, tensor: Any) -> int:
-        return tensor.data_ptr()
+    def guard(self, tensors: Sequence[Any]) -> Guard:
+        """Compares types, dispatch keys, dtypes, devices, requires_grad, shapes and strides.
 
-    def traits(self, tensor: Any) -> Hashable:
-        """All that decides how a call treats a tensor, but for its type and address."""
-        recorded = tensor.requires_grad and self._torch.is_grad_enabled()
-        return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.is_neg(), recorded
+        It fails if a tensor comes twice.
+        """
+        guards = self._torch._C._dynamo.guards.TensorGuards
+        return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
-    def is_intercepted(self) -> bool:
-        """Whether tensors may have tangents, be traced, or come fake from the allocator."""
+    def modes(self, read: Sequence[Any], written: Sequence[Any]) -> list[Callable[[], Any]]:
+        """What must all be false for a call on these tensors to skip its checks."""
         torch = self._torch
-        has_tangents = torch.autograd.forward_ad._current_level >= 0
-        return has_tangents or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing()
+        forward_ad = torch.autograd.forward_ad
+        modes = [torch._C._len_torch_dispatch_stack, torch._C._is_tracing]
+        modes.append(lambda: forward_ad._current_level >= 0)
+        if any(tensor.requires_grad for tensor in (*read, *written)):
+            modes.append(torch.is_grad_enabled)
+        if written and torch.is_inference_mode_enabled():
+            # Outside that mode, an inference tensor passes for an ordinary one inside it.
+            modes.append(lambda: not torch.is_inference_mode_enabled())
+        return modes
 
 
 class CuPy:
     name = "CuPy"
 
     def __init__(self) -> None:
-        self._cupy = sys.modules["cupy"]
-
-    def export(self, array: Any) -> Any:
-        """A DLPack capsule. -1 asks for no synchronisation: we launch on CuPy's own stream."""
-        return array.__dlpack__(stream=-1)
+        cupy = self._cupy = sys.modules["cupy"]
+        self.address = operator.attrgetter("data.ptr")
+        self.current_device = cupy.cuda.get_device_id
+        self.on_device = cupy.cuda.Device
 
     def stream(self, device: int) -> int:
         return self._cupy.cuda.get_current_stream(device).ptr
 
-    def allocator(self, spec: Spec, device: int) -> Allocator:
+    def byte_strides(self, array: Any) -> tuple[int, ...]:
+        return array.strides
+
+    def allocator(self, spec: Spec) -> Allocator:
+        """It allocates on the current device."""
         cupy, dtype = self._cupy, arrays.numpy_dtype(spec.dtype)
         strides = tuple(step * ITEMSIZE[spec.dtype] for step in tensor_strides(spec))
 
         def allocate() -> Any:
-            with cupy.cuda.Device(device):
-                memory, stream = cupy.empty(spec.shape, dtype).data, cupy.cuda.get_current_stream()
-                if stream.ptr and stream.is_capturing():
-                    _captured.append(memory)
-                return cupy.ndarray(spec.shape, dtype, memory, strides)
+            memory, stream = cupy.empty(spec.shape, dtype).data, cupy.cuda.get_current_stream()
+            if stream.ptr and stream.is_capturing():
+                _captured.append(memory)
+            return cupy.ndarray(spec.shape, dtype, memory, strides)
 
         return allocate
 
-    def copy(self, target: Any, source: Any, device: int) -> None:
-        with self._cupy.cuda.Device(device):
-            self._cupy.copyto(target, source)
+    def copy(self, target: Any, source: Any) -> None:
+        self._cupy.copyto(target, source)
 
-    def address(self, array: Any) -> int:
-        return array.data.ptr
+    def guard(self, examples: Sequence[Any]) -> Guard:
+        types, expected = list(map(type, examples)), list(map(_traits, examples))
+        return lambda *given: (
+            list(map(type, given)) == types and list(map(_traits, given)) == expected
+        )
 
-    def traits(self, array: Any) -> Hashable:
-        return array.shape, array.strides, array.dtype, array.data.device_id
+    def modes(self, read: Sequence[Any], written: Sequence[Any]) -> list[Callable[[], Any]]:
+        return []
 
-    def is_intercepted(self) -> bool:
-        return False
+
+def _traits(array: Any) -> Hashable:
+    return array.shape, array.strides, array.dtype, array.data.device_id
 
 
 Framework = Torch | CuPy

@@ -1,127 +1,177 @@
-"""Repeats a call on a GPU that has been checked once: a kernel may take only microseconds there."""
+"""The fast path on a GPU: a function written for calls like one that has passed every check.
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+A kernel may take only microseconds there, so the function has no loop and looks nothing up.
+For `relu(x)` it is, in short:
+
+    (v0,) = tensors
+    if not guard(v0) or mode0(): return None
+    a0 = address(v0)
+    if not a0 or a0 % 16: return None
+    v1 = allocate1(); a1 = address(v1)
+    launch(stream(0), 0, a0, a1)
+    return v1
+
+`v3` and `a3` are the value and the address at position 3 among the inputs and then the outputs.
+No text of the user's goes into it.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from te_ops._errors import Error
-from te_ops._spec import byte_size
+from te_ops._spec import Spec, byte_size
 from te_ops.runtime import arrays
-from te_ops.runtime.cuda.executable import NUMBER_SLOT, Arrays, CudaExecutable, place_of
-from te_ops.runtime.executable import is_frozen, mark_modified
+from te_ops.runtime.cuda.executable import Arrays, CudaExecutable, place_of
+from te_ops.runtime.executable import mark_modified
 from te_ops.runtime.shortcut import Shortcut
 
 
-class _Pair(NamedTuple):
-    """An array in `out=` and an argument before it, which must not overlap."""
-
-    output: int
-    other: int
-    output_size: int
-    other_size: int
-    may_coincide: bool
-
-
 def make(executable: Any, count: int, inputs: Arrays, given: Arrays) -> Shortcut | None:
-    """A shortcut for calls like one, of `count` tensors, that has just run and copied nothing."""
+    """A shortcut for calls like one, of `count` tensors, that has just run. Some have none."""
     for position, array in enumerate([*inputs, *given]):
         if array and arrays.is_scalar(array.value):
             if isinstance(array.value, int) and abs(array.value) >= 2**31:
                 return None  # It is int64 only while it is large.
         elif array and not (array.view.size and executable.is_usable(array, position)):
             return None
-    if executable.unsafe_outputs(inputs, given):
-        return None
-    return _Repeat(executable, count, inputs, given)
+    return _Writer(executable, count, inputs, given).function()
 
 
-class _Repeat:
-    """Positions run through the signature's inputs and then its outputs, absent ones too."""
-
+class _Writer:
     def __init__(self, executable: CudaExecutable, count: int, inputs: Arrays, given: Arrays):
-        arguments, signature = [*inputs, *given], executable.signature
-        specs = signature.inputs + signature.outputs
-        framework, device = place_of(arguments)
-        self._framework, self._device = framework, device
-        self._op, self._pack = signature.op, executable.pack
-        self._launch = executable.launcher(device)
-        self._count, self._first_output = count, len(inputs)
-        self._omitted, self._no_out = [None] * (len(inputs) - count), [None] * len(given)
-        self._types = [type(array and array.value) for array in arguments]
-        self._buffers = [position for position, spec in enumerate(specs) if spec]
-        self._workspaces = [framework.allocator(spec, device) for spec in executable.workspaces]
+        self._executable, self._count, self._first_output = executable, count, len(inputs)
+        self._specs: Sequence[Any] = executable.signature.inputs + executable.signature.outputs
+        self._arguments: Sequence[Any] = [*inputs, *given]
+        self._framework, self._device = place_of(self._arguments)
+        self._launcher = executable.launcher(self._device)
+        present = [p for p, array in enumerate(self._arguments) if array]
+        self._numbers = [p for p in present if arrays.is_scalar(self._arguments[p].value)]
+        #: For each of the caller's arrays, the first position at which that very object came.
+        self._first: dict[int, int] = {}
+        seen: dict[int, int] = {}
+        for p in present:
+            if p not in self._numbers:
+                self._first[p] = seen.setdefault(id(self._arguments[p].value), p)
+        self._distinct = list(seen.values())
+        self._written = [p for p in self._first if p >= len(inputs)]
+        self._unsafe = {len(inputs) + o for o in executable.unsafe_outputs(inputs, given)}
+        self._names: dict[str, Any] = {
+            **{name: getattr(self._framework, name) for name in ("address", "stream", "copy")},
+            "current_device": self._framework.current_device,
+            "on_device": self._framework.on_device,
+            "launch": self._launcher.__call__,
+            "array": np.array,
+            "Error": Error,
+            "op": executable.signature.op,
+            "pack": executable.pack,
+            "mark_modified": mark_modified,
+        }
 
-        self._expected, self._numbers, self._allocators = [], [], []
-        for position, (array, spec) in enumerate(zip(arguments, specs, strict=True)):
-            if array and arrays.is_scalar(array.value):
-                self._numbers.append((position, array.view.dtype))
-                self._allocators.append((position, framework.allocator(NUMBER_SLOT, device)))
-            elif array:
-                traits = framework.traits(array.value)
-                self._expected.append((position, traits, executable.alignments[position]))
-            elif spec:
-                self._allocators.append((position, framework.allocator(spec, device)))
-        callers = [position for position, _, _ in self._expected]
-        self._pairs = _pairs(executable, callers)
-        on_torch = any(array and arrays.is_torch(array.value) for array in given)
-        self._modified = [p for p in callers if p >= len(inputs) and on_torch]
-
-    def __call__(self, tensors: tuple[Any, ...], out: Any) -> Any:
-        framework = self._framework
-        outputs = self._no_out if out is None else out if isinstance(out, tuple | list) else (out,)
-        values = [*tensors, *self._omitted, *outputs]
-        if len(tensors) != self._count or list(map(type, values)) != self._types:
+    def function(self) -> Shortcut | None:
+        modes = self._framework.modes(self._values(self._distinct), self._values(self._written))
+        if any(mode() for mode in modes):
             return None
-        if framework.is_intercepted():
-            return None
-        try:
-            addresses = self._addresses(values)
-            numbers = [(p, np.array(values[p], dtype).tobytes()) for p, dtype in self._numbers]
-        except (RuntimeError, OverflowError):  # A tensor with no strides or data; a huge integer.
-            return None
-        modified = [values[position] for position in self._modified]
-        if addresses is None or any(map(is_frozen, modified)):
-            return None
+        parts = self._unpack(), self._guard(modes), self._locate(), self._run()
+        body = "".join(f"\n    {line}" for part in parts for line in part)
+        exec(compile(f"def call(tensors, out):{body}", "<te_ops fast path>", "exec"), self._names)
+        return self._names["call"]
 
-        for position, allocate in self._allocators:
-            values[position] = allocate()
-            addresses[position] = framework.address(values[position])
-        workspaces = [allocate() for allocate in self._workspaces]
-        buffers = [addresses[position] for position in self._buffers]
-        buffers += map(framework.address, workspaces)
-        fills = [(addresses[position], content) for position, content in numbers]
-        mark_modified(modified)
-        try:
-            self._launch(buffers, framework.stream(self._device), fills)
-        except Error as error:
-            error.op = self._op  # `naming` would slow every call.
-            raise
-        return self._pack(values[self._first_output :])
+    def _unpack(self) -> Iterator[str]:
+        outputs = range(self._first_output, len(self._specs))
+        yield f"if len(tensors) != {self._count}: return None"
+        yield f"({_listed('v', range(self._count))}) = tensors"
+        if self._written:
+            yield "if not isinstance(out, (tuple, list)): out = (out,)"
+            yield f"if len(out) != {len(outputs)}: return None"
+            yield f"({_listed('v', outputs)}) = out"
+        else:  # `out` may also be a None for each output.
+            yield f"if out is not None and (type(out) is not tuple or len(out) != {len(outputs)}"
+            yield "    or any(v is not None for v in out)): return None"
 
-    def _addresses(self, values: Sequence[Any]) -> dict[int, int] | None:
-        """Those of the caller's arrays, if they lie as they did."""
-        framework, addresses = self._framework, {}
-        for position, traits, alignment in self._expected:
-            address = addresses[position] = framework.address(values[position])
-            if not address or address % alignment or framework.traits(values[position]) != traits:
-                return None
-        for output, other, output_size, other_size, may_coincide in self._pairs:
-            distance = addresses[output] - addresses[other]
-            if -output_size < distance < other_size and (distance or not may_coincide):
-                return None
-        return addresses
+    def _guard(self, modes: Sequence[Any]) -> Iterator[str]:
+        passed = [*range(self._count), *range(self._first_output, len(self._specs))]
+        passed = passed if self._written else passed[: self._count]
+        self._name("guard", self._framework.guard(self._values(self._distinct)))
+        differences = [f"not guard({_listed('v', self._distinct)})"]
+        differences += [f"v{p} is not None" for p in passed if not self._arguments[p]]
+        differences += [f"v{p} is not v{first}" for p, first in self._first.items() if p != first]
+        for p in self._numbers:
+            kind = self._name(f"type{p}", type(self._arguments[p].value))
+            differences.append(f"type(v{p}) is not {kind}")
+        differences += [self._name(f"mode{i}", mode) + "()" for i, mode in enumerate(modes)]
+        yield f"if {' or '.join(differences)}: return None"
+        yield f"if current_device() != {self._device}:"
+        yield f"    with on_device({self._device}): return call(tensors, out)"
+
+    def _locate(self) -> Iterator[str]:
+        """The addresses of the caller's arrays, and the bytes of its numbers."""
+        for p, first in self._first.items():
+            yield f"a{p} = address(v{p})" if p == first else f"a{p} = a{first}"
+        unfit = [f"not a{p}" for p in self._distinct]
+        unfit += [f"a{p} % {self._executable.alignments[p]}" for p in self._first]
+        unfit += self._overlaps()
+        yield f"if {' or '.join(unfit)}: return None"
+        for p in self._numbers:
+            dtype = self._name(f"dtype{p}", self._arguments[p].view.dtype)
+            yield f"try: a{p}, bytes{p} = 0, array(v{p}, {dtype}).tobytes()"
+            yield "except OverflowError: return None"
+
+    def _overlaps(self) -> Iterator[str]:
+        """An array in `out=` is apart from the others, or is an input that it may overwrite."""
+        for p in self._written:
+            for other in self._distinct:
+                if other < p and other != self._first[p]:
+                    size, others_size = (byte_size(self._specs[q]) for q in (p, other))
+                    meets = f"{-size} < a{p} - a{other} < {others_size}"
+                    yield f"{meets} and a{p} != a{other}" if self._may_be(p, other) else meets
+
+    def _may_be(self, output: int, other: int) -> bool:
+        """Whether the two may lie in the very same memory."""
+        first, second = (self._arguments[p].view for p in (output, other))
+        if (first.shape, first.strides) != (second.shape, second.strides):
+            return False
+        namesakes = [p for p, known in self._first.items() if known == other and p != output]
+        pairs = {(output - self._first_output, p) for p in namesakes}
+        is_safe = output in self._unsafe or pairs <= self._executable.artifact.in_place
+        return is_safe and max(namesakes) < self._first_output and first.itemsize == second.itemsize
+
+    def _run(self) -> Iterator[str]:
+        outputs = range(self._first_output, len(self._specs))
+        for p in outputs:
+            if self._specs[p] and (p in self._unsafe or p not in self._written):
+                yield from self._allocate(f"{'fresh' if p in self._unsafe else 'v'}{p}", p)
+        workspace = "0"
+        if size := self._launcher.workspace_bytes:
+            self._name("allocate", self._framework.allocator(Spec((size,), "uint8")))
+            yield "workspace = allocate()"
+            workspace = "address(workspace)"
+        if self._written and self._framework.name == "PyTorch":
+            yield f"mark_modified(({_listed('v', self._written)}))"
+        addresses = _listed("a", [p for p, spec in enumerate(self._specs) if spec])
+        numbers = [f"bytes{p}" if p in self._numbers else "b''" for p in self._executable.scalars]
+        yield f"try: launch(stream({self._device}), {workspace}, {addresses}{', '.join(numbers)})"
+        yield "except Error as error: error.op = op; raise"
+        yield from (f"copy(v{p}, fresh{p})" for p in sorted(self._unsafe))
+        if self._executable.signature.result == "array":
+            yield f"return v{self._first_output}"
+        else:
+            results = "".join(f"v{p}, " if self._specs[p] else "None, " for p in outputs)
+            yield f"return pack(({results}))"
+
+    def _allocate(self, variable: str, position: int) -> Iterator[str]:
+        allocator = self._framework.allocator(self._specs[position])
+        yield f"{variable} = {self._name(f'allocate{position}', allocator)}()"
+        yield f"a{position} = address({variable})"
+
+    def _values(self, positions: Sequence[int]) -> list[Any]:
+        return [self._arguments[p].value for p in positions]
+
+    def _name(self, name: str, value: Any) -> str:
+        self._names[name] = value
+        return name
 
 
-def _pairs(executable: CudaExecutable, callers: Sequence[int]) -> list[_Pair]:
-    first_output = len(executable.signature.inputs)
-    specs: Sequence[Any] = executable.signature.inputs + executable.signature.outputs
-    pairs = []
-    for output in (position for position in callers if position >= first_output):
-        for other in (position for position in callers if position < output):
-            first, second = (
-                (s.shape, s.order, byte_size(s)) for s in (specs[output], specs[other])
-            )
-            in_place = (output - first_output, other) in executable.artifact.in_place
-            pairs.append(_Pair(output, other, first[2], second[2], in_place and first == second))
-    return pairs
+def _listed(prefix: str, positions: Sequence[int]) -> str:
+    return "".join(f"{prefix}{p}, " for p in positions)

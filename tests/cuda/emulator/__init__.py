@@ -12,6 +12,7 @@ Races are found from the synchronisation that a kernel has, not from the order i
 happen to run. Nothing here says how fast a kernel is, or what NVIDIA's compiler makes of it.
 """
 
+import dataclasses
 import functools
 
 import numpy as np
@@ -44,14 +45,20 @@ def run(source, program, inputs, outputs):
     results = buffers[len(inputs) :]
     buffers += map(memory.allocate, program.workspaces)
     try:
-        launcher = Launcher(device(), _compile(source), program)
-        launcher([address(buffer) if buffer.size else 0 for buffer in buffers], stream=0)
+        launch(device(), _compile(source), program, [address(b) if b.size else 0 for b in buffers])
     except Error as error:
         raise Fault(str(error)) from None
     for position, result in enumerate(results):
         if not memory.is_written(result):
             raise Fault(f"uninitialised: part of output {position} was never written")
     return [result.copy(order="K") for result in results]
+
+
+def launch(device, cubin, program, addresses):
+    """Each temporary has an address of its own, so that an overrun does not land in the next."""
+    program = dataclasses.replace(program, alignments=(1,) * len(addresses), workspaces=())
+    scalars = sorted({buffer for launch in program.launches for buffer in launch.numbers})
+    Launcher(device, cubin, program, scalars)(0, 0, *addresses, *[b""] * len(scalars))
 
 
 def empty(spec, alignment=256, device=0):

@@ -52,7 +52,12 @@ def get_current_stream(device_id=-1):
     return _current.streams.get(device, SimpleNamespace(ptr=0))
 
 
-cuda = SimpleNamespace(Device=Device, Stream=Stream, get_current_stream=get_current_stream)
+cuda = SimpleNamespace(
+    Device=Device,
+    Stream=Stream,
+    get_current_stream=get_current_stream,
+    get_device_id=lambda: _current.device,
+)
 
 
 class ndarray:
@@ -76,10 +81,8 @@ class ndarray:
     def __dlpack_device__(self):
         return 2, self._memory.device_id
 
-    def __dlpack__(self, *, stream=None):
-        assert stream == -1, "CuPy would make another stream wait for its current one"
-        # NumPy exports no bfloat16.
-        return self._view.view(f"u{self.dtype.itemsize}").__dlpack__()
+    def __dlpack__(self, **options):
+        raise NotImplementedError("CuPy's export cannot describe negative strides")
 
     def __array__(self, dtype=None, copy=None):
         raise TypeError("a CuPy array does not convert to NumPy implicitly")

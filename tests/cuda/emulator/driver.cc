@@ -212,6 +212,22 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
   return fail(CUDA_ERROR_LAUNCH_FAILED, fault + " of " + function->name);
 }
 
+// Launches never overlap here, so leave to start early changes nothing.
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** parameters,
+                          void** extra) {
+  for (unsigned i = 0; i < config->numAttrs; i++) {
+    const CUlaunchAttribute& attribute = config->attrs[i];
+    if (attribute.id != CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION ||
+        attribute.value.programmaticStreamSerializationAllowed != 1 ||
+        function->context->major < 9) {
+      return fail(CUDA_ERROR_NOT_SUPPORTED, "that launch attribute is not emulated");
+    }
+  }
+  return cuLaunchKernel(function, config->gridDimX, config->gridDimY, config->gridDimZ,
+                        config->blockDimX, config->blockDimY, config->blockDimZ,
+                        config->sharedMemBytes, config->hStream, parameters, extra);
+}
+
 CUresult cuMemsetD32Async(CUdeviceptr address, unsigned word, size_t count, CUstream stream) {
   std::lock_guard lock(mutex);
   if (!current()) return no_context();
@@ -306,6 +322,11 @@ bool emulator_mark_written(void* address, size_t size) {
 bool emulator_is_written(void* address, size_t size) {
   std::lock_guard lock(mutex);
   return emulator::is_written(address, size);
+}
+
+void emulator_trust_host_memory(bool trusted) {
+  std::lock_guard lock(mutex);
+  emulator::trust_host_memory(trusted);
 }
 
 // A line of "what device stream" for each launch and memset since the last call.

@@ -36,6 +36,7 @@ struct Allocation {
 std::map<const char*, Allocation> allocations;  // by the address of the first margin
 std::map<const void*, char*> shared_variables;
 int current_device;
+bool host_memory_is_trusted;
 
 char* add_allocation(const char* name, size_t size, size_t alignment, int device) {
   size_t padded = (size / kAlignment + 2) * kAlignment + 2 * kMargin;
@@ -90,6 +91,8 @@ void release(void* address) {
 
 void use_device(int device) { current_device = device; }
 
+void trust_host_memory(bool trusted) { host_memory_is_trusted = trusted; }
+
 bool mark_written(const void* address, size_t size) {
   History* first = histories(address, size);
   if (first) std::fill_n(first, size, History{kBeforeAnyLaunch, {}});
@@ -120,6 +123,7 @@ void check_access(const void* address, size_t size, size_t alignment, Use use) {
     return;
   }
   Allocation* found = find(address);
+  if (!found && host_memory_is_trusted && address && !misaligned) return;
   if (!found) fault("out of bounds: %zu-byte %s far from any device memory", size, verb);
 
   ptrdiff_t offset = static_cast<const char*>(address) - found->start;

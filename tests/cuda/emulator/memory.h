@@ -10,6 +10,9 @@ void release(void* address);
 // Kernels may use only this device's memory.
 void use_device(int device);
 
+// Lets kernels use memory that is not the device's, such as that of PyTorch's CPU tensors.
+void trust_host_memory(bool trusted);
+
 // For writes that do not come from a kernel. False unless the bytes lie in one allocation.
 bool mark_written(const void* address, size_t size);
 

@@ -27,6 +27,7 @@ def _library():
         ("release", None, [ctypes.c_void_p]),
         ("mark_written", ctypes.c_bool, span),
         ("is_written", ctypes.c_bool, span),
+        ("trust_host_memory", None, [ctypes.c_bool]),
         ("take_activity", ctypes.c_char_p, []),
     ]:
         function = getattr(library, f"emulator_{name}")
@@ -51,6 +52,11 @@ def write(view, values):
 
 def is_written(view):
     return all(_library().emulator_is_written(start, size) for start, size in _runs(view))
+
+
+def trust_host_memory(trusted):
+    """Whether kernels may use the host's own memory, where only their alignment is checked."""
+    _library().emulator_trust_host_memory(trusted)
 
 
 def take_activity():

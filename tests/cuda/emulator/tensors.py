@@ -1,21 +1,25 @@
 """Makes the real PyTorch, built for the CPU, show tensors in emulated memory as CUDA's.
 
-Views, strides, DLPack, autograd's flags and version counters are PyTorch's own. What a tensor says
+Views, strides, guards, autograd's flags and version counters are PyTorch's own. What a tensor says
 of its device, the allocator and the current stream are stand-ins.
 """
 
 import contextlib
 import ctypes
 import threading
-from types import SimpleNamespace
 
 import numpy as np
 import torch
 
 from tests.cuda.emulator import memory
 
-_empty_strided = torch.empty_strided
-_streams = threading.local()
+
+class _Current(threading.local):
+    def __init__(self):
+        self.device, self.streams = 0, {}
+
+
+_current = _Current()
 
 
 class _CudaTensor(torch.Tensor):
@@ -38,34 +42,42 @@ _CLASSES = [
 
 
 def install(patch):
-    patch.setattr(torch, "empty_strided", empty_strided)
-    patch.setattr(torch.cuda, "current_stream", current_stream)
+    patch.setattr(torch._C._dynamo.guards, "_empty_strided_cuda", _empty_strided)
+    patch.setattr(torch._C, "_cuda_getCurrentRawStream", _stream, raising=False)
+    patch.setattr(torch._C, "_cuda_getDevice", lambda: _current.device, raising=False)
+    patch.setattr(torch.cuda, "device", on_device)
 
 
-def empty_strided(size, stride, *, dtype=None, device=None, **options):
-    if device is None or torch.device(device).type != "cuda":
-        return _empty_strided(size, stride, dtype=dtype, device=device, **options)
-    count = _empty_strided(size, stride, device="meta").untyped_storage().nbytes() // 4
-    storage = memory.allocate(count * dtype.itemsize, device=device.index)
+def _empty_strided(size, stride, dtype):
+    count = torch.empty_strided(size, stride, device="meta").untyped_storage().nbytes() // 4
+    storage = memory.allocate(count * dtype.itemsize, device=_current.device)
     flat = torch.frombuffer(storage, dtype=dtype) if count else torch.empty(0, dtype=dtype)
-    return flat.as_strided(size, stride).as_subclass(_CLASSES[device.index])
+    return flat.as_strided(size, stride).as_subclass(_CLASSES[_current.device])
 
 
 def to_device(tensor, index):
-    place = torch.device("cuda", index)
-    made = empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=place)
-    return _fill(made, tensor)
+    with on_device(index):
+        return _fill(_empty_strided(tensor.shape, tensor.stride(), tensor.dtype), tensor)
 
 
-def current_stream(device):
-    return SimpleNamespace(cuda_stream=vars(_streams).get(f"cuda:{device}", 0))
+@contextlib.contextmanager
+def on_device(index):
+    previous, _current.device = _current.device, index
+    try:
+        yield
+    finally:
+        _current.device = previous
+
+
+def _stream(device):
+    return _current.streams.get(device, 0)
 
 
 @contextlib.contextmanager
 def new_stream(device):
-    vars(_streams)[f"cuda:{device}"] = handle = id(_streams) + device
+    _current.streams[device] = handle = id(_current) + device
     yield handle
-    del vars(_streams)[f"cuda:{device}"]
+    del _current.streams[device]
 
 
 def _fill(target, source):

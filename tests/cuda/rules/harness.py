@@ -1,4 +1,4 @@
-"""Builds a TOPI function for CUDA in a given configuration, and runs it on the emulated device."""
+"""Builds a TOPI function for CUDA in a given configuration, and runs it on the device."""
 
 from dataclasses import replace
 
@@ -11,7 +11,7 @@ from te_ops.runtime.arrays import read
 from te_ops.schedules.cuda.config import DEFAULT
 from te_ops.schedules.cuda.plan import fused_stages
 from te_ops.schedules.groups import keys
-from tests.cuda import emulator
+from tests.cuda import emulator, hardware
 
 #: A small GPU, on which small arrays already get loops, parts and unrolling.
 SMALL = replace(DEFAULT, name="small", threads=64, blocks=6, columns=4, merged_points=1024)
@@ -45,7 +45,8 @@ class Built:
         for output, source in (overwriting or {}).items():
             outputs[output], alignments[source] = source, 16
         program = replace(self.code.program, alignments=tuple(alignments))
-        return emulator.run(self.source, program, arrays, outputs)
+        device = hardware if hardware.is_chosen() else emulator
+        return device.run(self.source, program, arrays, outputs)
 
 
 def assert_same(actual, expected, story=""):

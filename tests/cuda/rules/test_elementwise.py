@@ -12,7 +12,7 @@ from te_ops.schedules.cuda.config import CONFIGS
 from tests.cuda import emulator
 from tests.cuda.rules.harness import SMALL, Built, assert_same, check, integers
 
-pytestmark = pytest.mark.usefixtures("needs_emulator")
+pytestmark = pytest.mark.usefixtures("needs_device")
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_a_transposition_moves_packets_both_ways(shape, dtype, alignment):
     assert built.code.program.alignments == (alignment, alignment)
 
 
-def test_an_index_out_of_bounds_traps_in_the_launch_that_uses_it():
+def test_an_index_out_of_bounds_traps_in_the_launch_that_uses_it(needs_emulator):
     x, positions = integers((50,)), integers((999,), "int32", 0, 49)
     built = check(
         lambda x, p: (te.compute(p.shape, lambda i: x[p[i]]),), (x[positions],), x, positions

@@ -7,7 +7,7 @@ from tvm import te, tirx, topi
 import te_ops
 from tests.cuda.rules.harness import Built, check, integers
 
-pytestmark = pytest.mark.usefixtures("needs_emulator")
+pytestmark = pytest.mark.usefixtures("needs_device")
 
 
 def test_a_parallel_loop_gets_a_thread_for_each_turn():

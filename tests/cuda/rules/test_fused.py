@@ -8,7 +8,7 @@ from te_ops import Spec, ops
 from te_ops.schedules.cuda.config import CONFIGS, DEFAULT
 from tests.cuda.rules.harness import SMALL, Built, assert_same, check, integers
 
-pytestmark = pytest.mark.usefixtures("needs_emulator")
+pytestmark = pytest.mark.usefixtures("needs_device")
 
 
 @pytest.mark.parametrize(("shape", "axes"), [((131, 301), (1,)), ((9, 68, 49), (0, 2))])

@@ -11,7 +11,7 @@ from tests.cuda.rules.harness import Built, check
 from tests.programs.trials import TRIALS
 from tests.schedules import test_arithmetic as cpu
 
-pytestmark = [pytest.mark.usefixtures("needs_emulator"), cpu.pytestmark]
+pytestmark = [pytest.mark.usefixtures("needs_device"), cpu.pytestmark]
 
 CASES = [
     *((cpu.test_floats, dtype, None) for dtype in [*cpu.HALVES, np.float32, np.float64]),

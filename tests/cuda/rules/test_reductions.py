@@ -11,7 +11,7 @@ from te_ops import Spec
 from te_ops.schedules.cuda.config import CONFIGS, MULTIPROCESSORS
 from tests.cuda.rules.harness import SMALL, Built, assert_same, check, integers
 
-pytestmark = pytest.mark.usefixtures("needs_emulator")
+pytestmark = pytest.mark.usefixtures("needs_device")
 
 # The shape, the reduced axes, and whether float16 data can be read in packets of 16 bytes.
 PATTERNS = {

@@ -8,7 +8,7 @@ from te_ops import _rows
 from tests.cuda import emulator
 from tests.cuda.rules.harness import Built, assert_same, check, integers
 
-pytestmark = pytest.mark.usefixtures("needs_emulator")
+pytestmark = pytest.mark.usefixtures("needs_device")
 
 
 def select(x, k, *, by_rank):
@@ -86,7 +86,7 @@ def test_a_scatter_adds_repeated_positions_in_order(dtype, rows, n, k):
 
 
 @pytest.mark.parametrize("n", [0, 4])
-def test_a_scatter_traps_on_a_position_outside_the_row(n):
+def test_a_scatter_traps_on_a_position_outside_the_row(needs_emulator, n):
     values, positions = np.float32([[1, 2], [3, 4]]), np.int32([[3, 0], [1, 4]])
     built = Built(lambda v, p: _rows.scatter_rows(v, p, n), values, positions)
     with pytest.raises(emulator.Fault, match="trap"):

@@ -1,0 +1,102 @@
+"""What a call, a layer and an optimiser's step cost the host on a GPU, beside PyTorch's own.
+
+The tensors are tiny, so the GPU keeps up and the time is that of Python, allocation and launches.
+"""
+
+import copy
+import functools
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.ao import quantization
+
+import te_ops.torch
+from te_ops import ops
+from te_ops._bench.figures import OURS
+from te_ops._bench.gpu import Call, Gpu
+from te_ops._bench.timing import rotations
+
+STOCK = "pytorch"
+_SHAPE = (8, 16, 8, 8)
+#: Layers run in a chain, so that the start of the backward pass, the same for both, counts little.
+_CHAIN = 16
+
+
+class Case:
+    """Our call and PyTorch's, each of which does `units` of the work that is reported."""
+
+    def __init__(self, name: str, ours: Call, stock: Call, repeats: int, units: int = 1) -> None:
+        self.name, self.calls = name, {OURS: ours, STOCK: stock}
+        # A turn stays well within the 1,024 launches that the driver queues before it blocks.
+        self._repeats, self._units = repeats, units
+
+    def measure(self, gpu: Gpu, rounds: int) -> dict[str, Any]:
+        """An emulated device goes through the motions, and yields no figures."""
+        repeats = 1 if gpu.is_emulated else self._repeats
+        turns: dict[str, list[float]] = {name: [] for name in self.calls}
+        for name in rotations(list(self.calls), 1 if gpu.is_emulated else 2 + 5 * rounds):
+            with gpu.in_use():
+                call, began = self.calls[name], time.perf_counter()
+                for _ in range(repeats):
+                    call()
+                turns[name].append((time.perf_counter() - began) / repeats / self._units)
+        if gpu.is_emulated:
+            return {"case": self.name}
+        seconds = {name: statistics.median(taken[2:]) for name, taken in turns.items()}
+        return {"case": self.name, "seconds": seconds, "ratio": seconds[OURS] / seconds[STOCK]}
+
+
+def cases() -> Iterator[Case]:
+    x, y = torch.randn(_SHAPE).cuda(), torch.randn(_SHAPE).cuda()
+    yield Case("relu", lambda: ops.relu(x), lambda: torch.relu(x), 200)
+    yield Case(
+        "maximum, out=", lambda: ops.maximum(x, y, out=y), lambda: torch.maximum(x, y, out=y), 200
+    )
+    yield Case("times a number", lambda: _times(x, 2.0), lambda: torch.mul(x, 2.0), 200)
+    channels = _SHAPE[1]
+    for name in ("contiguous_format", "channels_last"):
+        batch = x.contiguous(memory_format=getattr(torch, name))
+        yield _layers(f"batch norm, {name}", lambda: nn.BatchNorm2d(channels), batch)
+    yield _layers("quantisation-aware Conv-BN-ReLU", lambda: qat_layer(channels), x)
+    yield _optimiser()
+
+
+@te_ops.op
+def _times(x: Any, factor: Any) -> Any:
+    return x * factor
+
+
+def qat_layer(channels: int) -> nn.Module:
+    convolution = nn.Conv2d(channels, channels, 3, padding=1, bias=False)
+    layer = nn.Sequential(convolution, nn.BatchNorm2d(channels), nn.ReLU())
+    layer = quantization.fuse_modules_qat(layer, [["0", "1", "2"]])
+    layer.qconfig = quantization.get_default_qat_qconfig("x86")
+    return quantization.prepare_qat(layer)[0]
+
+
+def _layers(name: str, make: Callable[[], nn.Module], x: Any) -> Case:
+    """Forward and backward."""
+    stock = nn.Sequential(*(make() for _ in range(_CHAIN))).cuda()
+    ours, dy = te_ops.torch.accelerate(copy.deepcopy(stock)), torch.randn_like(x)
+    x = x.clone().requires_grad_()
+
+    def step(model: nn.Module, sources: list[Any]) -> None:
+        torch.autograd.grad(model(x), sources, dy)
+
+    calls = (functools.partial(step, model, [x, *model.parameters()]) for model in (ours, stock))
+    return Case(name, *calls, repeats=1, units=_CHAIN)
+
+
+def _optimiser() -> Case:
+    """As many parameters as ResNet-50 has, each of another size."""
+    steps = []
+    for kind in (te_ops.torch.Momentum, torch.optim.SGD):
+        parameters = [nn.Parameter(torch.randn(64 + size).cuda()) for size in range(161)]
+        for parameter in parameters:
+            parameter.grad = torch.randn_like(parameter)
+        steps.append(kind(parameters, lr=0.01, momentum=0.9, weight_decay=1e-4).step)
+    return Case("momentum, 161 parameters", steps[0], steps[1], repeats=4)

@@ -1,0 +1,37 @@
+"""Builds a case's kernel in each configuration that the kit times."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from te_ops._bench.figures import OURS
+from te_ops._bench.subjects import Subject
+from te_ops._target import Target
+from te_ops.runtime import libraries
+from te_ops.runtime.artifact import Artifact
+
+#: The source is the same for every architecture, and the kit compiles it for the GPU it finds.
+_TARGET = Target("cuda", "sm_70")
+
+
+def configurations(case: Subject) -> dict[str, Artifact]:
+    """First the kernel that a user gets, then each alternative that changes its code."""
+    distinct: dict[object, tuple[str, Artifact]] = {}
+    for name, built in _build_all(case):
+        distinct.setdefault((built.compressed_source, built.objects), (name, built))
+    return dict(distinct.values())
+
+
+def _build_all(case: Subject) -> Iterator[tuple[str, Artifact]]:
+    libraries.import_compiler()
+    from te_ops._build import package
+    from te_ops._build.trace import trace
+    from te_ops.schedules.cuda.config import CONFIGS, DEFAULT
+
+    ours = dataclasses.replace(case, target=f"cuda:{_TARGET.options}").compile()
+    yield OURS, ours._executable.artifact
+    op = case.op.bind(**case.make(True).attributes)
+    attributes = op._definition.complete_attributes(op._attributes)
+    traced = trace(op._definition, ours._signature.inputs, attributes)
+    for name, config in CONFIGS.items():
+        if config != DEFAULT:
+            yield name, package.build(traced, _TARGET, config=config)

@@ -1,0 +1,129 @@
+"""Runs an elementwise op in place on many tensors: on a GPU, in a few launches for all of them."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from te_ops import _disk
+from te_ops._errors import naming
+from te_ops._op import Op
+from te_ops._spec import ITEMSIZE, Spec
+from te_ops.runtime import arrays, cache, libraries
+from te_ops.runtime.cuda import driver
+from te_ops.runtime.cuda.foreach import CHUNK, ForeachLauncher
+from te_ops.runtime.cuda.frameworks import Guard, Torch
+from te_ops.runtime.executable import is_frozen, mark_modified
+from te_ops.runtime.lock import LOCK
+
+#: The tensors of one call.
+Row = tuple[Tensor, ...]
+
+
+class _Kind(NamedTuple):
+    """Rows of one kind share a launch."""
+
+    device: int
+    dtype: str
+
+
+_kinds: dict[torch.Size, list[tuple[Guard, _Kind | None]]] = defaultdict(list)
+
+
+def update_each(op: Op, rows: Sequence[Row], scalars: Sequence[Any], updated: int) -> None:
+    """`op(*row, *scalars, out=row[:updated])` for each row, under `no_grad`.
+
+    The op is one of the catalogue's, since its kernel is cached by name.
+    """
+    groups: dict[_Kind | None, list[Row]] = defaultdict(list)
+    for row in rows:
+        groups[_kind_of(row) if row[0].is_cuda else None].append(row)
+    for kind, group in groups.items():
+        if not (kind and _launch(op, kind, group, scalars, updated)):
+            for row in group:
+                op(*row, *scalars, out=row[:updated])
+
+
+def _kind_of(row: Row) -> _Kind | None:
+    """None unless the tensors lie alike, with no gaps, so that each can be taken as flat."""
+    known = _kinds[row[0].shape]
+    for guard, kind in known:
+        if guard(*row):
+            return kind
+    framework = Torch()
+    guard = framework.guard(row)
+    if any(mode() for mode in framework.modes(row, ())) or not guard(*row):
+        return None
+    devices = {arrays.check_devices(["tensor"], [tensor]) for tensor in row}
+    first, *others = read = [arrays.read("tensor", tensor) for tensor in row]
+    alike = len(devices) == 1 and all(array.spec == first.spec for array in others)
+    fits = alike and first.view.size and all(a.direct and not a.value.is_inference() for a in read)
+    kind = _Kind(int(devices.pop().removeprefix("cuda:")), first.spec.dtype) if fits else None
+    known.append((guard, kind))
+    return kind
+
+
+def _launch(op: Op, kind: _Kind, rows: Sequence[Row], scalars: Sequence[Any], updated: int) -> bool:
+    """False, with nothing done, where only separate calls would give the result or the error."""
+    framework, written = Torch(), [tensor for row in rows for tensor in row[:updated]]
+    if any(mode() for mode in framework.modes(rows[0], ())) or is_frozen(written[0]):
+        return False
+    addresses = np.array([framework.address(tensor) for row in rows for tensor in row], np.int64)
+    sizes = np.array([row[0].numel() for row in rows], np.int64)
+    read = [_read_scalar(value, kind) for value in scalars if value is not None]
+    if not all(read):
+        return False
+    in_memory = [framework.address(a.value) if arrays.is_torch(a.value) else 0 for a in read if a]
+    extents = np.repeat(sizes * ITEMSIZE[kind.dtype], len(rows[0]))
+    if not (_are_apart(addresses, extents, in_memory) and addresses.all()):
+        return False
+
+    found = (Spec((), array.spec.dtype) for array in read if array)
+    specs = [Spec((CHUNK,), kind.dtype)] * len(rows[0])
+    specs += [None if value is None else next(found) for value in scalars]
+    values = [address.to_bytes(8, "little") for address in in_memory]
+    values += [bytes(8) if arrays.is_torch(a.value) else a.view.tobytes() for a in read if a]
+    table = addresses.reshape(len(rows), -1)
+    with naming(op.__name__):
+        launch = _launcher(op, tuple(specs), driver.device(kind.device))
+        mark_modified(written)
+        launch(framework.stream(kind.device), np.hstack([table, table[:, :updated]]), sizes, values)
+    return True
+
+
+def _read_scalar(value: Any, kind: _Kind) -> arrays.Array | None:
+    """As a direct call reads it. None for a tensor that needs that call's checks."""
+    if arrays.is_number(value):
+        dtype = arrays.number_dtype(value, beside_float64=kind.dtype == "float64")
+        return arrays.read_number("number", value, dtype)
+    array = arrays.read("tensor", value)
+    is_here = arrays.is_scalar(value) or arrays.device_of([array]) == f"cuda:{kind.device}"
+    return array if is_here and array.direct and array.spec.shape in ((), (1,)) else None
+
+
+def _are_apart(addresses: np.ndarray, extents: np.ndarray, scalars: Sequence[int]) -> bool:
+    """Parameters may share memory, and are then updated one after the other."""
+    others = np.array([address for address in set(scalars) if address], np.int64)
+    starts = np.concatenate([addresses, others])
+    ends = np.concatenate([addresses + extents, others + 1])
+    return bool((np.sort(ends)[:-1] <= np.sort(starts)[1:]).all())
+
+
+@functools.lru_cache(maxsize=64)
+def _launcher(op: Op, specs: tuple[Spec | None, ...], device: driver.Device) -> ForeachLauncher:
+    definition, attributes = op._definition, op._definition.complete_attributes(op._attributes)
+    maths = repr(("foreach", definition.identity, definition.name, specs, attributes))
+    name = cache.entry_name(cache.KERNEL, maths, _disk.source_digest())
+    with LOCK:
+        if not (source := cache.read(name)):
+            libraries.import_compiler()
+            from te_ops._build.foreach import compile_foreach
+            from te_ops._build.trace import trace
+
+            source = compile_foreach(trace(definition, specs, attributes).graph).encode()
+            cache.write(name, source)
+        return ForeachLauncher(device, source.decode())

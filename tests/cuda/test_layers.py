@@ -1,0 +1,145 @@
+"""Accelerated layers and the optimiser on the device, beside PyTorch's own."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from te_ops._bench.host import qat_layer
+from te_ops.runtime.cuda.foreach import CHUNK, ForeachLauncher, rows_per_launch
+from te_ops.torch import Momentum, accelerate
+from tests.cuda.emulator import memory
+
+pytestmark = [
+    pytest.mark.usefixtures("cuda_models"),
+    pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning"),
+]
+
+FORMATS = [torch.contiguous_format, torch.channels_last]
+
+
+@pytest.fixture(autouse=True)
+def _repeatable():
+    torch.manual_seed(0)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+def batch(memory_format, dtype=torch.float32):
+    return torch.randn(4, 8, 6, 5).to(dtype, memory_format=memory_format).cuda()
+
+
+def step(layer, x, dy):
+    x = x.clone().requires_grad_()
+    y = layer(x)
+    return y, *torch.autograd.grad(y, [x, *layer.parameters()], dy)
+
+
+@pytest.mark.parametrize(
+    ("memory_format", "dtype"), list(zip(FORMATS, [torch.float32, torch.float16], strict=True))
+)
+def test_batch_norm_trains_as_pytorchs_does(memory_format, dtype, general_calls):
+    stock = nn.BatchNorm2d(8).cuda()
+    ours = accelerate(copy.deepcopy(stock))
+    limits = (
+        {"rtol": 1e-4, "atol": 1e-4} if dtype is torch.float32 else {"rtol": 2e-3, "atol": 5e-3}
+    )
+    for _ in range(3):
+        general_calls.clear()
+        x, dy = batch(memory_format, dtype), batch(memory_format, dtype)
+        assert_close(step(ours, x, dy), step(stock, x, dy), **limits)
+        assert_close(ours.state_dict(), stock.state_dict(), **limits)
+    assert not general_calls
+
+
+@pytest.mark.parametrize("memory_format", FORMATS)
+def test_a_quantisation_aware_layer_trains_as_pytorchs_does(memory_format, general_calls):
+    stock = qat_layer(8).to(memory_format=memory_format).cuda()
+    ours = accelerate(copy.deepcopy(stock))
+    for _ in range(3):
+        general_calls.clear()
+        x, dy = batch(memory_format), batch(memory_format)
+        (y, *gradients), (expected, *expected_gradients) = step(ours, x, dy), step(stock, x, dy)
+        # An output that lies on a tie may land on the next code.
+        codes = (y - expected).abs() / stock.activation_post_process.scale
+        assert codes.max() < 1.01 and (codes > 0.01).float().mean() < 0.01
+        assert_close(gradients, expected_gradients, rtol=1e-3, atol=1e-3)
+        assert_close(ours.state_dict(), stock.state_dict(), rtol=1e-4, atol=1e-5)
+    assert not general_calls
+
+
+@pytest.mark.parametrize("cuda_models", ["emulated"], indirect=True)
+def test_a_layers_state_is_updated_with_no_copy(cuda_models, monkeypatch):
+    layer, x = accelerate(qat_layer(8)), batch(torch.channels_last)
+    monkeypatch.setattr(torch.Tensor, "copy_", lambda *_: pytest.fail("something was copied"))
+    for _ in range(2):
+        step(layer, x, x)
+    assert {work.kind for work in memory.take_activity()} == {"launch"}
+
+
+def with_gradients(tensors):
+    parameters = [nn.Parameter(tensor) for tensor in tensors]
+    for parameter in parameters:
+        parameter.grad = torch.randn_like(parameter)
+    return parameters
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    """How many parameters each call of the kernel for many arrays has taken."""
+    counts, launch = [], ForeachLauncher.__call__
+
+    def counted(launcher, stream, addresses, *rest):
+        counts.append(len(addresses))
+        launch(launcher, stream, addresses, *rest)
+
+    monkeypatch.setattr(ForeachLauncher, "__call__", counted)
+    return counts
+
+
+def assert_steps_as_the_formula(parameters, lr, nesterov=False):
+    optimiser = Momentum(parameters, lr, 0.5, nesterov=nesterov, weight_decay=0.25)
+    for _ in range(2):
+        expected = []
+        for p in parameters:
+            g = p.grad.double() + 0.25 * p.double()
+            velocity = 0.5 * optimiser.state[p].get("momentum_buffer", 0 * p).double() + g
+            direction = g + 0.5 * velocity if nesterov else velocity
+            expected.append([v.to(p.dtype) for v in (p.double() - 0.125 * direction, velocity)])
+        versions = [p._version for p in parameters]
+        optimiser.step()
+        assert_close([[p, optimiser.state[p]["momentum_buffer"]] for p in parameters], expected)
+        assert all(p._version > before for p, before in zip(parameters, versions, strict=True))
+
+
+def test_momentum_takes_parameters_of_any_sizes_together(batches):
+    sizes = [1, 3, CHUNK - 1, CHUNK, CHUNK + 1, 3 * CHUNK + 5, *range(2, 2 + rows_per_launch(5))]
+    tensors = [torch.randn(size).cuda() for size in sizes]
+    tensors += [torch.randn(2 * CHUNK + 1).cuda()[1:], torch.randn(()).cuda(), batch(FORMATS[1])]
+    assert_steps_as_the_formula(with_gradients(tensors), 0.125)
+    assert batches == [len(tensors)] * 2
+
+
+def test_momentum_with_several_dtypes_and_a_rate_on_the_device(batches):
+    dtypes = [torch.bfloat16, torch.float64] * 2
+    parameters = with_gradients(torch.randn(CHUNK + 9, dtype=dtype).cuda() for dtype in dtypes)
+    assert_steps_as_the_formula(parameters, torch.tensor(0.125).cuda(), nesterov=True)
+    assert batches == [2] * 4
+
+
+def test_momentum_leaves_out_what_cannot_be_taken_as_flat(batches):
+    parameters = with_gradients([*(batch(FORMATS[1]) for _ in range(2)), torch.zeros(0).cuda()])
+    parameters[0].grad = parameters[0].grad.contiguous()
+    assert_steps_as_the_formula(parameters, 0.125)
+    assert batches == [1, 1]
+
+
+def test_parameters_that_share_memory_are_updated_in_turn(batches):
+    shared = torch.zeros(CHUNK).cuda()
+    parameters = [nn.Parameter(shared[:]), nn.Parameter(shared[:])]
+    for parameter in parameters:
+        parameter.grad = torch.ones_like(shared)
+    Momentum(parameters, lr=1.0).step()
+    assert (shared == -2).all() and not batches
