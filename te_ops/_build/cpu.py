@@ -10,7 +10,7 @@ from tvm import tirx
 from te_ops._build import objects
 from te_ops.fusion.graph import Graph
 from te_ops.schedules.aliasing import in_place_pairs
-from te_ops.schedules.cpu import entry
+from te_ops.schedules.cpu import entry, lone_lanes
 from te_ops.schedules.cpu.config import DEFAULT, Config
 from te_ops.schedules.cpu.machine import Machine
 from te_ops.schedules.cpu.plan import fused_stages, plan
@@ -64,9 +64,10 @@ def compile_graph(
     }
     module = tvm.get_global_func("target.build.llvm")(tvm.IRModule(named), target)
 
-    source = module.inspect_source("ll")
+    optimised = module.inspect_source("ll")
+    source = lone_lanes.as_scalar_stores(optimised)
     return CpuCode(
-        objects.object_code(module, source),
+        objects.object_code(module, source) if source == optimised else objects.assemble(source),
         source,
         explain(graph, steps, [*input_names, *output_names], slow_parts),
         in_place_pairs(graph, steps),
