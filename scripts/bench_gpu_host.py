@@ -21,7 +21,7 @@ def main(
     warnings.simplefilter("ignore")  # PyTorch's eager quantisation is deprecated.
     gpu = Gpu()
     report = summary.header(gpu.describe(), rounds=rounds) | {"cases": []}
-    for case in host.cases():
+    for case in host.cases(gpu):
         report["cases"].append(result := case.measure(gpu, rounds))
         times = [f"{name} {display.duration(s)}" for name, s in result.get("seconds", {}).items()]
         ratio = f"{result['ratio']:.2f} of PyTorch's time" if times else "ran, emulated"

@@ -1,6 +1,6 @@
 """What a call, a layer and an optimiser's step cost the host on a GPU, beside PyTorch's own.
 
-The tensors are tiny, so the GPU keeps up and the time is that of Python, allocation and launches.
+The clock stops when the last launch is queued, so it shows Python, allocation and the driver.
 """
 
 import copy
@@ -21,7 +21,8 @@ from te_ops._bench.gpu import Call, Gpu
 from te_ops._bench.timing import rotations
 
 STOCK = "pytorch"
-_SHAPE = (8, 16, 8, 8)
+#: Large enough that a kernel has its usual launches. The emulator gets a smaller one.
+_SHAPE, _EMULATED_SHAPE = (32, 64, 28, 28), (4, 8, 6, 5)
 #: Layers run in a chain, so that the start of the backward pass, the same for both, counts little.
 _CHAIN = 16
 
@@ -50,18 +51,20 @@ class Case:
         return {"case": self.name, "seconds": seconds, "ratio": seconds[OURS] / seconds[STOCK]}
 
 
-def cases() -> Iterator[Case]:
-    x, y = torch.randn(_SHAPE).cuda(), torch.randn(_SHAPE).cuda()
+def cases(gpu: Gpu) -> Iterator[Case]:
+    shape = _EMULATED_SHAPE if gpu.is_emulated else _SHAPE
+    x, y = torch.randn(shape).cuda(), torch.randn(shape).cuda()
     yield Case("relu", lambda: ops.relu(x), lambda: torch.relu(x), 200)
     yield Case(
         "maximum, out=", lambda: ops.maximum(x, y, out=y), lambda: torch.maximum(x, y, out=y), 200
     )
     yield Case("times a number", lambda: _times(x, 2.0), lambda: torch.mul(x, 2.0), 200)
-    channels = _SHAPE[1]
+    channels = shape[1]
     for name in ("contiguous_format", "channels_last"):
         batch = x.contiguous(memory_format=getattr(torch, name))
         yield _layers(f"batch norm, {name}", lambda: nn.BatchNorm2d(channels), batch)
     yield _layers("quantisation-aware Conv-BN-ReLU", lambda: qat_layer(channels), x)
+    yield _wrapped(x)
     yield _optimiser()
 
 
@@ -87,8 +90,21 @@ def _layers(name: str, make: Callable[[], nn.Module], x: Any) -> Case:
     def step(model: nn.Module, sources: list[Any]) -> None:
         torch.autograd.grad(model(x), sources, dy)
 
-    calls = (functools.partial(step, model, [x, *model.parameters()]) for model in (ours, stock))
-    return Case(name, *calls, repeats=1, units=_CHAIN)
+    first, second = (
+        functools.partial(step, model, [x, *model.parameters()]) for model in (ours, stock)
+    )
+    return Case(name, first, second, repeats=1, units=_CHAIN)
+
+
+def _wrapped(x: Any) -> Case:
+    """Forward and backward."""
+    x, dy = x.clone().requires_grad_(), torch.randn_like(x)
+
+    def step(relu: Callable[[Any], Any]) -> None:
+        torch.autograd.grad(functools.reduce(lambda y, _: relu(y), range(_CHAIN), x), x, dy)
+
+    ours = te_ops.torch.wrap(ops.relu)
+    return Case("wrap(relu)", lambda: step(ours), lambda: step(torch.relu), 4, _CHAIN)
 
 
 def _optimiser() -> Case:

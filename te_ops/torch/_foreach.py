@@ -83,7 +83,7 @@ def _launch(op: Op, kind: _Kind, rows: Sequence[Row], scalars: Sequence[Any], up
         return False
 
     found = (Spec((), array.spec.dtype) for array in read if array)
-    specs = [Spec((CHUNK,), kind.dtype)] * len(rows[0])
+    specs: list[Spec | None] = [Spec((CHUNK,), kind.dtype)] * len(rows[0])
     specs += [None if value is None else next(found) for value in scalars]
     values = [address.to_bytes(8, "little") for address in in_memory]
     values += [bytes(8) if arrays.is_torch(a.value) else a.view.tobytes() for a in read if a]

@@ -14,6 +14,8 @@ from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
+#: What the wheels and the compiler are built for.
+_PYTHON = (3, 12)
 _OLDEST = {"numpy": (2, 1), "ml_dtypes": (0, 5)}
 _FOR_THE_STAGES = {
     "TE_OPS_TEST_DEVICE": "gpu",
@@ -30,7 +32,7 @@ def unpacked(archive: str) -> Iterator[Path]:
         _extract(archive, folder)
         if missing := [package for package in _OLDEST if not _is_installed(package)]:
             wheels = sorted(folder.glob("wheels/*.whl"))
-            if not wheels or sys.version_info[:2] != (3, 12):
+            if not wheels or sys.version_info[:2] != _PYTHON:
                 needs = ", ".join("{} {}.{}".format(p, *_OLDEST[p]) for p in missing)
                 sys.exit(
                     f"Error: the kit needs {needs} or later, and has no wheels for this Python"
@@ -60,7 +62,7 @@ def _extract(archive: str | Path, folder: Path) -> None:
 def _extract_pieces(beside: Path, folder: Path) -> None:
     """The compiler of a whole kit."""
     digests, content = json.loads((folder / "manifest.json").read_text())["pieces"], b""
-    if digests and sys.version_info[:2] != (3, 12):
+    if digests and sys.version_info[:2] != _PYTHON:
         sys.exit(f"Error: the kit's compiler needs Python 3.12, got {sys.version.split()[0]}")
     for name, digest in digests.items():
         if not (beside / name).is_file():
