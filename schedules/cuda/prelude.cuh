@@ -17,6 +17,26 @@ __device__ inline void await_earlier_launches() {
 #endif
 }
 
+// Unlike fmaxf and fminf, these pass a NaN on.
+
+__device__ inline float maximum(float a, float b) {
+#if __CUDA_ARCH__ >= 800
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return a != a || a > b ? a : b;
+#endif
+}
+
+__device__ inline float minimum(float a, float b) {
+#if __CUDA_ARCH__ >= 800
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return a != a || a < b ? a : b;
+#endif
+}
+
 // A 16-bit float is held as its bits, so that no header is needed.
 
 __device__ inline float from_float16(ushort bits) {

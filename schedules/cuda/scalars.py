@@ -16,6 +16,7 @@ _ON_BOOLS = {"and": tirx.And, "or": tirx.Or, "xor": tirx.NE, "not": tirx.Not}
 _WRAPPING = ("add", "sub", "mul")
 # As intrinsics these are rounded correctly and never fused, whatever the compiler's flags.
 _ROUNDED = ("add", "sub", "mul", "div", "sqrt")
+_EXTREMES = {"max": "maximum", "min": "minimum"}
 _FROM_BITS = {"float32": "__uint_as_float", "float64": "__longlong_as_double"}
 _TO_BITS = {"float32": "__float_as_uint", "float64": "__double_as_longlong"}
 _BITS = {"float32": "uint32", "float64": "int64"}
@@ -24,13 +25,14 @@ _HELD_AS = {"float16": "uint16", "bfloat16": "uint16", "int128": "uint64"}
 
 
 class CudaArithmetic(Arithmetic):
-    """Leaves to CUDA what it does well: its own exp and log, and rounding to bfloat16."""
+    """Leaves to CUDA what it does well: exp, log, maxima, and rounding to bfloat16."""
 
     def operation(self, node: Node, dtype: str, args: list[Node]) -> Node:
         if node.op == "sigmoid":
             return expr.const(1, dtype) / (expr.apply("exp", args[0] * -1) + 1)
         wraps = node.op in _WRAPPING and dtype != "bool"
-        if wraps or node.op in vector_math.FUNCTIONS or _is_plain_shift(node):
+        is_extreme = node.op in _EXTREMES and dtype == "float32"
+        if wraps or is_extreme or node.op in vector_math.FUNCTIONS or _is_plain_shift(node):
             return expr.apply(node.op, *args)
         return super().operation(node, dtype, args)
 
@@ -87,6 +89,8 @@ def _bitcast(value: Any, source: str, dtype: str) -> Any:
 
 
 def _function(op: str, dtype: str) -> str:
+    if op in _EXTREMES:
+        return _EXTREMES[op]
     if op in _ROUNDED:
         return f"__f{op}_rn" if dtype == "float32" else f"__d{op}_rn"
     return f"{op}f" if dtype == "float32" else op
