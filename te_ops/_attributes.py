@@ -46,7 +46,7 @@ def normalise(value: Any) -> Any:
 def _is_dtype(value: Any) -> bool:
     is_scalar_type = isinstance(value, type) and isinstance(getattr(value, "dtype", 0), np.dtype)
     is_scalar_type |= isinstance(value, type) and issubclass(value, np.generic)
-    is_other = type(value).__name__ in ("dtype", "PrimType")  # PyTorch's and TVM's
+    is_other = type(value).__name__ in ("dtype", "PrimType", "DtypeName")  # PyTorch, TVM, ours
     return is_scalar_type or is_other or isinstance(value, np.dtype)
 
 

@@ -7,40 +7,26 @@ attribute that lacks its `*` would silently take the wrong branch.
 import dis
 import numbers
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 from tvm import ir, te, topi
 
+from te_ops import _scope
 from te_ops._definition import star_hint
 from te_ops._errors import BadType
-
-#: While a function runs: the name of each of its 0-d inputs, by the operation behind it.
-_scalars: ContextVar[Mapping[Any, str] | None] = ContextVar("scalars", default=None)
-
-
-@contextmanager
-def by_element(inputs: Mapping[str, te.Tensor | None]) -> Iterator[None]:
-    names = {t.op: name for name, t in inputs.items() if t is not None and not t.ndim}
-    token = _scalars.set(names)
-    try:
-        yield
-    finally:
-        _scalars.reset(token)
 
 
 def _is_operator_in_op(frame: FrameType) -> bool:
     """Lookups in lists and dictionaries, and TVM's own code, still ask about identity."""
     is_operator = dis.opname[frame.f_code.co_code[frame.f_lasti]] == "COMPARE_OP"
-    return is_operator and frame.f_globals.get("__name__", "").partition(".")[0] != "tvm"
+    return is_operator and _scope.package_of(frame) != "tvm"
 
 
 def _overload(original: Callable[..., Any], compare: Callable[..., Any]) -> Callable[..., Any]:
     def method(tensor: te.Tensor, other: Any) -> Any:
-        scalars = _scalars.get()
+        scalars = _scope.scalars.get()
         if scalars is None or not _is_operator_in_op(sys._getframe(1)):
             return original(tensor, other)
         if tensor.op in scalars and isinstance(other, int | float | str):

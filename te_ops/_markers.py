@@ -1,6 +1,6 @@
 """Constructs that TE lacks, encoded so that they survive in a TE graph.
 
-Scalar markers are pure extern calls: `tirx.call_pure_extern(dtype, EXACT, value)`.
+Scalar markers are calls of the intrinsics that `_intrinsics.py` registers under these names.
 Row primitives are `te.extern` ops that carry one of the tags below.
 """
 

@@ -1,6 +1,6 @@
 """Primitives on the last axis that no `te.compute` can express at a fair cost.
 
-Each is a tagged `te.extern` stage without a body: the schedule rules supply the code.
+Each is a tagged `te.extern` stage. The schedule rules supply the code, and only TVM runs its body.
 """
 
 from typing import Any
@@ -29,11 +29,14 @@ def scatter_rows(values: Any, positions: Any, n: int) -> Any:
 def _primitive(
     tag: str, inputs: list[Any], shape: list[Any], dtypes: list[str], **attrs: Any
 ) -> Any:
+    from te_ops import _row_loops
+
+    name = tag.rpartition(".")[2]
     return te.extern(
         [shape] * len(dtypes),
         inputs,
-        lambda ins, outs: te.const(0),
-        name=tag.rpartition(".")[2],
+        lambda ins, outs: getattr(_row_loops, name)(ins, outs, **attrs),
+        name=name,
         dtype=dtypes,
         tag=tag,
         attrs=attrs,

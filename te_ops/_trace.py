@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from te_ops._errors import BadType
 from te_ops._limits import check_graph
 from te_ops._results import flatten, unflatten
+from te_ops._scope import is_tracing, tracing
 from te_ops.lang import _as_tensor, const, te
 from te_ops.runtime.arrays import is_number, number_dtype
 
@@ -61,6 +62,8 @@ def apply(definition: Definition, tensors: Sequence[Any], attributes: Mapping[st
     """Run an op's function on TE tensors. Numbers and scalar expressions become 0-d tensors."""
     inputs = _as_tensors(definition.tensor_names(len(tensors)), tensors)
     tape = _tape.get()
+    if tape is None and not is_tracing():
+        return _with_own_stages(_run(definition, inputs, attributes), inputs)
     if tape is None or definition.rule is None:
         return _run(definition, inputs, attributes)
 
@@ -87,13 +90,26 @@ def _as_tensors(names: Sequence[str], values: Sequence[Any]) -> tuple[te.Tensor 
 def _run(
     definition: Definition, inputs: Sequence[te.Tensor | None], attributes: Mapping[str, Any]
 ) -> Any:
-    from te_ops._equality import by_element
+    from te_ops import _dtype_names, _equality  # noqa: F401
 
-    with by_element(dict(zip(definition.tensor_names(len(inputs)), inputs, strict=True))):
+    with tracing(dict(zip(definition.tensor_names(len(inputs)), inputs, strict=True))):
         result = definition.function(*inputs, **attributes)
     outputs = [output for output in flatten(result) if isinstance(output, te.Tensor)]
     check_graph(outputs, [tensor for tensor in inputs if tensor is not None])
     return result
+
+
+def _with_own_stages(result: Any, inputs: Sequence[te.Tensor | None]) -> Any:
+    """For TVM, which cannot build a function with one tensor as two of its parameters."""
+    outputs: list[Any] = []
+    for output in flatten(result):
+        is_taken = isinstance(output, te.Tensor) and any(
+            (output.op, output.value_index) == (other.op, other.value_index)
+            for other in (*inputs, *outputs)
+            if isinstance(other, te.Tensor)
+        )
+        outputs.append(_copy(output) if is_taken else output)
+    return unflatten(result, outputs)
 
 
 def outputs_of(result: Any) -> tuple[te.Tensor | None, ...]:

@@ -174,7 +174,9 @@ def _mark(marker: str, value: Any) -> Any:
     if isinstance(value, te.Tensor):
         return te.compute(value.shape, lambda *index: _mark(marker, value(*index)), name)
     scalar = _as_scalar(value, f"{name}: `value`")
-    return _tirx.call_pure_extern(scalar.ty, marker, scalar)
+    from te_ops._intrinsics import mark
+
+    return mark(marker, scalar)
 
 
 def _only_element(value: Any, what: str) -> Any:

@@ -11,6 +11,7 @@ from te_ops import _attributes
 from te_ops._definition import Definition, star_hint
 from te_ops._errors import BadType, BadValue, Error
 from te_ops._results import is_sequence
+from te_ops._scope import tracing
 from te_ops._spec import Spec
 from te_ops._trace import apply, outputs_of
 from te_ops.fusion.graph import Graph, read_graph
@@ -31,7 +32,7 @@ def trace(
 ) -> Traced:
     names = definition.tensor_names(len(specs))
     inputs = [spec and _placeholder(name, spec) for name, spec in zip(names, specs, strict=True)]
-    with as_our_error("tracing", _hint(definition, names, specs)):
+    with as_our_error("tracing", _hint(definition, names, specs)), tracing({}):
         result = apply(definition, inputs, attributes)
     outputs = outputs_of(result)
     if all(output is None for output in outputs):

@@ -5,7 +5,7 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, te, tirx
 
-from te_ops import _markers
+from te_ops._intrinsics import unmark
 from te_ops.fusion.tensors import key_of
 
 
@@ -32,9 +32,4 @@ def prim_func(op: Any) -> Any:
 
 
 def _unmarked(body: Any) -> Any:
-    def strip(call: Any) -> Any:
-        is_extern = call.op.name == "tirx.call_pure_extern"
-        is_marker = is_extern and call.args[0].value in (_markers.EXACT, _markers.STOP_GRADIENT)
-        return call.args[1] if is_marker else call
-
-    return tvm_ffi.structural_map(body, (ir.Call, strip))
+    return tvm_ffi.structural_map(body, (ir.Call, unmark))
