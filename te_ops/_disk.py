@@ -7,7 +7,7 @@ import json
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from te_ops._definition import Definition
 from te_ops._errors import BadValue, Error
@@ -16,6 +16,8 @@ from te_ops._target import Target
 from te_ops._version import VERSION
 from te_ops.runtime import artifact, cache, libraries, loader, records
 from te_ops.runtime.executable import Executable, executable_of
+
+_Built = TypeVar("_Built")
 
 
 def load_or_build(
@@ -28,13 +30,19 @@ def load_or_build(
 ) -> Executable:
     """`by_name` says that the op's identity fixes its maths, so that a hit needs no tracing."""
 
-    @functools.cache
-    def trace() -> Any:
+    def trace_afresh() -> Any:
         libraries.import_compiler()
         from te_ops._build.trace import trace
 
         return trace(definition, specs, attributes)
 
+    def recompile() -> tuple[str, Any]:
+        traced = trace_afresh()
+        from te_ops._build.package import source_and_tir
+
+        return _build(source_and_tir, traced, target, tuned)
+
+    trace = functools.cache(trace_afresh)
     if by_name:
         maths = repr((definition.identity, definition.name, specs, attributes))
         named_tuple = None
@@ -45,12 +53,18 @@ def load_or_build(
     groups = _group_keys(cache.entry_name(cache.GROUPS, *parts), trace, target)
     tuned = records.winners(groups, target.device, target.options)
     name = cache.entry_name(cache.KERNEL, *parts, json.dumps(tuned, sort_keys=True))
+    executable = None
     with contextlib.suppress(BadValue):
-        return executable_of(artifact.decode(cache.read(name) or b""), named_tuple)
+        executable = executable_of(artifact.decode(cache.read(name) or b""), named_tuple)
+    if executable is None:
+        traced = trace()
+        from te_ops._build.package import build
 
-    built = _build(trace(), target, tuned)
-    cache.write(name, artifact.encode(built))
-    return executable_of(built, trace().named_tuple)
+        built = _build(build, traced, target, tuned)
+        cache.write(name, artifact.encode(built))
+        executable = executable_of(built, traced.named_tuple)
+    executable.recompile = recompile
+    return executable
 
 
 def _group_keys(name: str, trace: Callable[[], Any], target: Target) -> list[str]:
@@ -64,9 +78,9 @@ def _group_keys(name: str, trace: Callable[[], Any], target: Target) -> list[str
     return content.decode().split()
 
 
-def _build(traced: Any, target: Target, tuned: Mapping[str, Any]) -> artifact.Artifact:
-    from te_ops._build.package import build
-
+def _build(
+    build: Callable[..., _Built], traced: Any, target: Target, tuned: Mapping[str, Any]
+) -> _Built:
     if not tuned:
         return build(traced, target)
     try:

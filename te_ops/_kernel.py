@@ -1,11 +1,11 @@
 """An op compiled for fixed arrays, which can be inspected, saved and loaded."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from te_ops._errors import BadFile, BadType, BadValue, naming
+from te_ops._errors import BadFile, BadType, BadValue, Unsupported, naming
 from te_ops._spec import Spec
 from te_ops.runtime import arrays, artifact, dynamo, files, loader, shortcut
 from te_ops.runtime.arrays import Array
@@ -29,11 +29,7 @@ class Kernel:
                 if (result := repeat(tensors, out)) is not None:
                     return result
         with naming(self._signature.op):
-            if attributes:
-                raise BadType(
-                    f"a kernel takes no keyword but `out`, got `{next(iter(attributes))}`; "
-                    "fix attributes with `bind` before `compile`"
-                )
+            refuse_attributes(attributes)
             inputs, given = self._read(tensors), self._executable.read_out(out)
             specs = self._signature.inputs + self._signature.outputs
             for array, spec in zip(inputs + given, specs, strict=True):
@@ -47,6 +43,21 @@ class Kernel:
     def source(self) -> str:
         """The generated code, as LLVM IR or as one CUDA C++ file."""
         return self._executable.artifact.source()
+
+    def tir(self) -> Any:
+        """The scheduled and lowered TIR that the code was generated from, as a `tvm.IRModule`."""
+        with naming(self._signature.op):
+            if self._executable.recompile is None:
+                raise Unsupported(
+                    "a kernel that was loaded or unpickled has no TIR; compile its op to get that"
+                )
+            source, module = self._executable.recompile()
+            if source != self.source():
+                raise BadValue(
+                    "the op has changed since this kernel was compiled, so its TIR is gone; "
+                    "compile it again"
+                )
+            return module
 
     def explain(self) -> str:
         """Each pass over memory, the bytes that it moves, and how it is scheduled."""
@@ -77,19 +88,33 @@ class Kernel:
         return artifact.encode(self._executable.to_save())
 
     def _read(self, tensors: Sequence[Any]) -> list[Array | None]:
+        names, values = self._signature.input_names, self._complete(tensors)
+        arrays.check_devices(names, values)
+        return list(map(_read_input, names, values, self._signature.inputs))
+
+    def _complete(self, tensors: Sequence[Any]) -> list[Any]:
+        """A value for each input, which is None for those that the kernel was compiled without."""
         names, specs = self._signature.input_names, self._signature.inputs
         if len(tensors) > len(specs) or any(specs[len(tensors) :]):
             expected = ", ".join(names)
             raise BadType(f"expected the tensors ({expected}), got {len(tensors)} of {len(names)}")
         values = [*tensors, *[None] * (len(specs) - len(tensors))]
-        arrays.check_devices(names, values)
-        return list(map(_read_input, names, values, specs))
+        for name, value, spec in zip(names, values, specs, strict=True):
+            if spec is None and value is not None:
+                raise BadValue(f"`{name}` must be None, as it was when the kernel was compiled")
+        return values
+
+
+def refuse_attributes(attributes: Mapping[str, Any]) -> None:
+    if attributes:
+        raise BadType(
+            f"a kernel takes no keyword but `out`, got `{next(iter(attributes))}`; "
+            "fix attributes with `bind` before `compile`"
+        )
 
 
 def _read_input(name: str, value: Any, spec: Spec | None) -> Array | None:
     if spec is None:
-        if value is not None:
-            raise BadValue(f"`{name}` must be None, as it was when the kernel was compiled")
         return None
     if arrays.is_number(value):
         array = arrays.read_number(name, value, spec.dtype)

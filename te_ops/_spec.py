@@ -141,6 +141,11 @@ def is_c_order(spec: Spec) -> bool:
     return spec.order == tuple(range(len(spec.shape)))
 
 
+def memory_shape(spec: Spec) -> tuple[int, ...]:
+    """The shape of the array in C order that has the same memory."""
+    return tuple(spec.shape[axis] for axis in spec.order)
+
+
 def byte_size(spec: Spec) -> int:
     return math.prod(spec.shape) * ITEMSIZE[spec.dtype]
 

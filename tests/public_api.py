@@ -18,7 +18,7 @@ from te_ops._cli import app
 
 LISTING = Path(__file__).with_suffix(".txt")
 HEADER = "# What releases have promised. Record additions with `python -m tests.public_api`.\n"
-MODULES = ("te_ops", "te_ops.lang", "te_ops.testing", "te_ops.ops", "te_ops.torch")
+MODULES = ("te_ops", "te_ops.lang", "te_ops.testing", "te_ops.ops", "te_ops.torch", "te_ops.relax")
 MANUAL = "".join(page.read_text("utf-8") for page in LISTING.parent.parent.glob("docs/*.md"))
 NOT_CONSTRUCTED = (te_ops.Op, te_ops.Kernel, te_ops.Error)
 

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import te_ops
-from examples import batch_norm, layer_norm, softmax, swish
+from examples import batch_norm, in_relax, layer_norm, softmax, swish
 from te_ops import Spec
 from tests.autodiff.support import normal
 from tests.ops.autograd import assert_matches_autograd
@@ -15,6 +15,11 @@ from tests.ops.autograd import assert_matches_autograd
 def test_an_example_runs(example, capsys):
     example.main()
     assert "pass 1" in capsys.readouterr().out
+
+
+def test_the_relax_program_runs(capsys):
+    in_relax.main()
+    assert 'call_dps_packed("te_ops_rms_norm_' in capsys.readouterr().out
 
 
 def test_the_batch_norm_comparison_runs(capsys):

@@ -25,6 +25,8 @@ class CpuCode:
     #: 0, or -1 with a tvm-ffi error raised.
     object_code: bytes
     source: str
+    #: The IRModule that the code generator was given.
+    tir: Any
     explanation: str
     #: The (output, input) pairs that may be the very same memory.
     in_place: frozenset[tuple[int, int]]
@@ -62,13 +64,15 @@ def compile_graph(
         name: f.with_attr({"global_symbol": name, "target": target})
         for name, f in functions.items()
     }
-    module = tvm.get_global_func("target.build.llvm")(tvm.IRModule(named), target)
+    tir = tvm.IRModule(named)
+    module = tvm.get_global_func("target.build.llvm")(tir, target)
 
     optimised = module.inspect_source("ll")
     source = lone_lanes.as_scalar_stores(optimised)
     return CpuCode(
         objects.object_code(module, source) if source == optimised else objects.assemble(source),
         source,
+        tir,
         explain(graph, steps, [*input_names, *output_names], slow_parts),
         in_place_pairs(graph, steps),
         ("tvm_runtime_extra",) if "tvm.contrib." in source else (),

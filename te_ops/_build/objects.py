@@ -28,11 +28,16 @@ def object_code(module: Any, source: str) -> bytes:
 
 def assemble(source: str) -> bytes:
     """The object code of some LLVM IR."""
+    return object_code(llvm_module(source), source)
+
+
+def llvm_module(source: str) -> Any:
+    """TVM's module of some LLVM IR, which is not optimised further."""
     load = libraries.import_compiler().get_global_func("ffi.Module.load_from_file.ll")
     text = f'source_filename = "te_ops"\n{source}'.encode()  # The path differs from run to run.
     with _scratch(len(text)) as path:
         path.write_bytes(text)
-        return object_code(load(str(path), "ll"), source)
+        return load(str(path), "ll")
 
 
 @contextlib.contextmanager

@@ -22,15 +22,7 @@ def build(traced: Traced, target: Target, **options: Any) -> Artifact:
     """`options` go to the target's `compile_graph`. The caller puts them in its cache key."""
     signature = traced.signature
     inputs, outputs = _positions(signature.inputs), _positions(signature.outputs)
-    compile_for = _for_cuda if target.device == "cuda" else _for_cpu
-    with as_our_error("compiling"):
-        code, requirements, objects = compile_for(
-            traced.graph,
-            target,
-            [signature.input_names[i] for i in inputs],
-            [signature.output_names[i] for i in outputs],
-            **options,
-        )
+    code, requirements, objects = _compile(traced, target, **options)
     return Artifact(
         signature=signature,
         requirements=requirements,
@@ -41,6 +33,15 @@ def build(traced: Traced, target: Target, **options: Any) -> Artifact:
     )
 
 
+def source_and_tir(traced: Traced, target: Target, **options: Any) -> tuple[str, Any]:
+    code, _, _ = _compile(traced, target, **options)
+    if target.device == "cuda":
+        return code.source, code.tir
+    from te_ops._build.tir import with_main
+
+    return code.source, with_main(code.tir, traced.signature)
+
+
 def group_keys(traced: Traced, target: Target) -> list[str]:
     """The fused groups whose tuning records would shape the kernel."""
     if target.device == "cuda":
@@ -49,6 +50,21 @@ def group_keys(traced: Traced, target: Target) -> list[str]:
         from te_ops.schedules.cpu.plan import fused_stages
     with as_our_error("compiling"):
         return list(dict.fromkeys(groups.keys(fused_stages(traced.graph)).values()))
+
+
+def _compile(
+    traced: Traced, target: Target, **options: Any
+) -> tuple[Any, Requirements, tuple[bytes, ...]]:
+    signature = traced.signature
+    compile_for = _for_cuda if target.device == "cuda" else _for_cpu
+    with as_our_error("compiling"):
+        return compile_for(
+            traced.graph,
+            target,
+            [signature.input_names[i] for i in _positions(signature.inputs)],
+            [signature.output_names[i] for i in _positions(signature.outputs)],
+            **options,
+        )
 
 
 def _for_cpu(

@@ -32,6 +32,11 @@ class Signature:
     outputs: tuple[Spec | None, ...]
     result: str
 
+    def arrays(self) -> list[tuple[str, Spec]]:
+        """Those that the code takes, by name: the inputs, then the outputs."""
+        named = zip(self.input_names + self.output_names, self.inputs + self.outputs, strict=True)
+        return [(name, spec) for name, spec in named if spec]
+
     def __str__(self) -> str:
         inputs = [f"{name}: {s}" for name, s in zip(self.input_names, self.inputs, strict=True)]
         arguments = ", ".join(filter(None, [*inputs, self.attributes]))

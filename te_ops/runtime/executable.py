@@ -22,6 +22,9 @@ Pack = Callable[[Sequence[Any]], Any]
 class Executable:
     """An artifact, linked when it is first run. `pack` turns its outputs into the op's result."""
 
+    #: Compiles the op again, for the generated source and its TIR. A saved kernel has no op.
+    recompile: Callable[[], tuple[str, Any]] | None = None
+
     def __init__(self, artifact: Artifact, named_tuple: type | None = None) -> None:
         self.artifact = artifact
         self.signature = artifact.signature
