@@ -65,15 +65,19 @@ def with_nonfinite(array):
     return array
 
 
+def assert_right_on(record, workload):
+    case = record.case(workload)
+    assert_matches_reference(record, case, workload)
+    for name, value in zip(record.input_names, case.inputs, strict=False):
+        if record.nonfinite and np.ndim(value) == 4 and is_float(value.dtype.name):
+            poisoned = replaced(record, case, name, with_nonfinite)
+            assert_matches_reference(record, poisoned, f"{workload}, NaN and inf in {name}")
+
+
 @every_op
 def test_matches_its_reference(record):
     for workload in workloads_of(record):
-        case = record.case(workload)
-        assert_matches_reference(record, case, workload)
-        for name, value in zip(record.input_names, case.inputs, strict=False):
-            if record.nonfinite and np.ndim(value) == 4 and is_float(value.dtype.name):
-                poisoned = replaced(record, case, name, with_nonfinite)
-                assert_matches_reference(record, poisoned, f"{workload}, NaN and inf in {name}")
+        assert_right_on(record, workload)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ strategies.py  draws programs
 moves.py       the steps that it draws from
 cpu.py         runs one between guard pages, under a drawn configuration
 cuda.py        runs one on the emulated device
+arm.py         runs one on an emulated AArch64 CPU
 gradients.py   what PyTorch says its gradients are
 trials.py      the kinds of trial, made of those parts
 campaign.py    long runs, in batches, with a tally

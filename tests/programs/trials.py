@@ -7,6 +7,7 @@ import hypothesis
 from hypothesis import strategies as st
 
 import te_ops
+from tests.programs.arm import arms
 from tests.programs.cpu import cpus
 from tests.programs.cuda import gpus
 from tests.programs.strategies import programs
@@ -85,7 +86,9 @@ _foreign = [{"kind": "llvm", "mtriple": t, "mcpu": cpu} for cpu, (t, _) in _FORE
 TRIALS = {
     "cpu": Trial(check_values, programs(_CPU_SIZES), cpus()),
     "cuda": Trial(check_values, programs(_CUDA_SIZES), gpus()),
+    "arm": Trial(check_values, programs(_CPU_SIZES), arms()),
     "cpu-gradients": Trial(check_gradients, _differentiable, cpus()),
     "cuda-gradients": Trial(check_gradients, _differentiable, gpus()),
+    "arm-gradients": Trial(check_gradients, _differentiable, arms()),
     "cross": Trial(check_compiles, programs(_CPU_SIZES), cpus(_foreign)),
 }

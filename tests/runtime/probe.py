@@ -49,11 +49,11 @@ succeed:
 
 
 @functools.cache
-def build():
+def build(triple=None):
     tvm = libraries.import_compiler()
     from te_ops._build.package import glue
 
-    triple = tvm.target.codegen.llvm_get_system_triple()
+    triple = triple or tvm.target.codegen.llvm_get_system_triple()
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "probe.ll").write_text(f'target triple = "{triple}"\n{_SOURCE}')
         tvm.runtime.load_module(f"{folder}/probe.ll").write_to_file(f"{folder}/probe.o")

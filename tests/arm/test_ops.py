@@ -1,0 +1,41 @@
+"""Every op of the catalogue, and a seeded sample of random programs, on AArch64.
+
+This is the share that CI has time to emulate. `everywhere.py` and the campaign go further.
+"""
+
+import pytest
+
+from te_ops.ops._samples import Workload
+from tests.arm import emulator
+from tests.ops import test_abs_max, test_min_max
+from tests.ops.test_catalogue import NARROW, WIDE, assert_right_on, every_op
+from tests.programs.trials import TRIALS
+
+WORKLOADS = {
+    "neoverse-v2": Workload(WIDE, "NHWC", "float32"),
+    "neoverse-n1": Workload(NARROW, "NCHW", "float16"),
+    "generic": Workload(NARROW, "NHWC", "bfloat16"),
+}
+
+
+@every_op
+@pytest.mark.parametrize("cpu", WORKLOADS)
+def test_matches_its_reference(record, cpu):
+    with emulator.running_on(cpu):
+        assert_right_on(record, WORKLOADS[cpu])
+
+
+def test_quantisers_are_exact_on_near_ties():
+    """Every AArch64 CPU can fuse a multiplication and an addition, which would move these."""
+    with emulator.running_on("generic"):
+        test_abs_max.test_exact_on_near_ties(round_type=1)
+        test_min_max.test_exact_on_near_ties(num_bits=8, narrow_range=False)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_programs_compute_what_numpy_does(seed):
+    TRIALS["arm"].run(seed)
+
+
+def test_random_programs_have_pytorchs_gradients():
+    TRIALS["arm-gradients"].run(0)
