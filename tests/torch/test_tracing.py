@@ -1,7 +1,11 @@
 """Wrapped ops under torch.library's checks, torch.compile and torch.export."""
 
+import enum
 import io
+from collections import namedtuple
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -21,6 +25,35 @@ def _fresh_dynamo():
 
 def compiled(function, **options):
     return torch.compile(function, fullgraph=True, **{"backend": "aot_eager"} | options)
+
+
+Factor = enum.IntEnum("Factor", {"TWO": 2, "THREE": 3})
+Options = namedtuple("Options", "factor")
+
+
+def times(factor):
+    return lambda x: x * factor
+
+
+def applied(x, *, function):
+    return function(x)
+
+
+mapped = wrap(te_ops.op(applied))
+scaled = wrap(te_ops.op(lambda x, *, factor: x * float(factor)))
+by_first = wrap(te_ops.op(lambda x, *, functions: functions[0](x)))
+by_options = wrap(te_ops.op(lambda x, *, options: x * options.factor))
+
+#: A call that multiplies x by a factor, and how to make its other argument of that factor.
+MULTIPLIERS = {
+    "closure": (lambda x, f: mapped(x, function=f), times),
+    "op": (lambda x, f: mapped(x, function=f), lambda factor: te_ops.op(times(factor))),
+    "in a list": (lambda x, f: by_first(x, functions=[f]), times),
+    "in a partial": (lambda x, f: mapped(x, function=partial(applied, function=f)), times),
+    "in a lambda": (lambda x, f: mapped(x, function=lambda y: f(y)), times),
+    "enum": (lambda x, factor: scaled(x, factor=factor), Factor),
+    "named tuple": (lambda x, options: by_options(x, options=options), Options),
+}
 
 
 def test_opcheck():
@@ -43,7 +76,6 @@ def test_wrap_inside_a_compiled_function():
 
 
 def test_another_op_or_attribute_is_another_graph():
-    mapped = wrap(te_ops.op(lambda x, *, function: function(x)))
     apply = compiled(lambda f, x, **attributes: f(x, **attributes))
     x = normal(3, 4, grad=False)
     assert_close(apply(wrap(swish), x), F.silu(x))
@@ -52,6 +84,32 @@ def test_another_op_or_attribute_is_another_graph():
         assert_close(apply(wrap(swish), x, beta=beta), x * torch.sigmoid(beta * x))
     assert_close(apply(mapped, x, function=topi.exp), x.exp())
     assert_close(apply(mapped, x, function=topi.tanh), x.tanh())
+
+
+@pytest.mark.parametrize("kind", MULTIPLIERS)
+def test_attributes_that_differ_only_inside_are_told_apart(kind):
+    call, make = MULTIPLIERS[kind]
+    ours, x = compiled(call, backend="eager"), normal(3, grad=False)
+    arguments = {factor: make(factor) for factor in (2, 3)}
+    for factor, argument in arguments.items():
+        assert_close(ours(x, argument), x * factor)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_close(ours(x, arguments[2]), x * 2)
+
+
+def test_an_attribute_that_is_no_constant_is_a_graph_break():
+    def call(x, factor, step):
+        return mapped(scaled(x, factor=factor), function=lambda y: y + step)
+
+    ours, x = torch.compile(call, backend="eager"), normal(3, grad=False)
+    for factor, step in (2, 1.0), (3, 4.0):
+        assert_close(ours(x, np.float32(factor), step), x * factor + step)
+
+
+def test_an_unknown_attribute_keeps_its_error():
+    ours = torch.compile(lambda x: mapped(x, functoin=topi.exp), backend="eager")
+    with pytest.raises(te_ops.Error, match="unknown attribute `functoin`"):
+        ours(normal(3))
 
 
 def test_dynamic_shapes_and_numbers():
