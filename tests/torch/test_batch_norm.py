@@ -32,9 +32,11 @@ def path(request, monkeypatch):
     return request.param
 
 
-def pair(rank=4, dtype=torch.float32, **options):
+def pair(rank=4, dtype=torch.float32, bias=True, **options):
     """Our layer, and PyTorch's in float64, with the same unusual state."""
     layer = LAYERS[rank](C, dtype=dtype, **options)
+    if not bias:  # Older releases of PyTorch have no such argument.
+        layer.bias = None
     for tensor in [*layer.parameters(), *layer.buffers()]:
         if tensor.is_floating_point():
             tensor.data.uniform_(0.5, 1.5)

@@ -255,10 +255,10 @@ def test_the_constructor_is_pytorchs():
         [(p.name, p.default, p.kind) for p in inspect.signature(kind).parameters.values()]
         for kind in (SyncBatchNorm, nn.SyncBatchNorm)
     )
-    assert ours == theirs
-    assert [*SyncBatchNorm(C, bias=False).state_dict()] == [
-        *nn.SyncBatchNorm(C, bias=False).state_dict()
-    ]
+    # Older releases of PyTorch lack the last argument, `bias`.
+    assert theirs in (ours, ours[:-1])
+    keys = [key for key in nn.SyncBatchNorm(C).state_dict() if key != "bias"]
+    assert [*SyncBatchNorm(C, bias=False).state_dict()] == keys
 
 
 def test_a_call_on_fake_tensors_leaves_nothing_behind():
