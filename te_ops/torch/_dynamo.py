@@ -24,9 +24,12 @@ def call(op: Op, tensors: Sequence[Any], attributes: Mapping[str, Any]) -> Any:
     # A graph cannot hold a function, and a constant cannot depend on a symbolic number.
     fixed = tuple((k, v) for k, v in attributes.items() if not _fits_in_graph(v))
     plain = {k: v for k, v in attributes.items() if _fits_in_graph(v)}
-    if name := _bound_name(op, fixed):
+    # Before PyTorch 2.12, an op cannot be an argument under `assume_constant_result`.
+    comptime(_find_name)
+    if name := _take_name():
         return _node(name, *tensors, **plain)
-    return _untraced_call(op, tensors, attributes)
+    # Reading `fixed` here also keeps Dynamo from dropping it before `_find_name` looks.
+    return _untraced_call(op, tensors, {**dict(fixed), **plain})
 
 
 def _fits_in_graph(value: Any) -> bool:
@@ -35,14 +38,8 @@ def _fits_in_graph(value: Any) -> bool:
     return value is None or type(value) in (bool, int, float, str)
 
 
-def _bound_name(op: Op, fixed: Sequence[tuple[str, Any]]) -> str:
-    """Empty if the graph broke here, or if Dynamo has given up on the caller."""
-    # Before PyTorch 2.12, an op cannot be an argument under `assume_constant_result`.
-    comptime(_find_name)
-    return _take_name()
-
-
 def _find_name(context: Any) -> None:
+    """Names the op with its fixed attributes, from `call`'s locals, while Dynamo compiles."""
     variables = [
         context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker()
         for name in ("op", "fixed")
@@ -57,6 +54,7 @@ def _find_name(context: Any) -> None:
 
 @torch.compiler.assume_constant_result
 def _take_name() -> str:
+    """Empty after a graph break, or if Dynamo has given up on the caller."""
     return vars(_found).pop("name", "")
 
 

@@ -89,7 +89,8 @@ def test_another_op_or_attribute_is_another_graph():
 @pytest.mark.parametrize("kind", MULTIPLIERS)
 def test_attributes_that_differ_only_inside_are_told_apart(kind):
     call, make = MULTIPLIERS[kind]
-    ours, x = compiled(call, backend="eager"), normal(3, grad=False)
+    breaks = kind == "in a lambda" and torch.__version__ < "2.11"
+    ours, x = torch.compile(call, backend="eager", fullgraph=not breaks), normal(3, grad=False)
     arguments = {factor: make(factor) for factor in (2, 3)}
     for factor, argument in arguments.items():
         assert_close(ours(x, argument), x * factor)
