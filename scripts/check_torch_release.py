@@ -4,6 +4,7 @@ The release gets a virtual environment, which later runs reuse. Other arguments 
 """
 
 import argparse
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -32,7 +33,8 @@ def torch_tests() -> list[str]:
     return [
         str(path)
         for path in files
-        if path.parts[1] not in ORACLE_ONLY and "torch" in f"{path} {(ROOT / path).read_text()}"
+        if path.parts[1] not in ORACLE_ONLY
+        and re.search(r"\btorch\b", f"{path} {(ROOT / path).read_text()}")
     ]
 
 
