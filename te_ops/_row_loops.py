@@ -1,7 +1,7 @@
 """The row primitives as plain loops, for a graph that TVM builds. Our own rules never read them."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from tvm import ir, te, tirx
@@ -13,52 +13,58 @@ from te_ops._spec import is_float
 
 def select_largest(inputs: Sequence[Any], outputs: Sequence[Any], *, by_rank: bool) -> Any:
     """An insertion sort that keeps only its first k places."""
-    rows, n = _rows_and_width(inputs[0])
-    _, k = _rows_and_width(outputs[0])
-    with IRBuilder() as builder, T.serial(rows) as row:
+    n, k = _width(inputs[0]), _width(outputs[0])
+    with IRBuilder() as builder, _each_row(inputs[0]) as at:
         x, values, positions = map(T.buffer_proxy, (*inputs, *outputs))
         state = T.buffer_proxy(T.decl_buffer([2], "int64", scope="local"))
 
         def insert(position: Any, filled: Any, precedes: Callable[[Any, Any], Any]) -> None:
             state[0], state[1] = filled, position
             place, new = state[0], state[1]
-            previous = positions[row * k + place - 1]
+            previous = positions[at(place - 1)]
             with T.While(te.if_then_else(place > 0, precedes(new, previous), False)):
                 with T.If(place < k), T.Then():
-                    positions[row * k + place] = previous
+                    positions[at(place)] = previous
                 state[0] = place - 1
             with T.If(place < k), T.Then():
-                positions[row * k + place] = new.astype("int32")
+                positions[at(place)] = new.astype("int32")
 
         with T.serial(n) as i:
-            insert(i, te.min(i, k), lambda a, b: _outranks(x[row * n + a], x[row * n + b]))
+            insert(i, te.min(i, k), lambda a, b: _outranks(x[at(a)], x[at(b)]))
         if not by_rank:
             with T.serial(k) as i:
-                insert(positions[row * k + i].astype("int64"), i, lambda a, b: a < b)
+                insert(positions[at(i)].astype("int64"), i, lambda a, b: a < b)
         with T.serial(k) as i:
-            values[row * k + i] = x[row * n + positions[row * k + i]]
+            values[at(i)] = x[at(positions[at(i)])]
     return builder.get()
 
 
 def scatter_rows(inputs: Sequence[Any], outputs: Sequence[Any]) -> Any:
-    rows, k = _rows_and_width(inputs[0])
-    _, n = _rows_and_width(outputs[0])
-    with IRBuilder() as builder, T.serial(rows) as row:
+    k, n = _width(inputs[0]), _width(outputs[0])
+    with IRBuilder() as builder, _each_row(inputs[0]) as at:
         values, positions, result = map(T.buffer_proxy, (*inputs, *outputs))
         with T.serial(n) as i:
-            result[row * n + i] = tirx.const(0, outputs[0].dtype)
+            result[at(i)] = tirx.const(0, outputs[0].dtype)
         with T.serial(k) as i:
-            position = positions[row * k + i].astype("int64")
+            position = positions[at(i)].astype("int64")
             message = [ir.StringImm("an index is out of bounds")]
             inside = te.all(position >= 0, position < n)
             T.add_to_parent(tirx.AssertStmt(inside, ir.StringImm("IndexError"), message))
-            result[row * n + position] += values[row * k + i]
+            result[at(position)] += values[at(i)]
     return builder.get()
 
 
-def _rows_and_width(buffer: Any) -> tuple[Any, Any]:
-    *rows, width = map(int, buffer.shape)
-    return tirx.IntImm("int64", math.prod(rows)), tirx.IntImm("int64", width)
+@contextmanager
+def _each_row(buffer: Any) -> Iterator[Callable[[Any], tuple[Any, ...]]]:
+    """Loops over the leading axes. What it yields makes an index of a position in the row."""
+    with ExitStack() as loops:
+        row = [loops.enter_context(T.serial(extent)) for extent in buffer.shape[:-1]]
+        loops.enter_context(T.serial(1))  # A lone row too needs a frame for its statements.
+        yield lambda position: (*row, position)
+
+
+def _width(buffer: Any) -> Any:
+    return tirx.IntImm("int64", int(buffer.shape[-1]))
 
 
 def _outranks(a: Any, b: Any) -> Any:

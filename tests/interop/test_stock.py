@@ -83,6 +83,12 @@ def test_the_scatter_adds_at_a_repeated_index_and_checks_its_bounds():
         under_tvm(ops.top_k_grad, values, indices, n=2)
 
 
+def test_the_row_primitives_on_nothing():
+    assert under_tvm(ops.top_k, normal(2, 0, 5), k=2)[0].shape == (2, 0, 2)
+    nothing = normal(2, 0), np.zeros((2, 0), "int32")
+    assert under_tvm(ops.top_k_grad, *nothing, n=3)[0].tolist() == [[0] * 3] * 2
+
+
 def test_exact_stops_tvms_fused_multiply_add_and_its_simplifier():
     def formulas(a, b, c):
         return (
