@@ -165,3 +165,11 @@ def test_records_are_not_kept_in_the_platforms_cache(monkeypatch, tmp_path):
     monkeypatch.delenv("TE_OPS_CACHE_DIR")
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
     assert records.directory() == tmp_path / "te-ops" / "tuning"
+
+
+def test_a_kernels_tir_has_the_records_that_it_was_built_with():
+    assert not is_tuned(triple, X)
+    default = triple.compile(X)
+    plant(*keys_of(triple, X), some_change())
+    assert is_tuned(triple, X)
+    assert triple.compile(X).tir().script() != default.tir().script()
