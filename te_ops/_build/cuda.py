@@ -33,6 +33,8 @@ _SOURCE_ONLY = "TVM_COMPILE_FORCE_FALLBACK"
 class CudaCode:
     #: One file of `extern "C" __global__` functions.
     source: str
+    #: An IRModule of the same functions.
+    tir: Any
     program: Program
     explanation: str
     #: The (output, input) pairs that may be the very same memory.
@@ -71,7 +73,7 @@ def compile_graph(
     names |= {buffer: f"t{i}" for i, buffer in enumerate(temporaries)}
     scalars = [b for b, spec in zip(buffers, graph.inputs, strict=False) if not spec.shape]
 
-    sources = [prelude()]
+    sources, tir = [prelude()], tvm.IRModule()
     launches, alignments = [], {buffer: buffer.itemsize for buffer in buffers}
     for number, step in enumerate(steps):
         name, thread = f"te_ops_step{number}", _emit(step, Thread(names, scalars))
@@ -79,7 +81,8 @@ def compile_graph(
         # A stage's name may be in it, and a backslash or `??/` would join the next line on.
         remark = re.sub(r"[^ -~]|[\\?]", "_", step.schedule.describe().splitlines()[0])
         sources.append(f"// {remark}\n")
-        sources.append(print_function(function_of(thread, used), name, arch))
+        tir[name] = function = function_of(thread, used)
+        sources.append(print_function(function, name, arch))
         grid, block = (thread.grid, 1, 1), (thread.threads, 1, 1)
         numbers = tuple(buffers.index(buffer) for buffer in used if buffer in scalars)
         pointers = tuple(map(buffers.index, used))
@@ -92,7 +95,7 @@ def compile_graph(
         tuple(buffer.nbytes for buffer in temporaries),
     )
     explanation = _explain(graph, steps, argument_names, config)
-    return CudaCode("".join(sources), program, explanation, in_place_pairs(graph, steps))
+    return CudaCode("".join(sources), tir, program, explanation, in_place_pairs(graph, steps))
 
 
 def _explain(graph: Graph, steps: Sequence[Step], names: Sequence[str], config: Config) -> str:

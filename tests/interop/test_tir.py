@@ -94,3 +94,12 @@ def test_it_is_never_that_of_another_computation():
 def test_a_saved_kernel_has_none():
     with pytest.raises(NotImplementedError, match=r"relu: .* has no TIR"):
         pickle.loads(pickle.dumps(ops.relu.compile(normal(4)))).tir()
+
+
+def test_a_cuda_kernel_has_a_function_for_each_launch():
+    kernel = ops.fused_bn_reduce.compile(Spec((32, 56, 56, 64), "float16"), target="cuda:sm_90")
+    module = kernel.tir()
+    names = sorted(name.name_hint for name in module.get_global_vars())
+    assert names == ["te_ops_step0", "te_ops_step1"]
+    assert all(f" {name}(" in kernel.source() for name in names)
+    assert "threadIdx.x" in module.script()
