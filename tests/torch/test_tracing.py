@@ -94,7 +94,8 @@ def test_attributes_that_differ_only_inside_are_told_apart(kind):
     arguments = {factor: make(factor) for factor in (2, 3)}
     for factor, argument in arguments.items():
         assert_close(ours(x, argument), x * factor)
-    with torch.compiler.set_stance("fail_on_recompile"):
+    # Past a break, the lambda is a new function at each call.
+    with torch.compiler.set_stance("default" if breaks else "fail_on_recompile"):
         assert_close(ours(x, arguments[2]), x * 2)
 
 
