@@ -104,6 +104,13 @@ class SyncBatchNorm(BatchNorm, _BatchNorm):
         self.process_group = process_group
         type(self).take_over(self, layer_name="", skip_nonfinite=False)
 
+    def reset_parameters(self) -> None:
+        """Before PyTorch 2.12, the base class takes a bias for granted."""
+        self.reset_running_stats()
+        for parameter, value in ((self.weight, 1.0), (self.bias, 0.0)):
+            if parameter is not None:
+                nn.init.constant_(parameter, value)
+
     @classmethod
     def convert_sync_batchnorm(cls, module: nn.Module, process_group: Any = None) -> nn.Module:
         """PyTorch's function of this name, but it returns the model with layers of this class."""

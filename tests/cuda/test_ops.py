@@ -13,7 +13,7 @@ from te_ops.ops._record import RECORDS
 from te_ops.ops._samples import Workload
 from te_ops.testing import assert_close
 from tests.ops import test_abs_max, test_catalogue, test_min_max
-from tests.ops.test_catalogue import assert_matches_reference, every_op, replaced, with_nonfinite
+from tests.ops.test_catalogue import assert_right_on, every_op
 
 pytestmark = pytest.mark.usefixtures("on_gpu")
 
@@ -34,12 +34,7 @@ test_abs_max_is_exact_on_near_ties = test_abs_max.test_exact_on_near_ties
 @every_op
 @pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.dtype)
 def test_matches_its_reference(record, workload):
-    case = record.case(workload)
-    assert_matches_reference(record, case, workload)
-    for name, value in zip(record.input_names, case.inputs, strict=False):
-        if record.nonfinite and np.ndim(value) == 4 and is_float(value.dtype.name):
-            poisoned = replaced(record, case, name, with_nonfinite)
-            assert_matches_reference(record, poisoned, f"{workload}, NaN and inf in {name}")
+    assert_right_on(record, workload)
 
 
 @pytest.mark.parametrize("name", [name for name in RECORDS if name != "apply_momentum"])

@@ -259,7 +259,9 @@ def test_the_constructor_is_pytorchs():
     # Older releases of PyTorch lack the last argument, `bias`.
     assert theirs in (ours, ours[:-1])
     keys = [key for key in nn.SyncBatchNorm(C).state_dict() if key != "bias"]
-    assert [*SyncBatchNorm(C, bias=False).state_dict()] == keys
+    unbiased = SyncBatchNorm(C, bias=False)
+    unbiased.reset_parameters()
+    assert [*unbiased.state_dict()] == keys
 
 
 def test_a_call_on_fake_tensors_leaves_nothing_behind():
