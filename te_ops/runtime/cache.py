@@ -1,11 +1,14 @@
 """The disk cache: checksummed entries, published atomically, dropped least recently used first.
 
 It takes no locks. Processes that race on an entry each write a sound copy and the last one stays,
-and an entry that is damaged or vanishes is only a miss.
+and an entry that is damaged or vanishes is only a miss. A write lists a large folder only when its
+tally says that it may be over its cap.
 """
 
 import contextlib
+import functools
 import hashlib
+import itertools
 import math
 import os
 import re
@@ -16,7 +19,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from te_ops._errors import BadFile, BadValue
-from te_ops.runtime import artifact, files
+from te_ops.runtime import artifact, files, tally
 
 KERNEL = "kernel"
 GLUE = "glue"
@@ -27,6 +30,10 @@ SPLIT = "split"
 _DEFAULT_MEGABYTES = 1024
 _DIGEST_SIZE = 32
 _ABANDONED_SECONDS = 3600
+#: A folder with no more files than this is listed at every write, and has no tally.
+_FEW_FILES = 64
+#: Pruning frees one part in so many, of the cap or of the entries, so that it is seldom needed.
+_SPARE_PARTS = 16
 # The folder may be one that holds the user's own files, so only names like ours are ever removed.
 _ENTRY = re.compile(rf"[0-9a-f]{{64}}\.({KERNEL}|{GLUE}|{CUBIN}|{GROUPS}|{SPLIT})")
 
@@ -34,9 +41,13 @@ _warned: set[Path] = set()
 
 
 class Entry(NamedTuple):
-    path: Path
-    size: int
     last_used: float
+    location: str  # Making a Path for each would take as long as the listing.
+    size: int
+
+    @property
+    def path(self) -> Path:
+        return Path(self.location)
 
 
 def directory() -> Path:
@@ -88,7 +99,9 @@ def write(name: str, content: bytes) -> None:
         with files.replacing(folder / name, mode=0o644) as file:
             file.write(_checksum(name, content) + content)
         _touch(folder / name)
-        _prune(limit)
+        bound = tally.add(folder, _DIGEST_SIZE + len(content))
+        while bound > limit:
+            bound = _recount(folder, limit)
     except OSError as error:
         _warn_once(folder, f"it cannot be written ({error.strerror or error})")
 
@@ -102,7 +115,7 @@ def make_private(folder: Path) -> None:
 
 def entries() -> list[Entry]:
     """The cached kernels, least recently used first."""
-    return [entry for entry in _scan(_ENTRY) if entry.path.suffix == f".{KERNEL}"]
+    return [entry for entry in _scan()[0] if entry.location.endswith(f".{KERNEL}")]
 
 
 def describe(entry: Entry) -> str:
@@ -112,7 +125,7 @@ def describe(entry: Entry) -> str:
 
 
 def size() -> int:
-    return sum(entry.size for entry in _scan(_ENTRY))
+    return sum(entry.size for entry in _scan()[0])
 
 
 def clear() -> int:
@@ -120,6 +133,7 @@ def clear() -> int:
     kernels = [entry.path for entry in entries()]
     if stuck := [path for path in kernels if not files.remove(path) and path.exists()]:
         raise BadFile(f"{len(stuck)} of the kernels in {directory()} cannot be removed")
+    tally.remove(directory())
     _prune(0)
     return len(kernels)
 
@@ -167,28 +181,41 @@ def _touch(path: Path) -> None:
         os.utime(path, ns=(now, now))
 
 
-def _scan(pattern: re.Pattern[str]) -> list[Entry]:
-    found = []
+def _scan() -> tuple[list[Entry], list[Entry]]:
+    """The entries, least recently used first, and the temporary files."""
+    found, temporary = list[Entry](), list[Entry]()
     with contextlib.suppress(OSError), os.scandir(directory()) as listing:
         for file in listing:
-            if pattern.fullmatch(file.name):
+            if (is_entry := _ENTRY.fullmatch(file.name)) or files.TEMPORARY.fullmatch(file.name):
                 with contextlib.suppress(OSError):  # another process may just have removed it
                     status = file.stat()
-                    found.append(Entry(Path(file.path), status.st_size, status.st_mtime))
-    return sorted(found, key=lambda entry: entry.last_used)
+                    entry = Entry(status.st_mtime, file.path, status.st_size)
+                    (found if is_entry else temporary).append(entry)
+    return sorted(found), temporary
 
 
-def _prune(limit: int) -> None:
-    for entry in _scan(files.TEMPORARY):
+def _recount(folder: Path, limit: int) -> int:
+    """Prune the folder, and return a bound on its size, which others may have added to since."""
+    with contextlib.suppress(OSError), os.scandir(folder) as listing:
+        if any(itertools.islice(listing, _FEW_FILES, None)):
+            return tally.restart(folder, functools.partial(_prune, limit))
+    tally.remove(folder)
+    return _prune(limit)
+
+
+def _prune(limit: int) -> int:
+    """Returns the size of the entries that stay."""
+    oldest_first, temporary = _scan()
+    for entry in temporary:
         if time.time() - entry.last_used > _ABANDONED_SECONDS:
             files.remove(entry.path)
-    oldest_first = _scan(_ENTRY)
-    excess = sum(entry.size for entry in oldest_first) - limit
-    for entry in oldest_first:
-        if excess <= 0:
+    total, enough = sum(entry.size for entry in oldest_first), len(oldest_first) // _SPARE_PARTS
+    for removed, entry in enumerate(oldest_first):
+        if total <= limit - limit // _SPARE_PARTS or (total <= limit and removed >= enough):
             break
         files.remove(entry.path)
-        excess -= entry.size
+        total -= entry.size
+    return total
 
 
 def _warn_once(folder: Path, reason: str) -> None:

@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal
 
 import te_ops
 from te_ops import ops
-from te_ops.runtime import cache, files
+from te_ops.runtime import cache, files, tally
 from tests.faults.support import (
     assert_no_entry_is_damaged,
     check,
@@ -48,6 +48,30 @@ def on_one_cache(processes, calls):
     assert cache.size() <= cache.capacity()
     assert not any(map(files.TEMPORARY.fullmatch, os.listdir(cache.directory())))
     return processes * calls
+
+
+def on_a_large_cache(processes, writes):
+    """It has a tally, and is full. Whenever they all pause, it is within its cap."""
+    os.environ["TE_OPS_CACHE_MAX_MB"] = "0.5"
+    together = multiprocessing.get_context("fork").Barrier(processes)
+
+    def work(seed):
+        warnings.simplefilter("error")
+        generator, sizes = random.Random(seed), []
+        for write in range(writes):
+            name = cache.entry_name(cache.GLUE, str(generator.randrange(2000)))
+            cache.write(name, bytes(generator.randrange(5000)))
+            if write % 5 == 4:
+                together.wait()
+                sizes.append(0 if seed else cache.size())
+                together.wait()
+        assert max(sizes) <= cache.capacity()
+
+    children = [start(work, seed) for seed in range(processes)]
+    assert [status_of(child) for child in children] == [0] * processes
+    assert cache.capacity() / 2 < cache.size() <= cache.capacity()
+    assert (cache.directory() / tally.NAME).exists()
+    return processes * writes
 
 
 def in_pools(*methods):

@@ -6,9 +6,10 @@ import signal
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import te_ops
-from te_ops.runtime import cache, files
+from te_ops.runtime import cache, files, tally
 from tests.faults.support import X, assert_no_entry_is_damaged, check, scaled_sums, start, status_of
 
 
@@ -64,23 +65,41 @@ def during_writes():
     return len(seen) + len(factors)
 
 
-def _kill_at_each_line(action):
+def during_counts():
+    """A writer dies at each line of the tally's code. Minutes later the cap holds again."""
+    os.environ["TE_OPS_CACHE_MAX_MB"] = "0.1"
+    names = (cache.entry_name(cache.GLUE, str(number)) for number in itertools.count())
+    for _ in range(100):
+        cache.write(next(names), bytes(1000))
+    tally.remove(cache.directory())
+    killed, victim = 0, next(names)
+    for _ in _kill_at_each_line(lambda: cache.write(victim, bytes(1000)), tally):
+        with mock.patch.object(time, "time", return_value=time.time() + 301):
+            for _ in range(8):
+                cache.write(next(names), bytes(1000))
+                assert cache.size() <= cache.capacity()
+        tally.remove(cache.directory())
+        killed += 1
+    return killed
+
+
+def _kill_at_each_line(action, module=files):
     """Yields after each kill, until the action gets to its end."""
     for line in itertools.count():
-        status = status_of(start(_die_at, line, action))
+        status = status_of(start(_die_at, line, action, module))
         if status == 0:
             return
         assert status == -signal.SIGKILL
         yield
 
 
-def _die_at(line, action):
+def _die_at(line, action, module):
     lines = itertools.count()
 
     def trace(frame, event, _):
         if event == "line" and next(lines) == line:
             os.kill(os.getpid(), signal.SIGKILL)
-        return trace if frame.f_code.co_filename == files.__file__ else None
+        return trace if frame.f_code.co_filename == module.__file__ else None
 
     sys.settrace(trace)
     action()

@@ -21,9 +21,11 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and 
 SCENARIOS = {
     "kills.during_builds": ([6], [150]),
     "kills.during_writes": ([], []),
+    "kills.during_counts": ([], []),
     "full_disk.with_a_size_limit": ([], []),
     "full_disk.on_a_small_file_system": ([MOUNT], [MOUNT]),
     "crowds.on_one_cache": ([16, 2], [16, 40]),
+    "crowds.on_a_large_cache": ([8, 60], [16, 2000]),
     "crowds.in_pools": (["fork", "spawn"], ["fork", "spawn", "forkserver"]),
     "crowds.forked_beside_busy_threads": ([5], [100]),
     "growth.over_calls": ([40_000], [1_000_000]),

@@ -1,6 +1,7 @@
 import errno
 import os
 import stat
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,7 +13,7 @@ from numpy.testing import assert_array_equal
 import te_ops
 from te_ops import _disk
 from te_ops.lang import topi
-from te_ops.runtime import cache, files, host, libraries
+from te_ops.runtime import cache, files, host, libraries, tally
 from tests.runtime.small_ops import ramp
 
 X = ramp(4, 6)
@@ -172,6 +173,117 @@ def test_the_least_recently_used_go_first(monkeypatch):
     cache.write(name(4), content)
     assert [entry.path.name for entry in cache.entries()] == [name(3), name(1), name(4)]
     assert 300_000 < cache.size() <= cache.capacity()
+
+
+def fill(numbers, size=1000):
+    """As a copy of another folder would, behind the tally's back."""
+    cache.make_private(cache.directory())
+    for number in numbers:
+        (cache.directory() / name(number)).write_bytes(bytes(size))
+        os.utime(cache.directory() / name(number), (number, number))
+
+
+@pytest.fixture
+def listed(monkeypatch):
+    """How many entries each listing of the folder has found."""
+    counts, scan = [], cache._scan
+
+    def counted():
+        found = scan()
+        counts.append(len(found[0]))
+        return found
+
+    monkeypatch.setattr(cache, "_scan", counted)
+    return counts
+
+
+def test_a_large_folder_under_its_cap_is_listed_once(listed):
+    fill(range(100))
+    for number in range(100, 200):
+        cache.write(name(number), b"new")
+    assert listed == [101]
+
+
+@pytest.mark.parametrize(("count", "old_size"), [(100, 1000), (400, 1000), (800, 100)])
+def test_a_full_folder_keeps_its_cap_at_a_flat_cost(monkeypatch, listed, count, old_size):
+    monkeypatch.setenv("TE_OPS_CACHE_MAX_MB", str(count * old_size / 2**20))
+    fill(range(count), old_size)
+    for number in range(count, count + 200):
+        cache.write(name(number), bytes(968))
+        sizes = [
+            file.stat().st_size for file in os.scandir(cache.directory()) if file.name != tally.NAME
+        ]
+        assert 0.9 * cache.capacity() < sum(sizes) <= cache.capacity()
+    assert sum(listed) < 16 * (count + 200)
+    kept = [entry.path.name for entry in cache.entries()]
+    assert kept == [*map(name, range(count + 200))][-len(kept) :]
+
+
+def test_a_lower_cap_holds_at_once(monkeypatch):
+    fill(range(100))
+    cache.write(name(100), b"new")
+    monkeypatch.setenv("TE_OPS_CACHE_MAX_MB", "0.05")
+    cache.write(name(101), b"new")
+    assert cache.size() <= cache.capacity()
+
+
+def test_what_the_tally_missed_is_found_a_day_later(monkeypatch, cache_dir):
+    monkeypatch.setenv("TE_OPS_CACHE_MAX_MB", "0.2")
+    fill(range(100))
+    cache.write(name(100), b"new")
+    fill(range(101, 300))
+    (abandoned := cache_dir / f".te-ops-{'0' * 32}.tmp").touch()
+    tomorrow = time.time() + 24 * 3600
+    monkeypatch.setattr(time, "time", lambda: tomorrow)
+    cache.write(name(300), b"new")
+    assert cache.size() <= cache.capacity()
+    assert not abandoned.exists()
+
+
+def test_a_write_during_a_count_is_counted(monkeypatch):
+    monkeypatch.setenv("TE_OPS_CACHE_MAX_MB", "0.2")
+    fill(range(100))
+    scan = cache._scan
+
+    def interrupted():
+        monkeypatch.setattr(cache, "_scan", scan)
+        found = scan()
+        cache.write(name(101), bytes(150_000))
+        return found
+
+    monkeypatch.setattr(cache, "_scan", interrupted)
+    cache.write(name(100), b"new")
+    assert 150_000 < cache.size() <= cache.capacity()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "plant",
+    [
+        Path.touch,
+        Path.mkdir,
+        os.mkfifo,
+        lambda path: path.write_bytes(bytes(16)),
+        lambda path: path.write_bytes(bytes(8) + b"\x7f" * 8),
+        lambda path: path.symlink_to("notes"),
+    ],
+    ids=["empty", "folder", "pipe", "zeros", "far-future", "link"],
+)
+def test_the_cap_holds_with_a_damaged_tally(monkeypatch, cache_dir, plant):
+    monkeypatch.setenv("TE_OPS_CACHE_MAX_MB", "0.09")
+    fill(range(100))
+    (cache_dir / "notes").write_text("mine")
+    plant(cache_dir / tally.NAME)
+    cache.write(name(100), b"new")
+    assert cache.size() <= cache.capacity()
+    assert (cache_dir / "notes").read_text() == "mine"
+
+
+def test_clearing_a_large_folder_leaves_nothing(cache_dir):
+    fill(range(100))
+    cache.write(name(100), b"new")
+    assert cache.clear() == 101
+    assert not os.listdir(cache_dir)
 
 
 def test_a_bad_cap(monkeypatch):
