@@ -1,11 +1,11 @@
 """Turn what a user can get wrong into one message and a status. Our own faults keep a traceback."""
 
-import io
 import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from te_ops._cli.terminal import print_anything
 from te_ops._errors import Error
 
 #: The files that `file.py:name` has loaded.
@@ -14,8 +14,7 @@ USER_FILES: set[str] = set()
 
 @contextmanager
 def one_message() -> Iterator[None]:
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
-        sys.stdout.reconfigure(errors="backslashreplace")  # A terminal may lack µ or Σ.
+    print_anything()
     try:
         yield
     except Exception as error:

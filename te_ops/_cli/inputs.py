@@ -13,6 +13,7 @@ import te_ops
 from te_ops._bench import subjects
 from te_ops._bench.subjects import Subject
 from te_ops._cli import array_files, parsing
+from te_ops._cli.terminal import as_typed
 from te_ops._definition import Definition
 from te_ops._errors import BadValue
 from te_ops._spec import Spec, is_float
@@ -20,7 +21,7 @@ from te_ops._spelling import suggestion
 from te_ops.ops._record import Record
 from te_ops.ops._samples import Case
 
-_NAMED = re.compile(r"(?P<name>[^\W\d]\w*)\s*=\s*(?P<value>.+)", re.DOTALL)
+_NAMED = re.compile(r"(?P<name>[^\W\d]\w*)\s*=.+", re.DOTALL)
 _FILE = re.compile(r"(?P<path>.*\.np[yz])(:(?P<key>.+))?", re.IGNORECASE | re.DOTALL)
 #: What numpy.savez calls the arrays that it is given by position.
 _UNNAMED = re.compile(r"arr_\d+")
@@ -40,10 +41,10 @@ def read(texts: Iterable[str]) -> list[Given]:
 
 
 def _read(text: str) -> list[Given]:
-    named = None if _exists(text) else _NAMED.fullmatch(text)
-    name, value = (named["name"], named["value"]) if named else (None, text)
+    named = None if _exists(text) else _NAMED.fullmatch(as_typed(text))
+    name, value = (named["name"], text.partition("=")[2].lstrip()) if named else (None, text)
     if file := _FILE.fullmatch(value):
-        path, key = Path(os.path.expanduser(file["path"])), file["key"]
+        path, key = Path(os.path.expanduser(file["path"])), file["key"] and as_typed(file["key"])
     elif _exists(value) and not re.fullmatch(r"[\dxX,]+", value):
         path, key = Path(value), None
     else:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import te_ops
 from te_ops._cli.errors import USER_FILES
+from te_ops._cli.terminal import as_typed
 from te_ops._errors import BadType, BadValue
 from te_ops._spelling import bare, suggestion
 from te_ops.ops._record import RECORDS, Record
@@ -32,7 +33,7 @@ def matching(pattern: str) -> list[Record]:
 
 def _from_file(text: str) -> te_ops.Op:
     file, _, name = (text, "", "") if text.endswith(".py") else text.rpartition(":")
-    members = _run_file(file)
+    name, members = as_typed(name), _run_file(file)
     if name not in members:
         ops = [key for key, value in members.items() if isinstance(value, te_ops.Op)]
         hint = suggestion(name, members) or f"; its ops: {', '.join(ops) or 'none'}"

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from te_ops._cli.terminal import as_typed
 from te_ops._errors import BadValue, Error
 from te_ops._spec import LIBRARY_PREFIX, Spec, dtype_name, parse_shape
 from te_ops._target import HOST, parse_target
@@ -62,7 +63,7 @@ def spec(text: str, default_dtype: str) -> Spec:
 def attributes(texts: Iterable[str]) -> dict[str, Any]:
     """`name=value`, where a value is a Python literal, a dtype or else a string."""
     parsed = {}
-    for text in texts:
+    for text in map(as_typed, texts):
         name, equals, value = (part.strip() for part in text.partition("="))
         if not (name.isidentifier() and equals and value):
             raise BadValue(f"--attr takes name=value, such as epsilon=1e-3, got {text!r}")

@@ -15,6 +15,7 @@ from te_ops._bench.subjects import Subject
 from te_ops._cli import flags
 from te_ops._cli.errors import USER_FILES
 from te_ops._cli.request import Request
+from te_ops._cli.terminal import as_typed
 from te_ops._errors import BadValue, Error
 from te_ops.runtime import libraries, records
 from te_ops.tuning import _exchange
@@ -120,7 +121,7 @@ def _run_script(file: str, arguments: Sequence[str]) -> None:
 def list_records(op: _Pattern = "*") -> None:
     """Show what stands for each fused group and device."""
     print(records.directory())
-    for one in _exchange.stored(op):
+    for one in _exchange.stored(as_typed(op)):
         if one.records:
             verdict = records.verdict(one.records)
             outcome = records.describe(verdict.config) or "default" if verdict else "no verdict yet"
@@ -136,7 +137,7 @@ def list_records(op: _Pattern = "*") -> None:
 @app.command()
 def export(file: _File, op: _Pattern = "*") -> None:
     """Write the records to a file."""
-    print(f"Wrote {_exchange.export(file, op)} record(s) to {file}")
+    print(f"Wrote {_exchange.export(file, as_typed(op))} record(s) to {file}")
 
 
 @app.command("import")
@@ -151,7 +152,7 @@ def import_(file: _File) -> None:
 @app.command()
 def forget(op: _Pattern) -> None:
     """Remove an op's records for good. '*' is every op."""
-    print(f"Removed {_exchange.forget(op)} record(s)")
+    print(f"Removed {_exchange.forget(as_typed(op))} record(s)")
 
 
 @app.command()

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import te_ops
@@ -22,6 +23,34 @@ def test_list(te_ops_command):
     out = te_ops_command("list").out
     assert re.findall(r"^(\w+)\(", out, re.MULTILINE) == sorted(RECORDS)
     assert te_ops_command("list", "top_k").out.startswith("top_k(x, *, k, sorted=True)\n    The k")
+
+
+def test_commands_in_an_ascii_locale(python, tmp_path):
+    folder = tmp_path / "übung"
+    folder.mkdir()
+    source = "def größe(höhe, *, β=2.0):\n    return höhe * β\n"
+    (folder / "öl.py").write_text(source, encoding="utf-8")
+    np.savez(folder / "ü.npz", weiß=np.ones(4, "float32"))
+    code = """
+        import os, sys
+        from te_ops._cli import main
+
+        assert sys.stdout.encoding == "ascii"
+        os.chdir(sys.argv[1])
+        for command in sys.argv[2:]:
+            try:
+                main(command.split())
+            except SystemExit as stop:
+                assert not stop.code, command
+    """
+    request = "öl.py:größe --input höhe=ü.npz:weiß --attr β=3.0"
+    commands = "list", f"explain {request}", f"export {request} --output ä", "cache", "cache list"
+    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    out = python(code, folder, *commands, TE_OPS_CACHE_DIR=str(folder / "cache"), **locale)
+    listing, _, rest = out.partition(r"gr\xf6\xdfe(h\xf6he: float32[4], \u03b2=3.0)")
+    assert "With D = sum dy and E = sum (dy*x)" in listing
+    assert "\\" not in listing  # Each of the catalogue's symbols is spelt out.
+    assert {"  ä/gr_e.h", str(folder / "cache")} <= set(rest.splitlines())
 
 
 def test_version(te_ops_command):
