@@ -60,7 +60,7 @@ def others_cpu_seconds() -> float:
     """A clock of the time that other processes have had on our CPUs. It stands still off Linux."""
     if not _CPU_TIMES.exists():
         return 0.0
-    ours = {f"cpu{number}" for number in os.sched_getaffinity(0)}
+    ours = {f"cpu{number}" for number in host.allowed_cpus()}
     rows = (line.split() for line in _CPU_TIMES.read_text().splitlines())
     # The user, nice and system columns.
     ticks = sum(sum(map(int, row[1:4])) for row in rows if row and row[0] in ours)

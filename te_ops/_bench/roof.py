@@ -16,7 +16,7 @@ import numpy as np
 from te_ops._bench import machine
 from te_ops._bench.timing import interleave
 from te_ops._build.objects import assemble
-from te_ops.runtime import cache, host, libraries, threads
+from te_ops.runtime import cache, host, libraries, places, threads
 
 #: What a thread takes from each stream at a time.
 _CHUNK = 1 << 19
@@ -81,7 +81,9 @@ class Roof:
         self._size = size or min(max(10 * machine.cache_bytes(), 256 << 20), 4 << 30)
         self._threads = threads.count()
         # Threads of its own, so that a fault in the kernels' pool cannot lower the roof.
-        self._helpers = ThreadPoolExecutor(self._threads)
+        self._helpers = ThreadPoolExecutor(
+            self._threads, initializer=lambda: places.unbind(0, places.unbound_cpus())
+        )
         self._fastest: dict[tuple[int, int], Stream] = {}
 
     @functools.cached_property

@@ -1,6 +1,6 @@
 ; Entry points, in tvm-ffi's calling convention, that check arrays and call a kernel's C function.
-; They are written in LLVM IR so that building needs no C compiler. This file and launch.ll are
-; joined into one object, the glue, of which each artifact holds a copy.
+; They are written in LLVM IR so that building needs no C compiler. This file, launch.ll and
+; mode.ll are joined into one object, the glue, of which each artifact holds a copy.
 ;
 ; The exported names, %Plan, %Pool and %Job are ABI 1. Saved kernels hold this code for ever, so a
 ; change to them needs a new ABI number, beside which te_ops.runtime must go on serving this one.
@@ -33,7 +33,7 @@ gather:
   %more = icmp ult i64 %next, %count
   br i1 %more, label %gather, label %run
 run:
-  %status = call i32 @te_ops_kernel(ptr %addresses)
+  %status = call i32 @run_kernel(ptr %addresses)
   ret i32 %status
 }
 
@@ -186,7 +186,7 @@ check_pair:
   %after_p = add i64 %p, 1
   br i1 %safe, label %next_pair, label %miss
 run:
-  %status = call i32 @te_ops_kernel(ptr %addresses)
+  %status = call i32 @run_kernel(ptr %addresses)
   store %Any { i32 2, i32 0, i64 1 }, ptr %result  ; True
   ret i32 %status
 miss:

@@ -15,18 +15,34 @@ declare i32 @TVMFFIObjectDecRef(ptr)
 %Shares = type { ptr, i32 }
 
 @pool = internal global ptr null
+; Where the process keeps a pointer to the pthread_attr_t for new workers, or null for the default.
+@attributes_slot = internal global ptr @no_attributes
+@no_attributes = internal constant ptr null
 ; The kernel calls through this slot. It is defined here too, for kernels with no parallel loop.
 @__TVMBackendParallelLaunch = weak global ptr null
 
-; install(pool): send the kernel's parallel loops to @launch.
+; install(pool[, attributes slot]): send the kernel's parallel loops to @launch.
 define i32 @__tvm_ffi_install(ptr %self, ptr %args, i32 %count, ptr %result) {
+start:
+  %has_slot = icmp sgt i32 %count, 1
+  br i1 %has_slot, label %keep_slot, label %connect
+keep_slot:
+  %slot = call ptr @argument(ptr %args, i64 1)
+  store ptr %slot, ptr @attributes_slot
+  br label %connect
+connect:
   %pool = call ptr @argument(ptr %args, i64 0)
   store ptr %pool, ptr @pool
-  store ptr @launch, ptr @__TVMBackendParallelLaunch
+  store ptr @launch_in_default_mode, ptr @__TVMBackendParallelLaunch
   ; Workers outlive kernels, so all run the first kernel's @serve, which is never unloaded.
   %serve_field = getelementptr %Pool, ptr %pool, i32 0, i32 1
   cmpxchg ptr %serve_field, ptr null, ptr @serve seq_cst seq_cst
   ret i32 0
+}
+
+define internal i32 @launch_in_default_mode(ptr %body, ptr %closure, i32 %shares) {
+  %status = call i32 @launch_through(ptr @launch, ptr %body, ptr %closure, i32 %shares)
+  ret i32 %status
 }
 
 ; Cuts a loop into 8 chunks a thread, so that a thread that starts late or runs slowly does less.
@@ -176,7 +192,9 @@ count:
   %too_few = icmp slt i32 %one_more, %threads
   br i1 %too_few, label %create, label %done
 create:
-  %error = call i32 @pthread_create(ptr %handle, ptr null, ptr %serve, ptr %pool)
+  %slot = load ptr, ptr @attributes_slot
+  %attributes = load ptr, ptr %slot
+  %error = call i32 @pthread_create(ptr %handle, ptr %attributes, ptr %serve, ptr %pool)
   %created = icmp eq i32 %error, 0
   br i1 %created, label %record, label %done
 record:

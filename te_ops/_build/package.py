@@ -110,7 +110,8 @@ def _positions(specs: Sequence[Spec | None]) -> list[int]:
 @functools.cache
 def glue(triple: str) -> bytes:
     """The entry points and the launcher as an object file, for the plainest CPU of the triple."""
-    parts = (Path(__file__).with_name(file).read_text() for file in ("entry.ll", "launch.ll"))
+    files = "entry.ll", "launch.ll", "mode.ll", f"mode_{targets.architecture(triple)}.ll"
+    parts = (Path(__file__).with_name(file).read_text() for file in files)
     text = "\n".join((f'target triple = "{triple}"', *parts))
     name = cache.entry_name(cache.GLUE, text, libraries.version("apache-tvm"))
     if cached := cache.read(name):

@@ -10,10 +10,12 @@ from string import Template
 
 import tvm_ffi
 
+from te_ops._build.target import architecture
 from te_ops._spec import ITEMSIZE, Spec, dense_strides, memory_shape
 from te_ops.runtime.artifact import Artifact
 
 _EXPORTED = re.compile(r"^define (?:(?:weak )?dllexport |(?=i32 @__tvm_ffi_))", re.MULTILINE)
+_LOAD_LAUNCHER = "load ptr, ptr @__TVMBackendParallelLaunch"
 
 
 def packed_function(kernel: Artifact) -> tuple[str, str]:
@@ -36,9 +38,12 @@ def packed_function(kernel: Artifact) -> tuple[str, str]:
     entry = Template(_read("packed.ll.in")).substitute(
         name=name, count=len(arrays), tables="\n".join(tables), parameters=", ".join(parameters)
     )
-    checks = _read("entry.ll").replace("declare i32 @te_ops_kernel(ptr)", "")
+    files = "entry.ll", "mode.ll", f"mode_{architecture(kernel.requirements.triple)}.ll"
+    glue = "".join(map(_read, files)).replace("declare i32 @te_ops_kernel(ptr)", "")
+    if _LOAD_LAUNCHER in source:
+        source = source.replace(_LOAD_LAUNCHER, "load ptr, ptr @launcher") + _read("packed_launch.ll")
     # Every kernel has the same symbols, and a program may link several.
-    return name, _EXPORTED.sub("define internal ", source + checks) + entry
+    return name, _EXPORTED.sub("define internal ", source + glue) + entry
 
 
 def _expected(number: int, spec: Spec) -> list[str]:

@@ -8,6 +8,7 @@ from typing import Any
 from tvm import te, tirx
 
 from te_ops import _attributes
+from te_ops._build.isolation import isolated
 from te_ops._definition import Definition, star_hint
 from te_ops._errors import BadType, BadValue, Error
 from te_ops._results import is_sequence
@@ -84,7 +85,8 @@ def _hint(definition: Definition, names: Sequence[str], specs: Sequence[Spec | N
 def as_our_error(doing: str, hint: str = "") -> Iterator[None]:
     """Turn what the user's function or TVM raises into a te_ops.Error of the same sort."""
     try:
-        yield
+        with isolated():
+            yield
     except Error:
         raise
     except Exception as error:

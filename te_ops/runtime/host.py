@@ -7,6 +7,8 @@ import platform
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
+from te_ops.runtime import places
+
 #: The optional instruction sets that LLVM may pick for a kernel: its name for each, and Linux's.
 FEATURES: dict[str, dict[str, str]] = {
     "x86_64": {
@@ -88,11 +90,17 @@ def identity() -> str:
     return " ".join((platform.system(), architecture(), *numbers, *sorted(features())))
 
 
+def allowed_cpus() -> frozenset[int]:
+    """This thread's affinity mask, or what that was before OpenMP bound the thread."""
+    if not hasattr(os, "sched_getaffinity"):
+        return frozenset(range(os.cpu_count() or 1))
+    return places.unbound_cpus() or frozenset(os.sched_getaffinity(0))
+
+
 def usable_cpus() -> int:
-    """The CPUs in this thread's affinity mask, or fewer if a cgroup's quota pays for fewer."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    """How many CPUs are allowed, or fewer if a cgroup's quota pays for fewer."""
     quotas = cpu_quotas(_read(Path("/proc/self/cgroup")), Path("/sys/fs/cgroup"))
-    return min([allowed or 1, *map(math.ceil, quotas)])
+    return min([len(allowed_cpus()), *map(math.ceil, quotas)])
 
 
 def cpu_quotas(membership: str, mount: Path) -> Iterator[float]:

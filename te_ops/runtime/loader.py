@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from te_ops._errors import BadValue, Error, OutOfMemory, Unsupported
-from te_ops.runtime import host, libraries, threads
+from te_ops.runtime import host, libraries, shutdown, threads
 from te_ops.runtime.artifact import Artifact, Requirements
 from te_ops.runtime.lock import LOCK
 
@@ -16,6 +16,8 @@ ABI = 1
 RUNTIME = ("apache-tvm", "apache-tvm-ffi")
 
 _SYSTEMS = {"linux": ("linux",), "darwin": ("darwin", "macos")}
+
+shutdown.guard_exit()
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ def link(artifact: Artifact) -> Entries:
             module = tvm_ffi_orcjit.default_session().load_module(
                 artifact.objects, cxx=os.devnull, keep_module_alive=not pool.serve
             )
-            module["install"](ctypes.addressof(pool))
+            module["install"](ctypes.addressof(pool), ctypes.addressof(threads.worker_attributes()))
             return Entries(module["run_addresses"], module["run_ndarrays"], module["run_tensors"])
         except Exception as error:
             raise Error(f"the kernel could not be linked: {error}") from error

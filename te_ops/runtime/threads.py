@@ -7,11 +7,12 @@ import sys
 from collections.abc import Callable
 
 from te_ops._errors import BadValue
-from te_ops.runtime import host
+from te_ops.runtime import host, places
 from te_ops.runtime.lock import LOCK
 
 _MAX_THREADS = 4096
 _OMP_PAUSE_SOFT = 1
+_ATTRIBUTES_BYTES = 128  # more than a pthread_attr_t has
 
 
 class Pool(ctypes.Structure):
@@ -38,7 +39,7 @@ _looked_for_openmp = False
 
 def count() -> int:
     """The most threads that a kernel runs on."""
-    return _requested() or host.usable_cpus()
+    return _requested() or _requested_of_openmp() or host.usable_cpus()
 
 
 def pool() -> str:
@@ -58,9 +59,16 @@ def refresh() -> Pool:
         state, threads = _state(), count()
         # By default PyTorch has a thread per core where we count two, which fills the memory bus.
         state.smallest_team = _requested() or max(2, threads // 2)
+        worker_attributes().value = _attributes_for(places.unbound_cpus())
         state.threads = threads
         notice_torch()
         return state
+
+
+@functools.cache
+def worker_attributes() -> ctypes.c_void_p:
+    """Points to the pthread_attr_t that launch.ll starts a worker with, or is null."""
+    return ctypes.c_void_p.from_address(_allocate(ctypes.sizeof(ctypes.c_void_p)))
 
 
 def notice_torch() -> None:
@@ -95,12 +103,34 @@ def _requested() -> int | None:
     return int(text) if text else None
 
 
+def _requested_of_openmp() -> int | None:
+    """A list goes on with the counts for nested loops. A bad value is OpenMP's to complain of."""
+    text = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return min(int(text), _MAX_THREADS) if text.isdecimal() else None
+
+
+@functools.cache
+def _attributes_for(cpus: frozenset[int]) -> int | None:
+    """Those of a worker on `cpus`. With none, it inherits the mask of the thread that starts it."""
+    if not cpus:
+        return None
+    libc, attributes = ctypes.CDLL(None), ctypes.c_void_p(_allocate(_ATTRIBUTES_BYTES))
+    mask = sum(1 << cpu for cpu in cpus).to_bytes(8 * (max(cpus) // 64 + 1), "little")
+    libc.pthread_attr_init(attributes)
+    libc.pthread_attr_setaffinity_np(attributes, ctypes.c_size_t(len(mask)), mask)
+    return attributes.value
+
+
+def _allocate(size: int) -> int:
+    """Zeros that are never freed, since the workers outlive the interpreter."""
+    calloc = ctypes.CDLL(None).calloc
+    calloc.argtypes, calloc.restype = (ctypes.c_size_t, ctypes.c_size_t), ctypes.c_void_p
+    return int(calloc(1, size))
+
+
 @functools.cache
 def _state() -> Pool:
-    # Never freed, since the workers outlive the interpreter.
-    calloc = ctypes.CDLL(None).calloc
-    calloc.argtypes, calloc.restype = (ctypes.c_size_t, ctypes.c_size_t), ctypes.POINTER(Pool)
-    state: Pool = calloc(1, ctypes.sizeof(Pool)).contents
+    state = Pool.from_address(_allocate(ctypes.sizeof(Pool)))
     _start_afresh(state)
     return state
 

@@ -13,6 +13,8 @@ from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, NamedTuple
 
+from te_ops.runtime import places
+
 HUNG = "hung"
 
 _LENGTH = struct.Struct("<Q")
@@ -88,6 +90,7 @@ class Child:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C must not look like a candidate's crash.
             )
+        places.unbind(process.pid, places.unbound_cpus())
         return Child(ours, process.pid, process.wait)
 
     def ask(self, request: Message) -> Message:

@@ -13,7 +13,7 @@ from te_ops.runtime.executable import Executable
 from tests.arm import emulator
 from tests.ops.test_catalogue import USUAL, assert_right_on
 from tests.programs.arm import Arm
-from tests.runtime import probe
+from tests.runtime import modes, probe
 from tests.runtime.small_ops import add, ramp, summarise
 
 
@@ -38,6 +38,10 @@ def test_an_error_on_any_thread_reaches_the_caller():
     for failing_chunk in range(emulator.THREADS):
         with pytest.raises(te_ops.Error, match="probe: a chunk failed"):
             emulator.call("generic", probe.build(emulator.TRIPLE), failing_chunk)
+
+
+def test_flush_to_zero_on_any_thread_changes_nothing():
+    emulator.call("generic", modes.check_new_workers, probe.build(emulator.TRIPLE))
 
 
 def test_a_parallel_reduction():

@@ -18,9 +18,12 @@ from te_ops._export import cpu, export
 from tests.cli.conftest import te_ops_command  # noqa: F401
 from tests.cuda.conftest import require
 from tests.export.programs import compile_c, function, tvm_flags
+from tests.runtime import modes
+from tests.runtime.small_ops import add
 
 ROOT = Path(__file__).parents[2]
 ROWS = Spec((6, 40), "float32")
+LONG = Spec((300_001,), "float32")
 
 
 @pytest.fixture
@@ -41,6 +44,7 @@ def library(tmp_path_factory):
     folder = tmp_path_factory.mktemp("exported")
     kernels = {
         "relu": ops.relu.compile(ROWS),
+        "add": add.compile(LONG, LONG),
         "empty": ops.relu.compile(Spec((0, 4), "float16")),
         "pick": pick.compile(ROWS, Spec((3,), "int32")),
         "sort": te_ops.op(lambda x: topi.sort(x)).compile(ROWS),
@@ -85,6 +89,13 @@ def test_the_example_runs_as_its_comment_says(tmp_path):
     assert "All 64 channels match" in done.stdout
     assert "libtvm_runtime" in done.stdout
     assert "libtvm_compiler" not in done.stdout
+
+
+def test_flush_to_zero_reaches_neither_the_caller_nor_tvms_threads(library):
+    x, result = modes.denormals(*LONG.shape), np.empty(LONG.shape, "float32")
+
+    assert modes.beside_tvms_flushing_threads(function(library, "add"), x, x, result) is None
+    assert np.array_equal(result.view("i4"), 2 * x.view("i4"))
 
 
 def test_the_layout_is_version_1(command, tmp_path):

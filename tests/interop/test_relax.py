@@ -25,6 +25,8 @@ from tests.interop.support import (
     sorted_rows,
     variable,
 )
+from tests.runtime import modes
+from tests.runtime.small_ops import add
 
 X = normal(2, 3, 4, 5)
 
@@ -52,6 +54,14 @@ def test_attributes_and_several_outputs(dtype):
 
 def test_a_stage_that_calls_tvms_own_library():
     assert_same_bits(sorted_rows, X)
+
+
+def test_flush_to_zero_reaches_neither_the_caller_nor_tvms_threads():
+    x = modes.denormals(300_001)
+    main = built(calling(add, x, x))
+
+    (result,) = modes.beside_tvms_flushing_threads(run, main, x, x)
+    assert np.array_equal(result.view("i4"), 2 * x.view("i4"))
 
 
 def test_empty_tensors():

@@ -13,19 +13,39 @@ from te_ops.runtime.executable import Executable
 MAX_CHUNKS = 256
 
 # Takes a chunk that is to fail (or -1), and returns each chunk's thread id. Chunks sleep, so that
-# every thread that is willing gets one however busy the machine is.
+# every thread that is willing gets one however busy the machine is. It also fails if it finds
+# flush-to-zero set: in a chunk, or before or after the loop.
 _SOURCE = """
 @__TVMBackendParallelLaunch = linkonce global ptr null
 @kind = private constant [11 x i8] c"IndexError\\00"
 @message = private constant [15 x i8] c"a chunk failed\\00"
+@flushed = private constant [14 x i8] c"flush-to-zero\\00"
+@tiny = internal global i32 2
 declare i32 @gettid()
 declare i32 @usleep(i32)
 declare void @TVMFFIErrorSetRaisedFromCStr(ptr, ptr)
 
 define i32 @te_ops_kernel(ptr %arrays) {
+  %before = call i32 @check_mode()
   %launch = load ptr, ptr @__TVMBackendParallelLaunch
-  %status = call i32 %launch(ptr @body, ptr %arrays, i32 0)
+  %loop = call i32 %launch(ptr @body, ptr %arrays, i32 0)
+  %after = call i32 @check_mode()
+  %around = or i32 %before, %after
+  %status = or i32 %loop, %around
   ret i32 %status
+}
+
+define internal i32 @check_mode() {
+  %denormal = load volatile float, ptr @tiny
+  %half = fmul float %denormal, 0.5
+  %bits = bitcast float %half to i32
+  %kept = icmp eq i32 %bits, 1
+  br i1 %kept, label %succeed, label %fail
+fail:
+  call void @TVMFFIErrorSetRaisedFromCStr(ptr @kind, ptr @flushed)
+  ret i32 -1
+succeed:
+  ret i32 0
 }
 
 define internal i32 @body(i32 %chunk, ptr %shares, ptr %arrays) {
@@ -43,7 +63,8 @@ fail:
   call void @TVMFFIErrorSetRaisedFromCStr(ptr @kind, ptr @message)
   ret i32 -1
 succeed:
-  ret i32 0
+  %status = call i32 @check_mode()
+  ret i32 %status
 }
 """
 

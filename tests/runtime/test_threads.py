@@ -1,6 +1,9 @@
+import os
+import re
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +12,7 @@ from numpy.testing import assert_array_equal
 
 import te_ops
 from te_ops.runtime import host, threads
-from tests.runtime import probe
+from tests.runtime import modes, probe
 from tests.runtime.small_ops import summarise
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's thread ids")
@@ -83,11 +86,102 @@ def test_several_python_threads_get_the_same_bits(use_threads, torchs):
         assert_array_equal(list(pool.map(total, range(200))), expected * 50)
 
 
+def test_our_workers_do_not_flush_to_zero_though_an_earlier_release_leads_them(python, saved_probe):
+    code = """
+        import sys, numpy as np, te_ops
+        from tests.runtime import modes
+
+        earlier = te_ops.load("tests/fixtures/column_sums_v1.teops")
+        x = np.ones((4096, 64), "float32")
+        assert earlier(x)[1][0] == 4096  # Workers run the first kernel's glue.
+        modes.check_new_workers(te_ops.load(sys.argv[1]))
+        assert earlier(x)[1][0] == 4096
+    """
+    python(code, saved_probe, TE_OPS_NUM_THREADS="2")
+
+
+def test_pytorchs_threads_keep_flush_to_zero_for_its_own_ops(use_threads):
+    if host.was_forked():
+        pytest.skip("a forked process keeps away from OpenMP")
+    use_threads(3, 3)
+    kernel, tiny = probe.build(), torch.from_numpy(modes.denormals(1 << 18))
+
+    def with_a_new_team():
+        torch.set_num_threads(3)
+        assert "OpenMP" in threads.pool()
+        with modes.set_to(modes.FLUSH):
+            assert len(set(probe.chunk_threads(kernel))) == 3
+            assert not (tiny * 2).view(torch.int32).any()
+        assert len(set(probe.chunk_threads(kernel))) == 3
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(with_a_new_team).result()
+
+
 @pytest.mark.parametrize("value", ["0", "-1", "two", "1.5", "100000"])
 def test_a_bad_thread_count(monkeypatch, value):
     monkeypatch.setenv("TE_OPS_NUM_THREADS", value)
     with pytest.raises(te_ops.Error, match="TE_OPS_NUM_THREADS must be from 1"):
         threads.count()
+
+
+@pytest.mark.parametrize(
+    ("ours", "openmps", "count"),
+    [
+        ("", "1", 1),
+        ("", " 3,2", 3),
+        ("", "100000", 4096),
+        ("2", "1", 2),
+        *(("", bad, 7) for bad in ("", "0", "-1", "two", ",2")),
+    ],
+)
+def test_omp_num_threads_counts_unless_ours_is_set(monkeypatch, ours, openmps, count):
+    monkeypatch.setenv("TE_OPS_NUM_THREADS", ours)
+    monkeypatch.setenv("OMP_NUM_THREADS", openmps)
+    monkeypatch.setattr(host, "usable_cpus", lambda: 7)
+    assert threads.count() == count
+
+
+@pytest.mark.skipif(host.usable_cpus() < 2, reason="needs two CPUs")
+@pytest.mark.parametrize(
+    "binding",
+    [{"OMP_PROC_BIND": "true"}, {"GOMP_CPU_AFFINITY": "{1} {0}"}],
+)
+def test_openmp_binds_the_main_thread_and_not_our_workers(python, saved_probe, binding):
+    code = """
+        import ctypes, os, sys, te_ops
+        from te_ops.runtime import threads
+        from te_ops.tuning._process import Child
+        from tests.runtime.probe import chunk_threads
+
+        allowed = set(sorted(os.sched_getaffinity(0))[:2])
+        os.sched_setaffinity(0, allowed)
+        os.environ.pop("OMP_NUM_THREADS", None)
+        ctypes.CDLL(sys.argv[2])
+        (place,) = os.sched_getaffinity(0)
+        kernel = te_ops.load(sys.argv[1])
+
+        def masks():
+            (worker,) = set(chunk_threads(kernel)) - {os.getpid()}
+            return [os.sched_getaffinity(thread) for thread in (0, worker)]
+
+        assert masks() == [{place}, allowed]
+        if not (child := os.fork()):
+            os._exit(masks() != [{place}, allowed])
+        assert os.waitpid(child, 0)[1] == 0
+
+        tuner = Child.spawn("te_ops.tuning._worker")
+        assert os.sched_getaffinity(tuner._pid) == allowed
+        tuner.end()
+
+        os.sched_setaffinity(0, allowed - {place})  # The program's own choice stands.
+        assert threads.count() == 1
+    """
+    cpus = sorted(os.sched_getaffinity(0))
+    settings = {name: value.format(*cpus) for name, value in binding.items()}
+    maps = Path("/proc/self/maps").read_text()
+    openmp = re.search(r"/.*/libgomp.*", maps)[0]  # PyTorch's, without the seconds of its import
+    python(code, saved_probe, openmp, TE_OPS_NUM_THREADS="", **settings)
 
 
 def test_affinity_and_fork(python, saved_probe):
@@ -127,6 +221,7 @@ def test_affinity_and_fork(python, saved_probe):
         print(in_child())
 
         del os.environ["TE_OPS_NUM_THREADS"]
+        os.environ.pop("OMP_NUM_THREADS", None)
         os.sched_setaffinity(0, {min(allowed)})
         print(len(set(chunk_threads(te_ops.load(sys.argv[1])))), len(os.sched_getaffinity(0)))
     """
@@ -168,5 +263,6 @@ def test_cgroup_quotas(tmp_path, membership, files, quotas):
 
 def test_a_quota_limits_the_threads(monkeypatch):
     monkeypatch.delenv("TE_OPS_NUM_THREADS", raising=False)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.setattr(host, "cpu_quotas", lambda *_: [0.5, 64])
     assert threads.count() == 1

@@ -1,0 +1,127 @@
+"""Keeps the compiler and the program that it runs in from disturbing each other."""
+
+import contextlib
+import ctypes
+import functools
+import logging
+import re
+import sys
+from collections.abc import Iterator
+from ctypes import byref, c_size_t, c_void_p
+
+from te_ops.runtime import libraries
+from te_ops.runtime.lock import LOCK
+
+_LOG = logging.getLogger("te_ops")
+# It ends where TVM's or PyTorch's next message starts.
+_WARNING = re.compile(rb"\[\d\d:\d\d:\d\d\] \S+:\d+: Warning: (.*\n(?:[^\[\n].*\n|\n)*)")
+
+# libstdc++'s std::cerr, std::ios::rdbuf(streambuf *), and a streambuf's constructor from a FILE *.
+_CERR = "_ZSt4cerr"
+_RDBUF = "_ZNSt9basic_iosIcSt11char_traitsIcEE5rdbufEPSt15basic_streambufIcS1_E"
+_FILE_BUFFER = "_ZN9__gnu_cxx18stdio_sync_filebufIcSt11char_traitsIcEEC1EP8_IO_FILE"
+_ROOM_BYTES = 256  # more than that streambuf or an fenv_t has
+
+_is_isolated = False
+
+
+@contextlib.contextmanager
+def isolated() -> Iterator[None]:
+    global _is_isolated
+    with LOCK, contextlib.ExitStack() as stack:
+        if sys.platform == "linux" and not _is_isolated:
+            stack.enter_context(_default_float_mode())
+            stack.enter_context(_without_tvm_warnings())
+            stack.enter_context(_without_topi_warnings())
+        outer, _is_isolated = _is_isolated, True
+        try:
+            yield
+        finally:
+            _is_isolated = outer
+
+
+@contextlib.contextmanager
+def _default_float_mode() -> Iterator[None]:
+    """Under flush-to-zero a tiny constant would become 0, in a kernel that other processes load."""
+    callers, default = ctypes.create_string_buffer(_ROOM_BYTES), c_void_p(-1)  # FE_DFL_ENV
+    _symbols().fegetenv(callers)
+    try:
+        _symbols().fesetenv(default)
+        yield
+    finally:
+        _symbols().fesetenv(callers)
+
+
+@contextlib.contextmanager
+def _without_tvm_warnings() -> Iterator[None]:
+    """They are about TVM's own lowering: one says that `take` may segfault, which ours cannot.
+
+    TVM writes them to std::cerr and has no switch. That stream alone is held back, and not the
+    file descriptor, so Python's output and the last words of a crash still come at once.
+    """
+    held = _held_output()
+    usual = _swap_cerr_buffer(held.buffer)
+    try:
+        yield
+    finally:
+        _swap_cerr_buffer(usual)
+        text = held.take()
+        for message in _WARNING.findall(text):
+            _LOG.debug("TVM: %s", message.decode(errors="replace").strip())
+        if others := _WARNING.sub(b"", text):
+            with contextlib.suppress(OSError), open(2, "wb", closefd=False) as stderr:
+                stderr.write(others)
+
+
+@contextlib.contextmanager
+def _without_topi_warnings() -> Iterator[None]:
+    def demote(record: logging.LogRecord) -> bool:
+        _LOG.debug("TVM: %s", record.getMessage())
+        return False
+
+    logging.getLogger("topi").addFilter(demote)
+    try:
+        yield
+    finally:
+        logging.getLogger("topi").removeFilter(demote)
+
+
+class _HeldOutput:
+    """A streambuf that collects what any thread writes to it."""
+
+    def __init__(self) -> None:
+        symbols = _symbols()
+        symbols.open_memstream.restype = symbols.malloc.restype = c_void_p
+        # The C library flushes the stream into these at exit, when Python's memory has gone.
+        self._text = c_void_p.from_address(symbols.malloc(_ROOM_BYTES))
+        self._length = c_size_t.from_address(symbols.malloc(_ROOM_BYTES))
+        self._file = c_void_p(symbols.open_memstream(byref(self._text), byref(self._length)))
+        self.buffer: int = symbols.malloc(_ROOM_BYTES)
+        symbols[_FILE_BUFFER](c_void_p(self.buffer), self._file)
+
+    def take(self) -> bytes:
+        symbols = _symbols()
+        symbols.flockfile(self._file)
+        try:
+            symbols.fflush(self._file)
+            return ctypes.string_at(self._text, self._length.value)
+        finally:
+            symbols.rewind(self._file)
+            symbols.funlockfile(self._file)
+
+
+# Never freed, since another thread may still be in the middle of a write.
+_held_output = functools.cache(_HeldOutput)
+
+
+def _swap_cerr_buffer(buffer: int) -> int:
+    # An ostream is a pointer to its virtual table, and then its std::ios.
+    ios = ctypes.addressof(c_void_p.in_dll(_symbols(), _CERR)) + ctypes.sizeof(c_void_p)
+    return int(ctypes.CFUNCTYPE(c_void_p, c_void_p, c_void_p)((_RDBUF, _symbols()))(ios, buffer))
+
+
+@functools.cache
+def _symbols() -> ctypes.CDLL:
+    """The process's, as TVM finds them. Its runtime brings libm and libstdc++."""
+    libraries.load_library("tvm_runtime")
+    return ctypes.CDLL(None)
