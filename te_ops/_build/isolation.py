@@ -13,8 +13,8 @@ from te_ops.runtime import libraries
 from te_ops.runtime.lock import LOCK
 
 _LOG = logging.getLogger("te_ops")
-# It ends where TVM's or PyTorch's next message starts.
-_WARNING = re.compile(rb"\[\d\d:\d\d:\d\d\] \S+:\d+: Warning: (.*\n(?:[^\[\n].*\n|\n)*)")
+# A line, and any indented or empty ones after it.
+_WARNING = re.compile(rb"\[\d\d:\d\d:\d\d\] \S+:\d+: Warning: (.*\n(?:[ \t].*\n|\n)*)")
 
 # libstdc++'s std::cerr, std::ios::rdbuf(streambuf *), and a streambuf's constructor from a FILE *.
 _CERR = "_ZSt4cerr"

@@ -72,13 +72,13 @@ def test_other_output_during_a_trace_gets_through_and_tvm_warns_outside_one(capf
 
     def talkative(x, i):
         topi.take(x, i)
-        write(cerr, b"[W101] another library\n")
+        write(cerr, b"another library's\n")
         print("a user's own", file=sys.stderr)
         raise ValueError
 
     with pytest.raises(te_ops.Error):
         te_ops.op(talkative)(ramp(4), POSITIONS)
-    assert capfd.readouterr().err == "a user's own\n[W101] another library\n"
+    assert capfd.readouterr().err == "a user's own\nanother library's\n"
     topi.take(te.placeholder((4,)), te.placeholder((2,), "int32"))
     assert "Fast mode" in capfd.readouterr().err
 
