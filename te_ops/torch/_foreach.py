@@ -17,7 +17,7 @@ from te_ops.runtime import arrays, cache, libraries
 from te_ops.runtime.cuda import driver
 from te_ops.runtime.cuda.foreach import CHUNK, ForeachLauncher
 from te_ops.runtime.cuda.frameworks import Guard, Torch
-from te_ops.runtime.executable import is_frozen, mark_modified
+from te_ops.runtime.executable import is_frozen
 from te_ops.runtime.lock import LOCK
 
 #: The tensors of one call.
@@ -82,15 +82,14 @@ def _launch(op: Op, kind: _Kind, rows: Sequence[Row], scalars: Sequence[Any], up
     if not (_are_apart(addresses, extents, in_memory) and addresses.all()):
         return False
 
-    found = (Spec((), array.spec.dtype) for array in read if array)
-    specs: list[Spec | None] = [Spec((CHUNK,), kind.dtype)] * len(rows[0])
-    specs += [None if value is None else next(found) for value in scalars]
+    found = (array.spec.dtype for array in read if array)
+    dtypes = tuple(None if value is None else next(found) for value in scalars)
     values = [address.to_bytes(8, "little") for address in in_memory]
     values += [bytes(8) if arrays.is_torch(a.value) else a.view.tobytes() for a in read if a]
     table = addresses.reshape(len(rows), -1)
     with naming(op.__name__):
-        launch = _launcher(op, tuple(specs), driver.device(kind.device))
-        mark_modified(written)
+        launch = _launcher(op, kind.dtype, len(rows[0]), dtypes, driver.device(kind.device))
+        framework.mark_modified(written)
         launch(framework.stream(kind.device), np.hstack([table, table[:, :updated]]), sizes, values)
     return True
 
@@ -114,7 +113,10 @@ def _are_apart(addresses: np.ndarray, extents: np.ndarray, scalars: Sequence[int
 
 
 @functools.lru_cache(maxsize=64)
-def _launcher(op: Op, specs: tuple[Spec | None, ...], device: driver.Device) -> ForeachLauncher:
+def _launcher(
+    op: Op, dtype: str, columns: int, scalars: tuple[str | None, ...], device: driver.Device
+) -> ForeachLauncher:
+    specs = [Spec((CHUNK,), dtype)] * columns + [Spec((), s) if s else None for s in scalars]
     definition, attributes = op._definition, op._definition.complete_attributes(op._attributes)
     maths = repr(("foreach", definition.identity, definition.name, specs, attributes))
     name = cache.entry_name(cache.KERNEL, maths, _disk.source_digest())

@@ -32,6 +32,8 @@ class Torch:
         self.stream = torch._C._cuda_getCurrentRawStream
         self.current_device = torch._C._cuda_getDevice
         self.on_device = torch.cuda.device
+        #: Tells autograd, which would otherwise differentiate with the new values.
+        self.mark_modified = torch._C._increment_version
 
     def byte_strides(self, tensor: Any) -> tuple[int, ...]:
         return tuple(step * tensor.itemsize for step in tensor.stride())
@@ -75,6 +77,9 @@ class CuPy:
         self.address = operator.attrgetter("data.ptr")
         self.current_device = cupy.cuda.get_device_id
         self.on_device = cupy.cuda.Device
+
+    def mark_modified(self, written: Sequence[Any]) -> None:
+        pass
 
     def stream(self, device: int) -> int:
         return self._cupy.cuda.get_current_stream(device).ptr

@@ -24,8 +24,9 @@ from te_ops._errors import Error
 from te_ops._spec import Spec, byte_size
 from te_ops.runtime import arrays
 from te_ops.runtime.cuda.executable import Arrays, CudaExecutable, place_of
-from te_ops.runtime.executable import mark_modified
 from te_ops.runtime.shortcut import Shortcut
+
+_FROM_THE_FRAMEWORK = ("address", "copy", "current_device", "mark_modified", "on_device", "stream")
 
 
 def make(executable: Any, count: int, inputs: Arrays, given: Arrays) -> Shortcut | None:
@@ -58,15 +59,12 @@ class _Writer:
         self._written = [p for p in self._first if p >= len(inputs)]
         self._unsafe = {len(inputs) + o for o in executable.unsafe_outputs(inputs, given)}
         self._names: dict[str, Any] = {
-            **{name: getattr(self._framework, name) for name in ("address", "stream", "copy")},
-            "current_device": self._framework.current_device,
-            "on_device": self._framework.on_device,
+            **{name: getattr(self._framework, name) for name in _FROM_THE_FRAMEWORK},
             "launch": self._launcher.__call__,
             "array": np.array,
             "Error": Error,
             "op": executable.signature.op,
             "pack": executable.pack,
-            "mark_modified": mark_modified,
         }
 
     def function(self) -> Shortcut | None:
@@ -147,7 +145,7 @@ class _Writer:
             self._name("allocate", self._framework.allocator(Spec((size,), "uint8")))
             yield "workspace = allocate()"
             workspace = "address(workspace)"
-        if self._written and self._framework.name == "PyTorch":
+        if self._written:
             yield f"mark_modified(({_listed('v', self._written)}))"
         addresses = _listed("a", [p for p, spec in enumerate(self._specs) if spec])
         numbers = [f"bytes{p}" if p in self._numbers else "b''" for p in self._executable.scalars]
