@@ -16,6 +16,7 @@ from te_ops._spec import ITEMSIZE
 from te_ops.lang import te, topi
 from te_ops.runtime import libraries
 from te_ops.runtime.arrays import numpy_dtype
+from tests import torchscript
 from tests.runtime.small_ops import add, ramp, reverse, summarise
 
 X = ramp(4, 6)
@@ -245,7 +246,7 @@ def test_tracers_that_would_take_the_result_for_a_constant_are_refused():
     t = torch.ones(4, 6)
     reverse(t)
     with pytest.raises(te_ops.Error, match="reverse: `x` is being traced"):
-        torch.jit.trace(lambda x: x + reverse(x), t)
+        torchscript.trace(lambda x: x + reverse(x), t)
     with pytest.raises(te_ops.Error, match="reverse: `x` is being traced"):
         make_fx(lambda x: reverse(x))(t)
 

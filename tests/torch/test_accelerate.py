@@ -11,6 +11,7 @@ from torch.nn.utils import parametrize
 
 import te_ops
 from te_ops.torch import FoldedConv2d, SyncBatchNorm, accelerate, report, restore
+from tests import torchscript
 
 
 def network():
@@ -172,7 +173,7 @@ def test_tracers_record_pytorchs_ops():
     model = accelerate(network()).eval()
     for traced in (
         torch.export.export(model, (batch(),)).module(),
-        torch.jit.trace(model, batch()),
+        torchscript.trace(model, batch()),
     ):
         torch.testing.assert_close(traced(batch(1)), model(batch(1)))
     assert model.to("meta").train()(batch().to("meta")).shape == (3, 4, 5, 2)
@@ -201,8 +202,8 @@ def test_torchscript_and_fuse_modules_work_after_restore():
     model = accelerate(network()).eval()
     expected = model(batch())
     with pytest.raises(te_ops.Error, match=r"BatchNorm2d '1'; call te_ops\.torch\.restore"):
-        torch.jit.script(model)
-    torch.testing.assert_close(torch.jit.script(restore(model))(batch()), expected)
+        torchscript.script(model)
+    torch.testing.assert_close(torchscript.script(restore(model))(batch()), expected)
     fused = torch.ao.quantization.fuse_modules(model, [["0", "1", "2"]])
     torch.testing.assert_close(fused(batch()), expected)
 

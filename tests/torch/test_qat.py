@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import te_ops
 from te_ops.torch import _batch_norm, accelerate, report, restore
+from tests import torchscript
 from tests.torch.qat_models import (
     SHAPE,
     C,
@@ -167,7 +168,7 @@ def test_a_tracer_sees_pytorchs_own_operators():
     for model in stock, ours:
         model(x)
         model.apply(quantization.disable_observer)
-    assert_same_output(torch.jit.trace(ours, x, check_trace=False)(-x), stock(-x))
+    assert_same_output(torchscript.trace(ours, x, check_trace=False)(-x), stock(-x))
 
 
 def test_shapes_past_the_limit_compile_nothing_and_keep_the_guarantees(monkeypatch, builds):
