@@ -8,9 +8,10 @@ import math
 from collections.abc import Callable
 
 from tvm import tirx
-from tvm.tirx import EQ, GE, GT, LE, LT, And, Not, Select
+from tvm.tirx import EQ, GE, GT, LE, LT, And, Not, Or, Select
 
 from te_ops import _markers
+from te_ops._intrinsics import mark
 from te_ops.autodiff.cotangent import Masked
 from te_ops.autodiff.expressions import Expr, rebuild
 
@@ -51,8 +52,25 @@ def _power_exponent(g: Expr, out: Expr, x: Expr, y: Expr) -> Masked:
     return _where(Not(And(EQ(x, zero), GE(y, zero))), g * (tirx.log(x) * out))
 
 
-def _remainder(rounded: Callable[[Expr], Expr]) -> tuple[Partial, Partial]:
-    return _same, lambda g, out, x, y: -g * rounded(x / y)
+def _angle(g: Expr, along: Expr, across: Expr) -> Masked:
+    """along / (along² + across²), and 0 at the origin and at infinity, where that is NaN.
+
+    The squares are scaled, as they leave the dtype's range long before the result does.
+    """
+    size = mark(_markers.STOP_GRADIENT, tirx.Max(tirx.abs(along), tirx.abs(across)))
+    a, b = along / size, across / size
+    is_flat = Or(EQ(size, _number(0, size)), EQ(size, _number(math.inf, size)))
+    return _where(Not(is_flat), g * (a / (a * a + b * b) / size))
+
+
+def _leg(g: Expr, hypotenuse: Expr, leg: Expr) -> Masked:
+    """0 at the origin, as for `abs`."""
+    return _where(Not(EQ(hypotenuse, _number(0, leg))), g * (leg / hypotenuse))
+
+
+def _asinh(g: Expr, out: Expr, x: Expr) -> Expr:
+    """Long before x² overflows, the 1 beside it is lost."""
+    return g / Select(GT(tirx.abs(x), _number(2**32, x)), tirx.abs(x), tirx.sqrt(x * x + 1))
 
 
 def _extremum(first_wins: Callable[[Expr, Expr], Expr]) -> tuple[Partial, Partial]:
@@ -62,6 +80,9 @@ def _extremum(first_wins: Callable[[Expr, Expr], Expr]) -> tuple[Partial, Partia
         lambda g, out, x, y: _where(Not(first_wins(x, y)), g),
     )
 
+
+# The quotient that the remainder came of. x / y may round up to the next whole number.
+_REMAINDER = _same, lambda g, out, x, y: -g * tirx.round((x - out) / y)
 
 _SELECT = (
     None,
@@ -76,9 +97,9 @@ DERIVATIVES: dict[str, tuple[Partial | None, ...]] = {
     "Div": (lambda g, out, x, y: g / y, lambda g, out, x, y: -(g * out / y)),
     "fma": (lambda g, out, x, y, z: g * y, lambda g, out, x, y, z: g * x, _same),
     "pow": (_power_base, _power_exponent),
-    "Mod": _remainder(tirx.trunc),
-    "fmod": _remainder(tirx.trunc),
-    "FloorMod": _remainder(tirx.floor),
+    "Mod": _REMAINDER,
+    "fmod": _REMAINDER,
+    "FloorMod": _REMAINDER,
     "Max": _extremum(GE),
     "Min": _extremum(LE),
     "Select": _SELECT,
@@ -89,7 +110,7 @@ DERIVATIVES: dict[str, tuple[Partial | None, ...]] = {
     "copysign": (lambda g, out, x, y: g * (_sign(x) * _sign(out)), None),
     "sqrt": (lambda g, out, x: g * 0.5 / out,),
     "rsqrt": (lambda g, out, x: g * -0.5 * out / x,),
-    "hypot": (lambda g, out, x, y: g * (x / out), lambda g, out, x, y: g * (y / out)),
+    "hypot": (lambda g, out, x, y: _leg(g, out, x), lambda g, out, x, y: _leg(g, out, y)),
     "exp": (lambda g, out, x: g * out,),
     "exp2": (lambda g, out, x: g * out * _number(math.log(2), x),),
     "exp10": (lambda g, out, x: g * out * _number(math.log(10), x),),
@@ -105,15 +126,12 @@ DERIVATIVES: dict[str, tuple[Partial | None, ...]] = {
     "asin": (lambda g, out, x: g / tirx.sqrt((1 - x) * (1 + x)),),
     "acos": (lambda g, out, x: -g / tirx.sqrt((1 - x) * (1 + x)),),
     "atan": (lambda g, out, x: g / (1 + x * x),),
-    "atan2": (
-        lambda g, out, y, x: g * (x / (x * x + y * y)),
-        lambda g, out, y, x: -g * (y / (x * x + y * y)),
-    ),
+    "atan2": (lambda g, out, y, x: _angle(g, x, y), lambda g, out, y, x: _angle(-g, y, x)),
     "sinh": (lambda g, out, x: g * tirx.cosh(x),),
     "cosh": (lambda g, out, x: g * tirx.sinh(x),),
     "tanh": (lambda g, out, x: g * (1 - out * out),),
-    "asinh": (lambda g, out, x: g / tirx.sqrt(x * x + 1),),
-    "acosh": (lambda g, out, x: g / tirx.sqrt((x - 1) * (x + 1)),),
+    "asinh": (_asinh,),
+    "acosh": (lambda g, out, x: g / (tirx.sqrt(x - 1) * tirx.sqrt(x + 1)),),
     "atanh": (lambda g, out, x: g / ((1 - x) * (1 + x)),),
     # Flat almost everywhere.
     "FloorDiv": (None, None),

@@ -105,3 +105,34 @@ def test_arithmetic_on_bits_is_refused_rather_than_called_flat():
 
     with pytest.raises(te_ops.Error, match="bits of a float"):
         pullback(truncate, normal(3), normal(3))
+
+
+def test_an_angle_and_a_length_at_the_origin_and_where_squares_leave_the_range():
+    y = np.array([0, 3e-30, 3e30, np.inf, np.nan], "float32")
+    x = np.array([0, 4e-30, 4e30, 1, 0], "float32")
+    ones = np.ones_like(x)
+    dy, dx = pullback(lambda y, x: topi.atan2(y, x), y, x, ones)
+    np.testing.assert_allclose(dy, [0, 0.16e30, 0.16e-30, 0, np.nan], rtol=1e-6)
+    np.testing.assert_allclose(dx, [0, -0.12e30, -0.12e-30, 0, np.nan], rtol=1e-6)
+    legs = pullback(lambda y, x: elementwise(tirx.hypot, y, x), y[:3], x[:3], ones[:3])
+    np.testing.assert_allclose(legs, [[0, 0.6, 0.6], [0, 0.8, 0.8]], rtol=1e-6)
+
+
+def test_second_derivatives_at_the_origin_are_zero():
+    polar = te_ops.op(
+        lambda y, x: elementwise(lambda a, b: tirx.atan2(a, b) + tirx.hypot(a, b), y, x)
+    )
+    zero, one = np.zeros(1), np.ones(1)
+    assert not np.any(te_ops.vjp(te_ops.vjp(polar))(zero, zero, one, one, one))
+
+
+def test_inverse_hyperbolic_functions_of_large_values():
+    x = np.array([1e30, 1e5], "float32")
+    slopes = pullback(lambda x, y: topi.asinh(x) + topi.acosh(y), -x, x, np.ones_like(x))
+    np.testing.assert_allclose(slopes, [1 / x, 1 / x], rtol=1e-6)
+
+
+def test_a_remainder_just_short_of_its_divisor():
+    """1 / 0.1 rounds to 10, but 0.1 is a little more than a tenth, and goes in 9 times."""
+    one = np.ones(1)
+    assert pullback(lambda x, y: elementwise(tirx.fmod, x, y), one, one / 10, one, wrt=1) == (-9,)
