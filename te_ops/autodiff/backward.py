@@ -12,6 +12,8 @@ from te_ops.autodiff import expressions as ex
 from te_ops.autodiff import stage
 from te_ops.autodiff.bprop import call_rule, is_differentiable
 from te_ops.autodiff.cotangent import Cotangent, uniform_guards
+from te_ops.autodiff.expressions import key_of
+from te_ops.autodiff.support import Supports
 from te_ops.autodiff.transpose import transpose
 
 #: What makes tensors: a TE operation, or the call of an op whose bprop stands for all inside it.
@@ -30,10 +32,7 @@ def backward(
     """
     seeds = [(output, seed) for output, seed in seeds if nonzero(seed) is not None]
     walk = Walk([output for output, _ in seeds], present(inputs), wanted, tape)
-    for output, seed in seeds:
-        if walk.is_active(output):
-            walk.cotangent(output).add_tensor(seed)
-    walk.run()
+    walk.run(seeds)
     return [walk.gradient(tensor) for tensor in wanted]
 
 
@@ -72,34 +71,42 @@ class Walk:
             return None
         return self.cotangent(tensor).tensor(str(tensor.dtype))
 
-    def run(self) -> None:
+    def run(self, seeds: Sequence[tuple[te.Tensor, te.Tensor]]) -> None:
+        for output, seed in seeds:
+            if self.is_active(output):
+                self.cotangent(output).add_tensor(seed)
+        made = (tensor for producer in self._order for tensor in _outputs_of(producer))
+        supports = Supports([seed for _, seed in seeds], [*self._inputs, *made])
         for producer in reversed(self._order):
             reached = [output for output in _outputs_of(producer) if self.cotangent(output).terms]
             if not reached:
                 continue
             if isinstance(producer, Call):
-                self._through_rule(producer, reached)
+                self._through_rule(producer, reached, supports)
             elif isinstance(producer, te.ComputeOp):
                 for output in reached:
-                    self._through_stage(output)
+                    self._through_stage(output, supports)
             else:
                 construct = "te.scan" if isinstance(producer, te.ScanOp) else "te.extern"
                 raise ex.cannot_differentiate(f"`{producer.name}`, which is made with {construct}")
 
-    def _through_stage(self, output: te.Tensor) -> None:
+    def _through_stage(self, output: te.Tensor, supports: Supports) -> None:
         cotangent = self.cotangent(output)
-        terms = stage.backpropagate(output, cotangent.domain, cotangent.total(), self.is_active)
+        total = cotangent.total()
+        terms = stage.backpropagate(output, cotangent.domain, total, self.is_active)
         for load, domain, term in terms:
-            target = self.cotangent(load.args[0])
-            target.terms += transpose(term, domain, ex.operands(load), target.domain)
+            target, confined = self.cotangent(load.args[0]), supports.confine(term, total.value)
+            target.terms += transpose(confined, domain, ex.operands(load), target.domain)
 
-    def _through_rule(self, call: Call, reached: Sequence[te.Tensor]) -> None:
-        gradients = call_rule(call, [self.gradient(output) for output in flatten(call.result)])
-        # A rule may move values anywhere, so only a guard on the whole call outlives it.
+    def _through_rule(self, call: Call, reached: Sequence[te.Tensor], supports: Supports) -> None:
+        cotangents = [self.gradient(output) for output in flatten(call.result)]
+        gradients = call_rule(call, cotangents)
+        # A rule may move values anywhere, so only a guard on the whole call stays a guard.
         guards = uniform_guards([term for t in reached for term in self.cotangent(t).terms])
         for tensor, gradient in zip(call.inputs, gradients, strict=True):
             if gradient is not None and self.is_active(tensor):
-                self.cotangent(tensor).add_tensor(gradient, guards)
+                masked = supports.after_rule(gradient, present(cotangents))
+                self.cotangent(tensor).add_tensor(masked, guards)
 
     def _producers(self, tensors: Iterable[te.Tensor]) -> list[Producer]:
         return [self._tape.get(t.op, t.op) for t in tensors if t.op not in self._ends]
@@ -141,8 +148,3 @@ def _outputs_of(producer: Producer) -> list[te.Tensor]:
 
 def present(tensors: Iterable[te.Tensor | None]) -> list[te.Tensor]:
     return [tensor for tensor in tensors if tensor is not None]
-
-
-def key_of(tensor: te.Tensor) -> object:
-    # A tensor's own == refuses 0-d tensors.
-    return tensor.op, tensor.value_index

@@ -38,7 +38,7 @@ class Masked:
         return Masked(value, tuple(guards))
 
     def selected(self) -> Expr:
-        return _nest(self.guards, self.value)
+        return nest(self.guards, self.value)
 
 
 def add(terms: Sequence[Masked]) -> Masked:
@@ -98,10 +98,11 @@ def _any_of(alternatives: Sequence[Guards]) -> Guards:
     if not all(alternatives):
         return ()
     distinct = {tuple(map(ex.key, guards)): guards for guards in alternatives}
-    return (reduce(tirx.Or, (_nest(guards[:-1], guards[-1]) for guards in distinct.values())),)
+    return (reduce(tirx.Or, (nest(guards[:-1], guards[-1]) for guards in distinct.values())),)
 
 
-def _nest(guards: Guards, value: Expr) -> Expr:
+def nest(guards: Guards, value: Expr) -> Expr:
+    """The value where all the guards hold, and elsewhere 0 or false."""
     zero = tirx.const(0, str(value.ty))
     for guard in reversed(guards):
         value = tirx.Select(guard, value, zero)

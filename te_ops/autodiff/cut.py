@@ -11,7 +11,8 @@ from te_ops._errors import Unsupported
 from te_ops._results import flatten, unflatten
 from te_ops._trace import Call, Tape, fresh_copies
 from te_ops.autodiff import expressions as ex
-from te_ops.autodiff.backward import Producer, key_of, present
+from te_ops.autodiff.backward import Producer, present
+from te_ops.autodiff.expressions import key_of
 
 
 def cut(

@@ -46,6 +46,11 @@ def key(expr: Expr) -> int:
     return expr.__chandle__()
 
 
+def key_of(tensor: te.Tensor) -> object:
+    # A tensor's own == refuses 0-d tensors.
+    return tensor.op, tensor.value_index
+
+
 def kind(expr: Expr) -> str:
     """The name of a node's class, or of the function that it calls."""
     if not isinstance(expr, ir.Call):

@@ -18,8 +18,9 @@ from te_ops._definition import Definition
 from te_ops._results import flatten
 from te_ops._trace import Tape, apply, fresh_copies, outputs_of, zeros_like
 from te_ops.autodiff import expressions as ex
-from te_ops.autodiff.backward import Walk, backward, key_of, present
+from te_ops.autodiff.backward import Walk, backward, present
 from te_ops.autodiff.cut import cut
+from te_ops.autodiff.expressions import key_of
 
 #: An intermediate is small if the largest input or output has this many times its elements.
 _SMALL_RATIO = 8

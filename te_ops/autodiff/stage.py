@@ -52,11 +52,11 @@ def backpropagate(
 def _sources(body: Expr) -> list[Expr]:
     if not isinstance(body, tirx.Reduce):
         return [body]
-    separate = _reducer(body) is not None
+    separate = reducer_of(body) is not None
     return [body.source[body.value_index]] if separate else [*body.source, *body.init]
 
 
-def _reducer(reduction: Expr) -> str | None:
+def reducer_of(reduction: Expr) -> str | None:
     """Add, Max or Min, if that is all that this output of a reduction does."""
     combiner, which = reduction.combiner, reduction.value_index
     result, arguments = combiner.result[which], (combiner.lhs[which], combiner.rhs[which])
@@ -81,7 +81,7 @@ def _enter_reduction(
     reduction: Expr, point: dict[ex.Var, Expr], outer: Domain, seed: Masked
 ) -> tuple[Expr, Domain, Masked]:
     """What is reduced, the loop nest with the reduction's axes, and the cotangent of each term."""
-    reducer = _reducer(reduction)
+    reducer = reducer_of(reduction)
     if reducer is None:
         product = ex.kind(reduction.combiner.result[reduction.value_index]) == "Mul"
         raise ex.cannot_differentiate(

@@ -15,15 +15,16 @@ cotangent are summed apart: a difference in the user's op, such as `x - mean`, s
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 from tvm import te, tirx
 
 from te_ops._trace import BOUNDARY
 from te_ops.autodiff import expressions as ex
-from te_ops.autodiff.cotangent import ACCUMULATION, Masked
+from te_ops.autodiff.cotangent import ACCUMULATION, Masked, nest
 from te_ops.autodiff.expressions import Domain, Expr
+from te_ops.autodiff.support import anywhere, is_support
 
 #: The most sums that one sum becomes, and the most nodes that are opened in the search for them.
 _MAX_PRODUCTS = 8
@@ -60,10 +61,14 @@ class _Product:
 
     inner: Expr | None
     steps: tuple[Callable[[Expr], Expr], ...] = ()
+    #: Where the terms count, if the factors were taken out of a mask. Nowhere, they do not apply.
+    support: Expr | None = None
 
     def times(self, other: "_Product") -> "_Product":
         factors = [factor for factor in (self.inner, other.inner) if factor is not None]
-        return _Product(reduce(tirx.Mul, factors) if factors else None, self.steps + other.steps)
+        inner = reduce(tirx.Mul, factors) if factors else None
+        support = other.support if self.support is None else self.support
+        return _Product(inner, self.steps + other.steps, support)
 
     def sum(self, summed: Domain, kept: Domain, dtype: str) -> Expr:
         along = {} if self.inner is None else ex.restrict(summed, self.inner)
@@ -75,7 +80,10 @@ class _Product:
         if total is None or repeats > 1:
             count = tirx.const(repeats, dtype)
             total = count if total is None else tirx.Mul(total, count)
-        return reduce(lambda value, step: step(value), self.steps, total)
+        total = reduce(lambda value, step: step(value), self.steps, total)
+        if self.support is None:
+            return total
+        return nest((anywhere(self.support, summed, kept),), total)
 
 
 class _Factoring:
@@ -84,6 +92,7 @@ class _Factoring:
     def __init__(self, summed: Domain) -> None:
         self._summed = summed
         self._budget = _MAX_NODES
+        self._supports: set[object] = set()
 
     def products(self, expr: Expr) -> list[_Product]:
         if self._is_constant(expr):
@@ -106,22 +115,52 @@ class _Factoring:
                 return [self._divided(product, b) for product in self.products(a)]
             case "Select", [guard, value, zero] if _is_zero(zero) and self._is_constant(guard):
                 return [_guarded(product, guard, zero) for product in self.products(value)]
+            case "Select", [guard, value, zero] if _is_zero(zero) and is_support(guard):
+                return self._supported(value, guard, zero)
             case ex.LOAD, indices:
                 addends = _addends(expr.args[0], indices)
                 return [product for addend in addends for product in self.products(addend)]
         return []
 
+    def _supported(self, value: Expr, support: Expr, zero: Expr) -> list[_Product]:
+        """Each stage on the way has applied the support. Once is enough, and shares more sums."""
+        element = _element(support)
+        if element in self._supports:
+            return self.products(value)
+        self._supports.add(element)
+        product, *others = self.products(value)
+        self._supports.remove(element)
+        if others:
+            return []  # They would all wait for the support, and so save no pass.
+        inner = tirx.const(1, str(zero.ty)) if product.inner is None else product.inner
+        if not self._is_lone_factor(inner):  # That would be the cotangent, which is masked already.
+            inner = tirx.Select(support, inner, zero)
+        return [_Product(inner, product.steps, support)]
+
+    def _is_lone_factor(self, expr: Expr) -> bool:
+        if ex.kind(expr) == "Select" and self._is_constant(expr.condition):
+            return _is_zero(expr.false_value) and self._is_lone_factor(expr.true_value)
+        return ex.kind(expr) in (ex.LOAD, "Select")
+
     def _divided(self, product: _Product, divisor: Expr) -> _Product:
         if self._is_constant(divisor):
             return product.times(_Product(None, (lambda total: tirx.Div(total, divisor),)))
         dividend = tirx.const(1, str(divisor.ty)) if product.inner is None else product.inner
-        return _Product(tirx.Div(dividend, divisor), product.steps)
+        return replace(product, inner=tirx.Div(dividend, divisor))
 
 
 def _guarded(product: _Product, guard: Expr, zero: Expr) -> _Product:
-    """The guard stays inside for the sake of its loads, and goes outside for the factors' NaNs."""
-    inner = None if product.inner is None else tirx.Select(guard, product.inner, zero)
-    return _Product(inner, (*product.steps, lambda total: tirx.Select(guard, total, zero)))
+    """The guard stays inside for the sake of its loads, and goes outside for the factors' NaNs.
+
+    A support keeps no load within bounds, and comes of a sum that this one need not wait for.
+    """
+    steps = *product.steps, lambda total: tirx.Select(guard, total, zero)
+    if is_support(guard):
+        return replace(product, steps=steps)
+    inner, support = (
+        e if e is None else nest((guard,), e) for e in (product.inner, product.support)
+    )
+    return _Product(inner, steps, support)
 
 
 def _addends(tensor: te.Tensor, indices: list[Expr]) -> list[Expr]:
@@ -133,6 +172,12 @@ def _addends(tensor: te.Tensor, indices: list[Expr]) -> list[Expr]:
     while op.tag == ACCUMULATION and isinstance(addends[0], tirx.Add):
         addends[:1] = ex.operands(addends[0])
     return ex.substitute(addends, {axis.var: i for axis, i in zip(op.axis, indices, strict=True)})
+
+
+def _element(load: Expr) -> object:
+    """Equal for two loads from one tensor at the same variables."""
+    indices = [[n for n in ex.nodes(i) if ex.kind(n) != "Cast"] for i in ex.operands(load)]
+    return ex.key_of(load.args[0]), *(tuple(map(ex.key, index)) for index in indices)
 
 
 def _is_zero(expr: Expr) -> bool:

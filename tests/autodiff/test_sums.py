@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import te_ops
 from examples.batch_norm import batch_norm
 from te_ops import Spec, ops
-from te_ops.lang import te, topi
+from te_ops.lang import const, te, topi
 from te_ops.testing import assert_close
 from tests.autodiff.support import normal, passes, pullback
 from tests.ops.autograd import assert_matches_autograd
@@ -79,3 +79,34 @@ def test_many_consumers_of_one_broadcast():
 
     op = te_ops.op(lambda x, w: network(x, w, topi.tanh))
     assert_matches_autograd(op, lambda x, w: network(x, w, torch.tanh), normal(4, 3), normal(3))
+
+
+@pytest.mark.parametrize("relu", [ops.relu, lambda x: topi.nn.relu(x)], ids=["rule", "derived"])
+def test_keeping_a_mask_through_the_sums_costs_no_pass(relu):
+    """Two passes for the statistics, one for the masked sums and one for dx."""
+    op = te_ops.op(lambda x, gamma, beta: relu(batch_norm_by_elements(topi.tanh(x), gamma, beta)))
+    x, vector = Spec((100_000, 16), "float32"), Spec((16,), "float32")
+    assert passes(te_ops.vjp(op).compile(x, vector, vector, x)) <= 4
+
+
+def test_a_factor_is_not_taken_out_of_a_sum_that_a_rule_has_masked():
+    x, scale = np.array([[-1.0, 1], [-2, 1]]), np.array([np.inf, 3])
+    op = te_ops.op(lambda x, bias, scale: ops.relu((x + bias) * scale))
+    (dbias,) = te_ops.vjp(op, wrt=1)(x, np.zeros(2), scale, np.ones((2, 2)))
+    assert dbias.tolist() == [0, 6]
+
+
+def test_a_bfloat16_layer_norm_of_many_rows_is_within_a_rounding_or_two_of_float64():
+    @te_ops.op
+    def layer_norm(x, gamma, beta):
+        size = const(x.shape[1], x.dtype)
+        centered = x - topi.sum(x, 1, keepdims=True) / size
+        std = topi.sqrt(topi.sum(centered * centered, 1, keepdims=True) / size)
+        return centered / std * gamma + beta
+
+    shapes = (4096, 64), (64,), (64,), (4096, 64)
+    *inputs, dy = (torch.tensor(normal(*s, seed=i)).bfloat16() for i, s in enumerate(shapes))
+    wide = [x.double().requires_grad_() for x in inputs]
+    true = torch.autograd.grad(F.layer_norm(wide[0], (64,), *wide[1:], eps=0), wide, dy.double())
+    for found, expected in zip(te_ops.vjp(layer_norm)(*inputs, dy), true, strict=True):
+        assert (found - expected).abs().max() < 2**-7 * expected.abs().max()
