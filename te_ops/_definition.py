@@ -36,6 +36,7 @@ class Definition:
         self.rule: Callable[..., Any] | None = None
         self.gradients: dict[object, Definition] = {}  # those that vjp and grad have made
         self.memory: Any = None  # the kernels in memory, which are the callable op's business
+        self.unversioned: tuple[int, ...] = ()  # outputs that `out=` writes unseen by autograd
         self.tensors: tuple[str, ...] = ()
         self.required = 0
         self.variadic: str | None = None

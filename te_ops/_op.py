@@ -119,7 +119,7 @@ class Op:
         specs = [array and array.spec for array in inputs]
         target = target_of(arrays.device_of(inputs))
         executable = _lookup.find(self._definition, self._memory, specs, attributes, target)
-        given = executable.read_out(out)
+        given = executable.read_out(out, self._definition.unversioned)
         result = executable.run(inputs, given)
         if key and (repeat := shortcut.make(executable, len(tensors), inputs, given)):
             self._memory.add_shortcut(key, repeat)

@@ -16,7 +16,11 @@ from te_ops.ops._common import Channels, cast, catalogue_op, number, round_like,
 from te_ops.ops._moments import Moments, batch_moments, centered, deviation
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from tvm.te import Tensor
+
+    from te_ops._op import Op
 
 
 class Running(NamedTuple):
@@ -25,6 +29,20 @@ class Running(NamedTuple):
     mean: Tensor
     variance: Tensor
     batches: Tensor | None
+
+
+def updates_running(position: int) -> Callable[[Op], Op]:
+    """For a layer's op that returns a `Running` from this position on.
+
+    PyTorch's batch norm saves its running mean and variance for backward, and so must change them
+    without bumping their version counters. A layer that may share them with it does the same.
+    """
+
+    def mark(op: Op) -> Op:
+        op._definition.unversioned = position, position + 1
+        return op
+
+    return mark
 
 
 def vector(channels: Channels, tensor: Tensor | None, default: float = 0) -> Tensor:
@@ -130,6 +148,7 @@ def gradients(
     return Gradients(dx, dot / deviation(moments.variance, epsilon), total)
 
 
+@updates_running(3)
 @catalogue_op
 def batch_norm_training(
     x: Tensor,

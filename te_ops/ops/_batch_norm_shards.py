@@ -15,6 +15,7 @@ from te_ops.ops._batch_norm_layer import (
     gradient_sums,
     input_gradient,
     track,
+    updates_running,
     vector,
 )
 from te_ops.ops._checks import check_number, check_rank
@@ -44,6 +45,7 @@ def shard_moments(x: Tensor) -> Tensor:
     return _message(channels, mean, squares)
 
 
+@updates_running(3)
 @catalogue_op
 def normalise_shard(
     x: Tensor,

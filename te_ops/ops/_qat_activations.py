@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from te_ops.lang import exact, topi
 from te_ops.ops import _relu
 from te_ops.ops._affine_grid import Groups, Range
-from te_ops.ops._batch_norm_layer import Running, gradient_sums, track
+from te_ops.ops._batch_norm_layer import Running, gradient_sums, track, updates_running
 from te_ops.ops._common import (
     Channels,
     catalogue_op,
@@ -97,6 +97,7 @@ class _Normaliser(NamedTuple):
         return Range.between(*(exact((end - self.centre) * self.slope) + self.beta for end in of_x))
 
 
+@updates_running(5)
 @catalogue_op
 def normalise_and_quantise(
     x: Tensor,

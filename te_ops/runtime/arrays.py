@@ -4,7 +4,7 @@ import functools
 import math
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -26,6 +26,7 @@ class Array:
 
     `spec` is what a kernel for it is compiled for. If `direct`, the memory is just that;
     otherwise a kernel works on a copy. The view of an array on a GPU must never be read.
+    Writing to it bumps its version counter if it is `versioned`.
     """
 
     name: str
@@ -33,6 +34,7 @@ class Array:
     view: np.ndarray
     spec: Spec
     direct: bool
+    versioned: bool = True
 
 
 @functools.cache
@@ -50,6 +52,11 @@ def address(view: np.ndarray) -> int:
 
 def is_torch(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def is_zero_tensor(value: Any) -> bool:
+    """Autograd's stand-in for zeros, which has no memory."""
+    return is_torch(value) and value._is_zerotensor()
 
 
 def is_number(value: Any) -> bool:
@@ -104,10 +111,20 @@ def _device(value: Any) -> str:
 
 def read(name: str, value: Any) -> Array:
     """Check an array, and find how it lies in memory."""
+    if is_zero_tensor(value):
+        return _read_zeros(name, value)
     view = _view(name, value)
     spec, dense = layout(view.shape, view.strides, checked_dtype(name, view.dtype))
     direct = dense and view.dtype.isnative and address(view) % view.itemsize == 0
     return Array(name, value, view, spec, direct and not (is_torch(value) and value.is_neg()))
+
+
+def _read_zeros(name: str, tensor: Any) -> Array:
+    _check_autograd(name, tensor)
+    zero = sys.modules["torch"].zeros((), dtype=tensor.dtype, device=tensor.device)
+    array = read(name, zero.expand(tensor.shape))
+    strides = tuple(step * tensor.itemsize for step in tensor.stride())
+    return replace(array, spec=layout(array.spec.shape, strides, array.spec.dtype)[0], direct=False)
 
 
 def read_number(name: str, value: bool | int | float, dtype: str) -> Array:
@@ -135,11 +152,23 @@ def number_dtype(value: bool | int | float, *, beside_float64: bool) -> str:
 def layout(shape: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> tuple[Spec, bool]:
     """The spec that is nearest to an array with these strides, and whether it is just that."""
     moving = [axis for axis, extent in enumerate(shape) if extent > 1]
-    is_broadcast = any(strides[axis] == 0 for axis in moving)
-    slowest_first = sorted(range(len(shape)), key=lambda axis: -abs(strides[axis]))
-    spec = Spec(shape, dtype, order=None if is_broadcast else slowest_first)
+    spec = Spec(shape, dtype, order=_axis_order(shape, strides))
     steps = dense_strides(shape, spec.order)
     return spec, 0 in shape or all(strides[a] == steps[a] * ITEMSIZE[dtype] for a in moving)
+
+
+def _axis_order(shape: tuple[int, ...], strides: tuple[int, ...]) -> list[int]:
+    """Slowest first, as `torch.empty_like` has them.
+
+    A broadcast axis is neither slower nor faster than another, so it keeps its place. Of two axes
+    with one step, as a sliding window has, the longer is the slower.
+    """
+    order = list(range(len(shape)))
+    places = [axis for axis in order if strides[axis]]
+    ranked = sorted(places, key=lambda axis: (-abs(strides[axis]), -shape[axis]))
+    for place, axis in zip(places, ranked, strict=True):
+        order[place] = axis
+    return order
 
 
 def checked_dtype(name: str, dtype: Any) -> str:
@@ -175,6 +204,20 @@ def _view(name: str, value: Any) -> np.ndarray:
 
 def check_torch(name: str, tensor: Any) -> None:
     """Refuse a tensor that is more, or less, than the memory it points to."""
+    _check_autograd(name, tensor)
+    if tensor.layout is not sys.modules["torch"].strided or tensor.is_nested:
+        layout = "a nested tensor" if tensor.is_nested else tensor.layout
+        raise BadType(f"`{name}` must be a strided tensor, got {layout}")
+    try:
+        storage = tensor.untyped_storage()
+        has_memory = storage.device.type != "meta" and storage.data_ptr() and storage.nbytes()
+    except RuntimeError:
+        has_memory = False
+    if tensor.numel() and not has_memory:
+        raise BadType(f"`{name}` must hold its own data, got a {type(tensor).__name__} with none")
+
+
+def _check_autograd(name: str, tensor: Any) -> None:
     torch = sys.modules["torch"]
     proxy_tensor = sys.modules.get("torch.fx.experimental.proxy_tensor")
     if torch.jit.is_tracing() or (proxy_tensor and proxy_tensor.get_proxy_mode()):
@@ -185,16 +228,6 @@ def check_torch(name: str, tensor: Any) -> None:
             f"`{name}` requires grad, which this call would not record; "
             "use te_ops.torch.wrap(op), pass it detached, or call under torch.no_grad()"
         )
-    if tensor.layout is not torch.strided or tensor.is_nested:
-        layout = "a nested tensor" if tensor.is_nested else tensor.layout
-        raise BadType(f"`{name}` must be a strided tensor, got {layout}")
-    try:
-        storage = tensor.untyped_storage()
-        has_memory = storage.device.type != "meta" and storage.data_ptr() and storage.nbytes()
-    except RuntimeError:
-        has_memory = False
-    if tensor.numel() and not has_memory:
-        raise BadType(f"`{name}` must hold its own data, got a {type(tensor).__name__} with none")
 
 
 def _view_of_torch(name: str, tensor: Any) -> np.ndarray:

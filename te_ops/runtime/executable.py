@@ -5,7 +5,8 @@ import functools
 import keyword
 import operator
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -40,8 +41,11 @@ class Executable:
     def to_save(self) -> Artifact:
         return self.artifact
 
-    def read_out(self, out: Any) -> list[Array | None]:
-        """Check `out=`, and return the array given for each output."""
+    def read_out(self, out: Any, unversioned: Collection[int] = ()) -> list[Array | None]:
+        """Check `out=`, and return the array given for each output.
+
+        Autograd is not told of a write to the outputs at the positions `unversioned`.
+        """
         specs, names = self.signature.outputs, self.signature.output_names
         if out is None:
             return [None] * len(specs)
@@ -54,7 +58,8 @@ class Executable:
             )
         labels = [f"out[{i}]" for i in range(len(given))] if is_sequence else ["out"]
         arrays.check_devices(labels, given)
-        return list(map(_read_output, labels, given, specs))
+        read = enumerate(map(_read_output, labels, given, specs))
+        return [replace(a, versioned=False) if a and i in unversioned else a for i, a in read]
 
     def unsafe_outputs(
         self, inputs: Sequence[Array | None], given: Sequence[Array | None]
@@ -94,7 +99,7 @@ class Executable:
             results.append(result)
             targets.append(target)
 
-        mark_modified([array.value for array in given if array and arrays.is_torch(array.value)])
+        mark_modified(versioned_tensors(given))
         try:
             run_addresses(*map(arrays.address, sources), *targets)
         except Exception as error:
@@ -129,6 +134,10 @@ def check_shape_and_dtype(array: Array, spec: Spec) -> None:
         raise BadValue(f"`{array.name}` must have shape {spec.shape}, got {array.spec.shape}")
 
 
+def versioned_tensors(given: Sequence[Array | None]) -> list[Any]:
+    return [a.value for a in given if a and a.versioned and arrays.is_torch(a.value)]
+
+
 def mark_modified(tensors: Sequence[Any]) -> None:
     """Tell autograd, which would otherwise differentiate with the new values."""
     if tensors:
@@ -147,6 +156,8 @@ def _read_output(name: str, value: Any, spec: Spec | None) -> Array | None:
         raise BadValue(f"`{name}` must be None, since that output is disabled")
     array = arrays.read(name, value)
     check_shape_and_dtype(array, spec)
+    if arrays.is_zero_tensor(value):
+        raise BadValue(f"`{name}` must be writable, got one of PyTorch's immutable zero tensors")
     if isinstance(value, np.generic) or not array.view.flags.writeable:
         raise BadValue(f"`{name}` must be writable, got a read-only {type(value).__name__}")
     if arrays.is_torch(value) and is_frozen(value):

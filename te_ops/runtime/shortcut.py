@@ -42,7 +42,7 @@ def make(executable: Executable, count: int, inputs: Arrays, given: Arrays) -> S
     outputs = _Outputs(executable, inputs, given, on_torch)
     slots = [Slot(array.spec, array.view.dtype, "input") for array in inputs if array]
     plan = Plan(slots + outputs.slots, for_numpy=not on_torch)
-    run = _torch_runner(executable, plan, inputs, outputs.slots) if on_torch else None
+    run = _torch_runner(executable, plan, inputs, outputs) if on_torch else None
     run_ndarrays = executable.entries.run_ndarrays
     gather_inputs, allocators = _input_gatherer(inputs[:count]), outputs.allocators
     takes_out = any(given)
@@ -149,6 +149,7 @@ class _Outputs:
 
         last_slot = {position: slot for slot, (position, _) in enumerate(self._sources)}
         self._returned = [last_slot.get(position) for position in range(len(given))]
+        self.versioned = [last_slot[p] for p, a in enumerate(given) if a and a.versioned]
         self._absent = [array is None for array in given]
         self._copy = sys.modules["torch"].Tensor.copy_ if on_torch else np.copyto
         self._pack: Pack = executable.pack
@@ -170,14 +171,15 @@ class _Outputs:
 
 
 def _torch_runner(
-    executable: Executable, plan: Plan, inputs: Arrays, outputs: Sequence[Slot]
+    executable: Executable, plan: Plan, inputs: Arrays, outputs: _Outputs
 ) -> Callable[[tuple[Any, ...]], Any]:
     """Checks what DLPack leaves out of a tensor, and has the glue check the rest."""
     torch, types = sys.modules["torch"], _torch_types()
     forward_ad, run_tensors = torch.autograd.forward_ad, executable.entries.run_tensors
     is_scalar = [arrays.is_scalar(array.value) for array in inputs if array]
-    count = len(is_scalar) + len(outputs)
-    modified = [i for i, slot in enumerate(outputs, len(is_scalar)) if slot.role == "given"]
+    count = len(is_scalar) + len(outputs.slots)
+    modified = [i for i, slot in enumerate(outputs.slots, len(is_scalar)) if slot.role == "given"]
+    versioned = [len(is_scalar) + slot for slot in outputs.versioned]
     callers = [i for i, scalar in enumerate(is_scalar) if not scalar] + modified
     dispatch_modes, is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
 
@@ -191,16 +193,19 @@ def _torch_runner(
             return None
         for i in callers:
             tensor = every[i]
-            if type(tensor) not in types or tensor.is_neg():
+            # A slice of a zero tensor has an address, though no memory.
+            if type(tensor) not in types or tensor.is_neg() or tensor._is_zerotensor():
                 return None
             if tensor.requires_grad and torch.is_grad_enabled():
                 return None
         if not modified:
             return run_tensors(plan.address, *every)
-        written = [every[i] for i in modified]
-        if any(map(is_frozen, written)) or not run_tensors(plan.address, *every):
+        for i in modified:
+            if is_frozen(every[i]):
+                return None
+        if not run_tensors(plan.address, *every):
             return None
-        mark_modified(written)
+        mark_modified([every[i] for i in versioned])
         return True
 
     return run

@@ -221,7 +221,6 @@ def fake():
         (lambda: torch.ones(4, 6, device="meta"), "`y` is on meta and `x` is on cpu"),
         (lambda: torch.ones(4, 6).to_sparse(), "`y` must be a strided tensor"),
         (lambda: torch.ones(4, 6, dtype=torch.cfloat), "`y` has dtype torch.complex64"),
-        (lambda: torch._efficientzerotensor((4, 6)), "`y` must hold its own data"),
         (freed, "`y` must hold its own data"),
         (fake, "`y` must hold its own data"),
     ],
@@ -269,3 +268,14 @@ def test_channels_last_keeps_pytorchs_strides_on_axes_of_length_one(shape):
     form = torch.channels_last if len(shape) == 4 else torch.channels_last_3d
     x = torch.empty(shape, memory_format=form).zero_()
     assert te_ops.ops.relu(x).stride() == x.stride()
+
+
+def test_pytorchs_zero_tensors_are_read_but_not_written():
+    """They have no memory, though a slice of one has an address."""
+    x, zeros = torch.from_numpy(X), torch._efficientzerotensor((5, 6))
+    for y in (x, x, zeros[:4], zeros[1:], x):
+        assert_array_equal(add(x, y), 2 * X if y is x else X)
+    assert add(zeros[1, 1], 2.0) == 2
+    add(x, x, out=x.clone())
+    with pytest.raises(te_ops.Error, match="`out` must be writable"):
+        add(x, x, out=zeros[1:])

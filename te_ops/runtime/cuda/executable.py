@@ -12,7 +12,7 @@ from te_ops.runtime.artifact import Artifact
 from te_ops.runtime.cuda import binary, compiler, driver
 from te_ops.runtime.cuda.frameworks import Framework, framework_of
 from te_ops.runtime.cuda.launcher import Abi1Launcher, Launcher
-from te_ops.runtime.executable import Executable, lies_as, mark_modified
+from te_ops.runtime.executable import Executable, lies_as, mark_modified, versioned_tensors
 from te_ops.runtime.lock import LOCK
 
 Arrays = Sequence[Array | None]
@@ -82,7 +82,7 @@ class CudaExecutable(Executable):
                 for value in (workspace, *sources, *targets)
                 if value is not None
             ]
-            mark_modified([a.value for a in given if a and arrays.is_torch(a.value)])
+            mark_modified(versioned_tensors(given))
             launch(framework.stream(device), *addresses, *(_bytes(inputs[p]) for p in self.scalars))
             for array, target in zip(given, targets, strict=True):
                 if array and array.value is not target:

@@ -147,8 +147,9 @@ class _Writer:
             self._name("allocate", self._framework.allocator(Spec((size,), "uint8")))
             yield "workspace = allocate()"
             workspace = "address(workspace)"
-        if self._written and self._framework.name == "PyTorch":
-            yield f"mark_modified(({_listed('v', self._written)}))"
+        versioned = [p for p in self._written if self._arguments[p].versioned]
+        if versioned and self._framework.name == "PyTorch":
+            yield f"mark_modified(({_listed('v', versioned)}))"
         addresses = _listed("a", [p for p, spec in enumerate(self._specs) if spec])
         numbers = [f"bytes{p}" if p in self._numbers else "b''" for p in self._executable.scalars]
         yield f"try: launch(stream({self._device}), {workspace}, {addresses}{', '.join(numbers)})"
