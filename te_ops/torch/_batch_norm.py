@@ -19,7 +19,14 @@ from te_ops.ops._batch_norm_layer import (
     batch_norm_training,
 )
 from te_ops.torch._batch_norm_native import State, differentiable_gradients, native_forward
-from te_ops.torch._eager import HALVES, can_run_kernels, constant, dense, direct_apply
+from te_ops.torch._eager import (
+    HALVES,
+    can_run_kernels,
+    constant,
+    dense,
+    direct_apply,
+    is_in_a_format,
+)
 from te_ops.torch._replacement import Memo, Replacement
 
 #: Each shape costs a compilation, which inputs of ever new shapes would never pay back.
@@ -73,11 +80,31 @@ def _backward(training: bool, epsilon: float, wanted: tuple[bool, ...]) -> Op:
     return batch_norm_backward.bind(training=training, epsilon=epsilon, wanted=wanted)
 
 
+def _as_output(x: Tensor, weight: Any, bias: Any, ops: _Ops) -> Tensor:
+    """x, laid out as PyTorch lays out its output, on which a later `view` depends."""
+    if x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last):
+        return x
+    if x.is_cpu or is_in_a_format(x) or _goes_to_cudnn(x, weight, bias, ops):
+        return dense(x)
+    # PyTorch's own CUDA kernel keeps any order of the axes.
+    return x if torch.ops.aten.is_non_overlapping_and_dense.default(x) else x.clone()
+
+
+def _goes_to_cudnn(x: Tensor, weight: Any, bias: Any, ops: _Ops) -> bool:
+    if weight is None or bias is None:
+        return False
+    # Of the running statistics it asks only whether they are there, and it takes no None.
+    vectors = weight, bias, weight, bias
+    backend = torch._C._select_batch_norm_backend(x, *vectors, ops.training, ops.epsilon)
+    return backend == torch._C._BatchNormBackend.Cudnn
+
+
 class _Normalise(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, call: tuple[Any, ...]) -> Tensor:
         ops, rest, out = call
-        y, mean, variance = ops.forward(dense(x), weight, bias, *rest, out=out)[:3]
+        laid_out = _as_output(x, weight, bias, ops)
+        y, mean, variance = ops.forward(laid_out, weight, bias, *rest, out=out)[:3]
         ctx.ops, ctx.strides = ops, y.stride()
         # A frozen layer is linear in x, so it has no need of x.
         needs_x = ops.training or ctx.needs_input_grad[1]
@@ -128,7 +155,8 @@ class BatchNorm(Replacement):
                 return native_forward(self, input, weight, bias, state, training)
         if torch.is_grad_enabled():
             return _normalise(input, weight, bias, (ops, rest, out))
-        return ops.without_gradient(dense(input), weight, bias, *rest, out=out)[0]
+        laid_out = _as_output(input, weight, bias, ops)
+        return ops.without_gradient(laid_out, weight, bias, *rest, out=out)[0]
 
     def tensors(self) -> tuple[Tensor | None, Tensor | None, State]:
         """The weight, the bias, and the running statistics that this call reads or updates."""

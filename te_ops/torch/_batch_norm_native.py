@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from te_ops.torch._eager import HALVES, can_run_kernels, widen
+from te_ops.torch._eager import HALVES, can_run_kernels, is_traced, widen
 
 #: The running mean and variance, and the number of batches in them.
 State = tuple[Any, ...]
@@ -77,6 +77,8 @@ def track(
     rate = momentum
     if momentum is None:
         rate = 0.0 if batches is None else batches.to(batch[0].dtype).reciprocal()
+    if not is_traced():  # As in PyTorch's batch norm, their version counters stay as they are.
+        statistics = [running.data for running in statistics]
     for running, current in zip(statistics, batch, strict=True):
         if skip_nonfinite or running.dtype in HALVES:
             blended = widen(running).lerp(current, rate)

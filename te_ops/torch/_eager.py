@@ -32,6 +32,16 @@ def can_run_kernels(x: Tensor) -> bool:
     )
 
 
+def is_traced() -> bool:
+    """Whether a tracer or a transform is looking on."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch._C._is_tracing()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
 @functools.lru_cache(maxsize=256)
 def constant(value: float, device: torch.device) -> Tensor:
     """A setting as a 0-d tensor, so that a schedule can change it without a new kernel.
@@ -64,5 +74,23 @@ def dense(x: Tensor, like: Tensor | None = None) -> Tensor:
     last = _CHANNELS_LAST.get(model.dim())
     if last is None or model.is_contiguous():
         return x.contiguous()
-    is_last = model.is_contiguous(memory_format=last) or model.stride(1) < model.stride(-1)
-    return x.contiguous(memory_format=last) if is_last else x.contiguous()
+    if model.is_contiguous(memory_format=last) or _is_like_last(model.shape, model.stride()):
+        return x.contiguous(memory_format=last)
+    return x.contiguous()
+
+
+def is_in_a_format(x: Tensor) -> bool:
+    """Whether x is contiguous or channels_last."""
+    last = _CHANNELS_LAST.get(x.dim())
+    return x.is_contiguous() or (last is not None and x.is_contiguous(memory_format=last))
+
+
+@functools.lru_cache(maxsize=256)
+def _is_like_last(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    """PyTorch's test: from the channels outward, each axis steps over all the faster ones."""
+    covered = 1
+    for axis in (1, *range(len(shape) - 1, 1, -1), 0):
+        if strides[axis] < covered or (axis == 0 and covered == strides[1]):
+            return False
+        covered = strides[axis] * shape[axis]
+    return True

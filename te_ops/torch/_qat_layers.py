@@ -42,7 +42,10 @@ def _finish(quantiser: Any, x: Tensor, residual: Any = None, *, relu: bool) -> T
 def _matches(other: Any, x: Tensor) -> bool:
     return other is None or (
         can_quantise(other)
-        and (other.shape, other.dtype, other.device) == (x.shape, x.dtype, x.device)
+        and other.shape == x.shape
+        and other.dtype is x.dtype
+        and other.get_device() == x.get_device()
+        and 0 not in x.stride()  # PyTorch lays the sum out by both, if the first is expanded.
     )
 
 

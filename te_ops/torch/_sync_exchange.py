@@ -8,7 +8,7 @@ from torch import Tensor
 
 from te_ops._errors import BadValue
 from te_ops.ops import _batch_norm_shards
-from te_ops.torch._eager import dense
+from te_ops.torch._eager import dense, is_in_a_format
 from te_ops.torch._sync_native import differentiable_gradients
 
 
@@ -67,7 +67,8 @@ class Synchronised(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, call: Call) -> tuple[Tensor, ...]:
-        shard = dense(x)
+        # PyTorch's, which runs only on GPUs, makes any other view contiguous.
+        shard = x if is_in_a_format(x) else x.contiguous() if x.is_cuda else dense(x)
         messages = call.shards.gather(call.kernels.shard_moments(shard))
         y, mean, variance, *running = call.kernels.normalise_shard(
             *(shard, messages, weight, bias, *call.running),

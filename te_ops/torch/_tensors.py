@@ -16,19 +16,30 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat)
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
-def is_intercepted(inputs: Sequence[Any]) -> bool:
+def _has_own_dispatch(x: Any) -> bool:
+    return isinstance(x, Tensor) and torch._C._dispatch_keys(x).has(torch._C.DispatchKey.Python)
+
+
+def overrides_functions(x: Any) -> bool:
+    """Whether x's `__torch_function__` must see a call. Inside that method, it need not."""
+    disabled = torch._C._disabled_torch_function_impl
+    is_overriding = getattr(type(x), "__torch_function__", disabled) is not disabled
+    return is_overriding and type(x) is not Tensor and torch._C._is_torch_function_enabled()
+
+
+def overrides_anything(x: Any) -> bool:
+    return type(x) not in arrays.NUMBERS and (overrides_functions(x) or _has_own_dispatch(x))
+
+
+def is_intercepted(inputs: Sequence[Any], intercepts: Any = _has_own_dispatch) -> bool:
     """Whether PyTorch must see the call: it is tracing, or a tensor is not plain memory."""
     for x in inputs:
         if type(x) in PLAIN_TYPES:
             if x.is_meta:
                 return True
-        elif x is not None and _has_own_dispatch(x):
+        elif x is not None and intercepts(x):
             return True
     return _dispatch_modes() > 0
-
-
-def _has_own_dispatch(x: Any) -> bool:
-    return isinstance(x, Tensor) and torch._C._dispatch_keys(x).has(torch._C.DispatchKey.Python)
 
 
 def specs_of(op: Op, inputs: Sequence[Any]) -> tuple[Spec | None, ...]:

@@ -112,7 +112,9 @@ def _dispatch(op: Op, tensors: tuple[Any, ...]) -> Any:
     if torch._C._are_functorch_transforms_active():
         with naming(op._definition.name):
             raise Unsupported("torch.func transforms are not supported; use torch.autograd")
-    if _tensors.is_intercepted(tensors):
+    if _tensors.is_intercepted(tensors, _tensors.overrides_anything):
+        if any(map(_tensors.overrides_functions, tensors)):
+            return _overridden_call(op, tensors)
         tensors = tuple(_tensors.as_tensors(tensors))
         form = _plan.plan_for(op, tensors).form
         outputs = torch.ops.te_ops.call(name_of(op), tensors)
@@ -121,6 +123,21 @@ def _dispatch(op: Op, tensors: tuple[Any, ...]) -> Any:
         plan = _plan.plan_for(op, tensors)
         return unflatten(plan.form, _plan.apply(plan, *tensors))
     return op(*tensors)
+
+
+def _overridden_call(op: Op, tensors: tuple[Any, ...]) -> Any:
+    """A subclass gets the call as it gets one of PyTorch's functions, and makes the outputs."""
+    results = []
+
+    def function(*given: Any) -> Any:
+        results.append(result := call(op, given))
+        # PyTorch's own `__torch_function__` fails on a named tuple.
+        return tuple(result) if hasattr(result, "_fields") else result
+
+    function.__name__ = function.__qualname__ = op.__name__
+    made = torch.overrides.handle_torch_function(function, tensors, *tensors)
+    is_named = results and hasattr(results[0], "_fields") and type(made) is tuple
+    return unflatten(results[0], made) if is_named else made
 
 
 def _compiled_call(op: Op, tensors: Sequence[Any], attributes: Mapping[str, Any]) -> Any:

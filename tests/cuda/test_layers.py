@@ -143,3 +143,24 @@ def test_parameters_that_share_memory_are_updated_in_turn(batches):
         parameter.grad = torch.ones_like(shared)
     Momentum(parameters, lr=1.0).step()
     assert (shared == -2).all() and not batches
+
+
+def test_a_batch_norm_takes_a_zero_tensor_and_shares_its_buffers():
+    layer, x = accelerate(nn.BatchNorm2d(8).cuda()), batch(FORMATS[0]).requires_grad_()
+    shared = nn.functional.batch_norm(x, layer.running_mean, layer.running_var, training=True)
+    zeros = torch._efficientzerotensor((5, *x.shape[1:]), device=x.device)[1:]
+    for dy in (torch.zeros_like(x), torch.zeros_like(x), zeros):
+        assert not step(layer, x, dy)[1].any()
+    assert not torch.autograd.grad(shared.sum() * 0, x)[0].any()
+
+
+@pytest.mark.parametrize("affine", [True, False], ids=["cuDNN", "PyTorch's own"])
+def test_a_batch_norm_of_a_view_has_pytorchs_strides(cuda_models, request, affine):
+    """The emulator has no cuDNN, and PyTorch's own CUDA kernel allocates with `empty_like`."""
+    stock = nn.BatchNorm2d(8, affine=affine).cuda()
+    ours, is_emulated = accelerate(copy.deepcopy(stock)), "rehearsed" in request.fixturenames
+    whole = torch.randn(4, 5, 6, 16).cuda()
+    for x in (whole[..., :8].contiguous().permute(0, 3, 2, 1), whole.permute(0, 3, 2, 1)[:, 8:]):
+        dy = torch.randn_like(x)
+        assert_close(step(ours, x, dy), step(stock, x, dy), rtol=1e-4, atol=1e-4)
+        assert ours(x).stride() == (torch.empty_like(x) if is_emulated else stock(x)).stride()

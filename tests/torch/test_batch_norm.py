@@ -297,13 +297,17 @@ def test_a_frozen_layer_does_not_save_its_input():
     assert saved_bytes(pair()[0].eval().requires_grad_(False), x) == 3 * C * 4
 
 
-def test_autograd_sees_the_update_of_the_buffers():
-    layer, _ = pair()
-    for _ in range(2):  # The second call is checked in native code.
-        stale = (layer.running_mean * layer.weight).sum()
-        layer(draw())
-        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-            stale.backward()
+def test_a_functional_batch_norm_may_share_the_buffers(path):
+    def results(layer, x):
+        x = x.detach().requires_grad_()
+        y = nn.functional.batch_norm(x, layer.running_mean, layer.running_var, training=True)
+        for _ in range(2):  # The second call is checked in native code.
+            y = layer(y.sin())
+        return [*torch.autograd.grad(y.sin().sum(), x), *layer.buffers()]
+
+    layer, reference = pair()
+    x = draw()
+    assert_close(results(layer, x), results(reference, x.double()))
 
 
 def test_backward_uses_the_statistics_that_forward_used(path):

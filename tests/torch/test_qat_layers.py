@@ -274,3 +274,13 @@ def test_a_graph_from_prepare_qat_fx_trains_and_converts():
     assert_same_steps(stock, ours, steps=1)
     stock.load_state_dict(ours.state_dict())
     assert torch.equal(*(quantize_fx.convert_fx(model.eval())(x) for model in (stock, ours)))
+
+
+def test_a_functional_batch_norm_may_share_the_buffers():
+    def gradient(model):
+        x, bn = inputs.clone().requires_grad_(), model[0].bn
+        y = nn.functional.batch_norm(x, bn.running_mean, bn.running_var, training=True)
+        return torch.autograd.grad((y.sin() + model(x) + model(x)).sum(), x)
+
+    inputs = torch.randn(SHAPE)
+    assert_close(*map(gradient, twins(layer())), rtol=1e-4, atol=2e-4)
