@@ -139,7 +139,7 @@ def anywhere(support: Expr, summed: Domain, kept: Domain) -> Expr:
     return _tagged(tirx.GT(count(*axes), zero), axes)
 
 
-def is_support(expr: Support) -> bool:
+def is_support(expr: Expr) -> bool:
     return _is_condition(expr) and ex.kind(expr) == ex.LOAD and expr.args[0].op.tag == SUPPORT
 
 
