@@ -99,7 +99,7 @@ class Executable:
             results.append(result)
             targets.append(target)
 
-        mark_modified(versioned_tensors(given))
+        mark_modified([a.value for a in given if a and a.versioned and arrays.is_torch(a.value)])
         try:
             run_addresses(*map(arrays.address, sources), *targets)
         except Exception as error:
@@ -132,10 +132,6 @@ def check_shape_and_dtype(array: Array, spec: Spec) -> None:
         raise BadType(f"`{array.name}` must have dtype {spec.dtype}, got {array.spec.dtype}")
     if array.spec.shape != spec.shape:
         raise BadValue(f"`{array.name}` must have shape {spec.shape}, got {array.spec.shape}")
-
-
-def versioned_tensors(given: Sequence[Array | None]) -> list[Any]:
-    return [a.value for a in given if a and a.versioned and arrays.is_torch(a.value)]
 
 
 def mark_modified(tensors: Sequence[Any]) -> None:
