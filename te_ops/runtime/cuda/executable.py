@@ -82,7 +82,7 @@ class CudaExecutable(Executable):
                 for value in (workspace, *sources, *targets)
                 if value is not None
             ]
-            framework.mark_modified([array.value for array in given if array])
+            framework.mark_modified([array.value for array in given if array and array.versioned])
             launch(framework.stream(device), *addresses, *(_bytes(inputs[p]) for p in self.scalars))
             for array, target in zip(given, targets, strict=True):
                 if array and array.value is not target:
