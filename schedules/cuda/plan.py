@@ -53,7 +53,7 @@ def plan(graph: Graph, config: Config, tuned: Tuned | None = None) -> list[Step]
     settings = settle(fused_stages(graph), hoist, config, OPTIONS, tuned)
     settings = postpone_updates(settings, graph)
     steps = [step for step in _plan(list(settings), settings) if step.schedule.tasks]
-    return _alternate(steps, settings)
+    return _alternate(steps)
 
 
 def choices(rule: Schedule) -> Sequence[str]:
@@ -80,7 +80,7 @@ def _plan(stages: Sequence[Stage], settings: Mapping[Stage, Setting]) -> list[St
     return steps
 
 
-def _alternate(steps: Sequence[Step], settings: Mapping[Stage, Setting]) -> list[Step]:
+def _alternate(steps: Sequence[Step]) -> list[Step]:
     """An elementwise sweep starts where the sweep before it ended, whose data is still in L2."""
     turned, recent = [], set[Buffer]()
     largest = max((step.size for step in steps), default=0)
@@ -88,11 +88,7 @@ def _alternate(steps: Sequence[Step], settings: Mapping[Stage, Setting]) -> list
         rule = step.schedule
         if step.size == largest:
             streams = {b for s in step.stages if isinstance(s, Nest) for b, _ in s.streams}
-            if (
-                isinstance(rule, Elementwise)
-                and recent & streams
-                and settings[rule.nest].config.alternate
-            ):
+            if isinstance(rule, Elementwise) and recent & streams:
                 step, streams = replace(step, schedule=replace(rule, backwards=True)), set()
             recent = streams
         turned.append(step)

@@ -8,11 +8,11 @@ typedef unsigned long long uint64_t;
 #define ushort unsigned short
 #define uchar unsigned char
 
-// From sm_90 on a launch may start while the one before it runs, which hides the gap between them.
-// Every thread calls this before it touches memory.
+// From sm_90 on a launch may start as the one before it ends, which hides most of the gap between
+// them. Every thread calls this before it touches memory. Letting the next launch start sooner
+// still, by launch_dependents, measures slower.
 __device__ inline void await_earlier_launches() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }

@@ -22,7 +22,14 @@ MOST_BYTES = 40 << 20
 #: PyTorch brings neither, so they travel too.
 _WHEELS = ("numpy", "ml_dtypes")
 #: What the whole kit takes from the clone, beside this package. Globs do not follow the link.
-_FROM_THE_CLONE = ("te_ops/schedules", "tests", "scripts", "examples", "pyproject.toml")
+_FROM_THE_CLONE = (
+    "te_ops/schedules",
+    "tests",
+    "scripts",
+    "examples",
+    "docs/ops.md",
+    "pyproject.toml",
+)
 
 
 def pack(

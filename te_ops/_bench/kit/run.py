@@ -20,7 +20,7 @@ from te_ops._bench.kit import MANIFEST
 from te_ops._bench.kit.worker import Entry, Worker, subject_of
 from te_ops._bench.peers import GPU_PEERS, Compiled
 from te_ops._errors import Error
-from te_ops.runtime import host, libraries
+from te_ops.runtime import host
 
 #: By these shares of the budget, the first and the last case should have begun. torch.compile
 #: sits out of any case that begins behind that schedule.
@@ -61,11 +61,10 @@ class Run:
         self.results: list[Result] = []
 
     def measure(self) -> None:
-        # Once, for all the workers. If it is missing, the first of them says so.
+        # Once, for all the workers. If it is missing, the first of them says so. Importing TVM
+        # here too would start CUDA, which a forked worker could then not use.
         with contextlib.suppress(ImportError):
             importlib.import_module("torch")
-        if not all(entry["kernels"] for entry in self._cases):
-            libraries.import_compiler()
         self._hire()
         for worker, kind, content in self._messages():
             if kind == "spent" and _name(content) not in self._first_failures:
