@@ -1,10 +1,13 @@
 """Says whether an op's function is running. Only then does TE behave as te-ops documents it."""
 
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import FrameType
 from typing import Any
+
+_STOCK = ("tvm", "tvm_ffi", "te_ops")
 
 #: While a function runs: the name of each of its 0-d inputs, by the operation behind it.
 scalars: ContextVar[Mapping[Any, str] | None] = ContextVar("scalars", default=None)
@@ -22,6 +25,19 @@ def tracing(inputs: Mapping[str, Any]) -> Iterator[None]:
 
 def is_tracing() -> bool:
     return scalars.get() is not None
+
+
+def is_op_code(frame: FrameType | None) -> bool:
+    """Whether this is the user's code, in a trace. TVM's and ours are written for stock TE."""
+    return is_tracing() and frame is not None and package_of(frame) not in _STOCK
+
+
+def step() -> tuple[int, int]:
+    """Identifies the step that the user's code is in the middle of."""
+    frame = sys._getframe()
+    while frame.f_back and not is_op_code(frame):
+        frame = frame.f_back
+    return id(frame), frame.f_lasti
 
 
 def package_of(frame: FrameType) -> str:

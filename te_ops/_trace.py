@@ -90,10 +90,13 @@ def _as_tensors(names: Sequence[str], values: Sequence[Any]) -> tuple[te.Tensor 
 def _run(
     definition: Definition, inputs: Sequence[te.Tensor | None], attributes: Mapping[str, Any]
 ) -> Any:
-    from te_ops import _dtype_names, _equality  # noqa: F401
+    from te_ops._syntax import install, operands  # noqa: F401
 
     with tracing(dict(zip(definition.tensor_names(len(inputs)), inputs, strict=True))):
         result = definition.function(*inputs, **attributes)
+    if any(map(operands.is_scalar, flatten(result))):
+        parts = (_as_tensor(p, "output") if operands.is_scalar(p) else p for p in flatten(result))
+        result = unflatten(result, parts)
     outputs = [output for output in flatten(result) if isinstance(output, te.Tensor)]
     check_graph(outputs, [tensor for tensor in inputs if tensor is not None])
     return result

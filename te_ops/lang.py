@@ -17,7 +17,21 @@ from te_ops._errors import BadType, BadValue
 from te_ops._results import flatten, is_sequence, unflatten
 from te_ops._spec import dtype_name, is_float
 
-__all__ = ["const", "exact", "stop_gradient", "switch", "switch_layer", "te", "topi"]
+__all__ = [
+    "const",
+    "exact",
+    "expm1",
+    "gelu",
+    "log1p",
+    "logsumexp",
+    "silu",
+    "softplus",
+    "stop_gradient",
+    "switch",
+    "switch_layer",
+    "te",
+    "topi",
+]
 
 
 class _LazyModule:
@@ -97,6 +111,48 @@ def stop_gradient(value: Any) -> Any:
     It is a tensor, a scalar expression or a tuple of them.
     """
     return _mark(_markers.STOP_GRADIENT, value)
+
+
+def log1p(x: Any) -> Any:
+    """log(1 + x), accurate near 0."""
+    return _stable().apply("log1p", _stable().log1p, x)
+
+
+def expm1(x: Any) -> Any:
+    """exp(x) − 1, accurate near 0."""
+    return _stable().apply("expm1", _stable().expm1, x)
+
+
+def softplus(x: Any) -> Any:
+    """log(1 + exp(x)), without overflow."""
+    return _stable().apply("softplus", _stable().softplus, x)
+
+
+def silu(x: Any) -> Any:
+    """x·sigmoid(x)."""
+    return _stable().apply("silu", _stable().silu, x)
+
+
+def gelu(x: Any, approximate: str = "none") -> Any:
+    """x·Φ(x), where Φ is the normal distribution function, or with "tanh" its approximation."""
+    if approximate not in ("none", "tanh"):
+        raise BadValue(f"gelu: `approximate` must be 'none' or 'tanh', got {approximate!r}")
+    formula = _stable().gelu if approximate == "none" else _stable().gelu_by_tanh
+    return _stable().apply("gelu", formula, x)
+
+
+def logsumexp(x: Any, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Any:
+    """log(Σ exp(x)) over the axes, without overflow. Of no terms, or only −inf, it is −inf."""
+    return _stable().logsumexp(x, axis, keepdims)
+
+
+def _stable() -> Any:
+    from te_ops.runtime.libraries import import_compiler
+
+    import_compiler()
+    from te_ops._syntax import stable
+
+    return stable
 
 
 def switch(condition: Any, if_true: Any, if_false: Any) -> Any:

@@ -16,7 +16,7 @@ from te_ops.fusion.combiners import read_combiner, widen
 from te_ops.fusion.expr import FALSE, TRUE, Buffer, Node
 from te_ops.fusion.index import Axis, Index, make_axes
 from te_ops.fusion.nest import Nest, Opaque, ScatterRows, SelectLargest, Stage, Write
-from te_ops.fusion.reader import Reader, Unreadable
+from te_ops.fusion.reader import Reader, Unreadable, refuse_small_floats
 from te_ops.fusion.tensors import Home, Tensor, key_of, spec_of
 
 # A reduction of so few terms is written out, and so inlined, if its result is full-size.
@@ -202,6 +202,7 @@ class Inliner:
         self.faults[flag] = op.name
 
     def _read_call(self, op: Any, reason: str) -> None:
+        refuse_small_floats(op)
         sources = list(op.input_tensors)
         inputs = tuple(self._in_c_order(source) for source in sources)
         results = [op.output(i) for i in range(op.num_outputs)]

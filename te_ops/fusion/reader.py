@@ -2,13 +2,15 @@
 
 import math
 import operator
+import re
 from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
+import tvm_ffi
 from tvm import ir, tirx
 
 from te_ops import _limits, _markers
-from te_ops._errors import BadType, BadValue
+from te_ops._errors import BadType, BadValue, Unsupported
 from te_ops._spec import ITEMSIZE, is_float
 from te_ops.fusion import expr
 from te_ops.fusion.expr import FALSE, TRUE, Node
@@ -52,6 +54,19 @@ def dtype_of(value: Any) -> str:
     if dtype not in ITEMSIZE:
         raise Unreadable(f"it computes in {dtype}")
     return dtype
+
+
+def refuse_small_floats(op: Any) -> None:
+    """For a stage that is left to TVM, which would drop such a cast instead of rounding."""
+
+    def check(cast: Any) -> None:
+        if re.match(r"float[468]_", str(cast.ty)):
+            raise Unsupported(
+                f"stage {op.name!r} casts to {cast.ty}, and floats of under 16 bits are not "
+                "supported; round to their grid with topi.round and a scale"
+            )
+
+    tvm_ffi.structural_walk(op.body, (tirx.Cast, check))
 
 
 class Reader:

@@ -1,0 +1,143 @@
+"""What may be an operand, and how operands broadcast.
+
+An operand is a tensor, a scalar expression, or a Python number, which has no dtype of its own.
+"""
+
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
+import numpy as np
+from tvm import ir, te, tirx
+from tvm.runtime import ObjectConvertible
+
+from te_ops._errors import BadType, BadValue, Error
+from te_ops._spec import is_float
+
+Expr = Any
+
+
+class Incomparable(ObjectConvertible):
+    """What `==` gives where it cannot compare. Any use raises, but a list can pass over it."""
+
+    def __init__(self, error: Error) -> None:
+        self.error = error
+
+    def asobject(self) -> Expr:
+        raise self.error
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(name) if name.startswith("_") else self.error
+
+
+def is_operand(value: Any) -> bool:
+    """Whether one of TVM's values has elements."""
+    return not isinstance(value, ir.expr.ExprWithOp) or ir.is_prim_expr(value)
+
+
+def is_scalar(value: Any) -> bool:
+    """Whether it is an element or an expression, such as `x[0]`."""
+    return isinstance(value, te.TensorSlice | Incomparable) or ir.is_prim_expr(value)
+
+
+def operand(value: Any) -> Any:
+    """The operand that a value stands for; None if arithmetic has nothing to do with it."""
+    if isinstance(value, te.Tensor) or ir.is_prim_expr(value):
+        return value
+    if isinstance(value, tirx.IterVar):
+        return value.var
+    if isinstance(value, te.TensorSlice) and len(value.indices) < value.tensor.ndim:
+        raise BadValue(
+            f"`{value.tensor.name}` has {value.tensor.ndim} axes, and inside te.compute each "
+            f"needs an index, got {len(value.indices)}"
+        )
+    if isinstance(value, ObjectConvertible):
+        return operand(value.asobject())
+    if isinstance(value, np.generic | np.ndarray) and not value.ndim:
+        value = value.item()
+    if isinstance(value, int):
+        return value if isinstance(value, bool) else int(value)
+    if isinstance(value, numbers.Real):
+        return float(value)
+    if hasattr(value, "__dlpack__"):
+        raise not_traced(value)
+    return None
+
+
+def not_traced(value: Any) -> BadType:
+    return BadType(
+        f"a {type(value).__name__} cannot meet a tensor while tracing; make it an input of the op"
+    )
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float)
+
+
+def known(value: Any) -> Any:
+    """A constant as a Python number. Any other operand stays as it is."""
+    return value.value if isinstance(value, tirx.IntImm | tirx.FloatImm) else value
+
+
+def dtype_of(value: Any) -> str:
+    return str(value.expr_ty())
+
+
+def is_real(value: Any) -> bool:
+    return isinstance(value, float) if is_number(value) else is_float(dtype_of(value))
+
+
+def working_dtype(dtype: str) -> str:
+    """The float dtype in which to compute with such values."""
+    return "float64" if dtype == "float64" else "float32"
+
+
+def shape_of(value: Any) -> tuple[int, ...]:
+    return tuple(map(int, value.shape)) if isinstance(value, te.Tensor) else ()
+
+
+def rounded(number: float, dtype: str) -> float:
+    with np.errstate(over="ignore"):
+        return float(np.float64(number).astype(dtype))
+
+
+def cast(value: Any, dtype: str) -> Expr:
+    """A scalar expression or a number, in a dtype. An integer must fit."""
+    if not is_number(value):
+        return value.astype(dtype)
+    if is_float(dtype):
+        return tirx.const(rounded(value, dtype), dtype)
+    if dtype != "bool" and not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
+        raise BadValue(f"{value} is out of {dtype}'s range; widen the tensor with astype")
+    return tirx.const(int(value), dtype)
+
+
+def call(function: str, *arguments: Expr) -> Expr:
+    return ir.Call(f"tirx.{function}", arguments, ret_ty=arguments[0].ty)
+
+
+def extents(shape: Sequence[int]) -> list[Expr]:
+    # With Python's integers TVM would index in 32 bits.
+    return [tirx.IntImm("int64", extent) for extent in shape]
+
+
+def elementwise(name: str, function: Callable[..., Expr], *operands: Any) -> Any:
+    """A function of scalars, over the broadcast of those operands that are tensors."""
+    shapes = [shape_of(value) for value in operands if isinstance(value, te.Tensor)]
+    if not shapes:
+        return function(*operands)
+    shape = [1] * max(map(len, shapes))
+    for own in shapes:
+        for axis in range(-len(own), 0):
+            if own[axis] != 1 and shape[axis] not in (1, own[axis]):
+                raise BadValue(f"the shapes {' and '.join(map(str, shapes))} do not broadcast")
+            shape[axis] = shape[axis] if own[axis] == 1 else own[axis]
+
+    def at(value: Any, point: Sequence[Expr]) -> Any:
+        if not isinstance(value, te.Tensor):
+            return value
+        pairs = zip(point[len(point) - value.ndim :], shape_of(value), strict=True)
+        return value(*(0 if extent == 1 else i for i, extent in pairs))
+
+    return te.compute(extents(shape), lambda *i: function(*(at(v, i) for v in operands)), name)
