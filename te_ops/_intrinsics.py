@@ -9,8 +9,8 @@ from te_ops import _markers
 from te_ops._spec import is_float
 
 
-def mark(marker: str, value: Any) -> Any:
-    return ir.Call(_name(marker), [value], ret_ty=value.ty)
+def mark(marker: str, value: Any, *others: Any) -> Any:
+    return ir.Call(_name(marker), [value, *others], ret_ty=value.ty)
 
 
 def unmark(call: Any) -> Any:
@@ -29,7 +29,7 @@ def _fence(call: Any) -> Any:
     return tirx.call_llvm_pure_intrin(value.ty, "llvm.arithmetic.fence", value)
 
 
-_NAMES = _name(_markers.EXACT), _name(_markers.STOP_GRADIENT)
+_NAMES = tuple(map(_name, (_markers.EXACT, _markers.STOP_GRADIENT, _markers.WITH_SLOPE_OF)))
 
 for _op in _NAMES:
     ir.register_op_attr(_op, "TCallEffectKind", tirx.CallEffectKind.Pure.value)

@@ -6,6 +6,8 @@ Row primitives are `te.extern` ops that carry one of the tags below.
 
 EXACT = "te_ops.exact"
 STOP_GRADIENT = "te_ops.stop_gradient"
+#: Has the value of its first operand, and the derivative of its second.
+WITH_SLOPE_OF = "te_ops.with_slope_of"
 
 SELECT_LARGEST = "te_ops.select_largest"
 SCATTER_ROWS = "te_ops.scatter_rows"

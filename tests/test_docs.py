@@ -12,6 +12,7 @@ from itertools import pairwise
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 from markdown_it import MarkdownIt
 
@@ -94,3 +95,12 @@ def test_a_broken_link_is_found(tmp_path):
     page = tmp_path / "page.md"
     page.write_text("# The `out=` rule\n\n[a](#the-out-rule) [b](page.md#gone) ![c](gone.svg)\n")
     assert broken_links(page) == [("page.md", "gone"), ("gone.svg", "")]
+
+
+def test_the_guides_first_op_does_not_overflow_in_float16():
+    (source, _), *_ = python_blocks(ROOT / "docs" / "writing-ops.md")
+    namespace = {}
+    exec(source, namespace)
+    x = np.array([[4], [300]], "float16").repeat(4096, axis=1)
+    ones = np.ones_like(x)
+    np.testing.assert_array_equal(namespace["rms_norm"](x, ones[0]), ones, strict=True)

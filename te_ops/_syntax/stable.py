@@ -1,6 +1,6 @@
 """Functions whose plain formulas overflow or cancel.
 
-Each is made of smooth pieces, so that derived gradients of any order are right where pieces meet.
+Their derivatives seldom do, so a long formula borrows the slope of the plain one, at every order.
 """
 
 import functools
@@ -28,6 +28,9 @@ from te_ops._syntax.operands import (
     working_dtype,
 )
 
+#: Maps the sizes of x to a range in which a short polynomial fits the normal tail.
+_KNEE = 4
+
 
 def _dtypes(x: Any) -> tuple[str, str]:
     """The dtype to compute in, and the result's."""
@@ -50,8 +53,8 @@ def _like(number: float, x: Expr) -> Expr:
     return cast(number, dtype_of(x))
 
 
-def _constant(x: Expr) -> Expr:
-    return mark(_markers.STOP_GRADIENT, x)
+def _with_slope_of(plain: Expr, value: Expr) -> Expr:
+    return mark(_markers.WITH_SLOPE_OF, value, plain)
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
@@ -64,14 +67,16 @@ def log1p(x: Expr) -> Expr:
     """The logarithm of the rounded sum, corrected by what the rounding lost."""
     total = mark(_markers.EXACT, x + 1)
     excess = (mark(_markers.EXACT, total - 1) - x) / total
-    excess = tirx.Select((total > 0) & (total < math.inf), excess, _like(0, x))
-    return call("log", total) - _constant(excess)
+    is_usual = (total > 0) & (total < math.inf)
+    value = call("log", total) - tirx.Select(is_usual, excess, _like(0, x))
+    return _with_slope_of(call("log1p", x), tirx.Select(tirx.EQ(total, _like(1, x)), x, value))
 
 
 def expm1(x: Expr) -> Expr:
     terms = 16 if dtype_of(x) == "float64" else 9
     series = x * _polynomial(x, [1 / math.factorial(k + 1) for k in range(terms)])
-    return tirx.Select(call("fabs", x) < 0.5, series, call("exp", x) - 1)
+    plain = call("exp", x) - 1
+    return _with_slope_of(plain, tirx.Select(call("fabs", x) < 0.5, series, plain))
 
 
 def softplus(x: Expr) -> Expr:
@@ -95,23 +100,28 @@ def gelu_by_tanh(x: Expr) -> Expr:
 
 
 def gelu(x: Expr) -> Expr:
-    """Below −3, where 1 + erf cancels, the tail comes from the density and Mills's ratio."""
-    centre = (call("erf", x * _like(math.sqrt(0.5), x)) + 1) * 0.5
-    square = x * x
-    above, below = _mills_ratio(40 if dtype_of(x) == "float64" else 8)
-    ratio = -x * _polynomial(square, above / math.sqrt(2 * math.pi)) / _polynomial(square, below)
-    # The slope of erf does not cancel, and is far shorter than the ratio's.
-    tail = _constant(call("exp", square * -0.5) * ratio) + (centre - _constant(centre))
-    return _gated(x, tirx.Select(x < -3, tail, centre), 40)
+    """From the tail of the normal distribution, since 1 + erf cancels for a negative x."""
+    t = _KNEE / (call("fabs", x) + _KNEE)
+    # It is exactly 1/2 at 0, where the two sides meet.
+    scaled = t * ((1 - t) * _polynomial(t - 0.5, _tail_fit(dtype_of(x))) + 0.5)
+    tail = call("exp", x * x * -0.5) * scaled
+    plain = (call("erf", x * _like(math.sqrt(0.5), x)) + 1) * 0.5
+    return _gated(x, _with_slope_of(plain, tirx.Select(x > 0, 1 - tail, tail)), 39)
 
 
-def _mills_ratio(depth: int) -> tuple[np.ndarray, np.ndarray]:
-    """P and Q for a·P(a²)/Q(a²) = 1/(a + 1/(a + 2/(a + 3/…))), cut at an even depth."""
-    a = np.polynomial.Polynomial([0, 1])
-    above, below = a**0, a
-    for k in range(depth - 1, 0, -1):
-        above, below = below, a * below + k * above
-    return above.coef[1::2], below.coef[::2]
+@functools.cache
+def _tail_fit(dtype: str) -> list[float]:
+    """P(t − 1/2), where Φ(−a) = exp(−a²/2)·t·(1/2 + (1 − t)·P) and t = knee/(a + knee)."""
+    degree, reach = (21, 37) if dtype == "float64" else (8, 14)
+    nodes = np.interp(np.polynomial.chebyshev.chebpts1(200), (-1, 1), (_KNEE / (reach + _KNEE), 1))
+    # With so few digits, z² is exact.
+    z = ((_KNEE / nodes - _KNEE) / math.sqrt(2)).astype("float32").astype("float64")
+    t = _KNEE / (z * math.sqrt(2) + _KNEE)
+    scaled = np.array([math.erfc(v) * math.exp(v * v) / 2 for v in z])
+    fit = np.polynomial.Chebyshev.fit(
+        t - 0.5, (scaled / t - 0.5) / (1 - t), degree, w=(1 - t) ** 0.5
+    )
+    return list(fit.convert(kind=np.polynomial.Polynomial).coef)
 
 
 def logsumexp(x: Any, axis: Axes, keepdims: bool) -> te.Tensor:
@@ -122,7 +132,7 @@ def logsumexp(x: Any, axis: Axes, keepdims: bool) -> te.Tensor:
     zero = cast(0, working)
 
     def finite(v: Expr) -> Expr:
-        return _constant(tirx.Select(call("fabs", v) < math.inf, v, zero))
+        return mark(_markers.STOP_GRADIENT, tirx.Select(call("fabs", v) < math.inf, v, zero))
 
     def logarithm(total: Expr, shift: Expr) -> Expr:
         # The choice gives a row that is all −inf a gradient of 0.

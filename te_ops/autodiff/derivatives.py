@@ -85,6 +85,7 @@ DERIVATIVES: dict[str, tuple[Partial | None, ...]] = {
     "if_then_else": _SELECT,
     "Cast": (_same,),
     _markers.EXACT: (_same,),
+    _markers.WITH_SLOPE_OF: (None, _same),
     "fabs": (lambda g, out, x: _where(Not(EQ(x, _number(0, x))), g * _sign(x)),),
     "copysign": (lambda g, out, x, y: g * (_sign(x) * _sign(out)), None),
     "sqrt": (lambda g, out, x: g * 0.5 / out,),

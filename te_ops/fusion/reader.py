@@ -165,7 +165,7 @@ class Reader:
         values = []
         for arg in args:
             values.append((yield arg, guard))
-        if name in ("likely", _markers.STOP_GRADIENT):
+        if name in ("likely", _markers.STOP_GRADIENT, _markers.WITH_SLOPE_OF):
             return values[0]
         if name == _markers.EXACT:
             return expr.apply("exact", values[0]) if is_float(values[0].dtype) else values[0]

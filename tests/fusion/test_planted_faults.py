@@ -1,10 +1,12 @@
 """The checks on random programs are tight enough to catch small faults in the compiler."""
 
+import ctypes
 from unittest import mock
 
 import numpy as np
 import pytest
 
+import te_ops
 from te_ops.autodiff.derivatives import DERIVATIVES
 from te_ops.fusion import expr, inliner, reader
 from tests.programs.cpu import Cpu
@@ -69,6 +71,20 @@ def test_a_planted_fault_is_caught(fault):
     check(program, Cpu())
     with plant, pytest.raises(AssertionError, match="output 0 is wrong"):
         check(program, Cpu())
+
+
+@pytest.mark.parametrize("offset", [-1, 17 * 2])
+def test_a_byte_written_into_a_neighbouring_row_is_caught(offset):
+    program, call = Program([Input((17,), "int16"), ("abs", [0])], [1]), te_ops.Kernel.__call__
+
+    def overrunning(kernel, x, out):
+        call(kernel, x, out=out)
+        if out[0].base.flags.owndata:  # It is not beside a guard page.
+            ctypes.c_uint8.from_address(out[0].ctypes.data + offset).value ^= 1
+
+    plant = mock.patch.object(te_ops.Kernel, "__call__", overrunning)
+    with plant, pytest.raises(AssertionError, match="ran over its row"):
+        check_values(program, Cpu())
 
 
 def test_a_range_tells_the_zeros_apart_and_nan_from_numbers():

@@ -5,7 +5,8 @@ operations.py  each operation in TOPI, in NumPy and in PyTorch
 program.py     a program as plain data, whose repr can be pasted into a test
 strategies.py  draws programs
 moves.py       the steps that it draws from
-cpu.py         runs one between guard pages, under a drawn configuration
+syntax.py      further operations and steps, written as for NumPy
+cpu.py         runs one between guard pages and between rows, under a drawn configuration
 cuda.py        runs one on the emulated device
 arm.py         runs one on an emulated AArch64 CPU
 gradients.py   what PyTorch says its gradients are

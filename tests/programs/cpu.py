@@ -1,4 +1,4 @@
-"""Builds an op for a CPU in a drawn way, and runs it between guard pages."""
+"""Builds an op for a CPU in a drawn way, and runs it between guard pages, then between rows."""
 
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
@@ -17,7 +17,7 @@ from te_ops.runtime.executable import executable_of
 from te_ops.schedules.cpu import blocked, entry, flow, jam, memory, reduction, sweep
 from te_ops.schedules.cpu.config import OPTIONS, Config
 from te_ops.schedules.cpu.machine import Machine
-from tests.guard_pages import fenced, fenced_bytes
+from tests.guard_pages import MiddleRow, fenced, fenced_bytes
 from tests.programs.program import assert_within
 from tests.programs.strategies import configurations
 from tests.targets import TARGETS
@@ -53,6 +53,9 @@ class Cpu:
         for pair in sorted(built.in_place)[:3]:
             results = _run(built, arrays, at_end=True, in_place=dict([pair]))
             assert _bits(results) == _bits(first), f"{pair} in place differs\n{built.explanation}"
+        for pairs in ([], *([pair] for pair in sorted(built.in_place)[:3])):
+            results = _run_between_rows(built, arrays, dict(pairs))
+            assert _bits(results) == _bits(first), f"{pairs} in rows differs\n{built.explanation}"
         return built.explanation
 
     @contextmanager
@@ -113,6 +116,22 @@ def _run(built, arrays, *, at_end, in_place=None):
     for i in set(range(len(inputs))) - set(in_place.values()):
         assert inputs[i].tobytes() == arrays[i].tobytes(), f"input {i} was changed"
     return outputs
+
+
+def _run_between_rows(built, arrays, in_place):
+    """Beside a guard page an array starts or ends on a vector's boundary, and a row does not."""
+    inputs = [MiddleRow(spec) for spec in built.signature.inputs]
+    for row, array in zip(inputs, arrays, strict=True):
+        row.array[...] = array
+    outputs = [
+        inputs[in_place[i]] if i in in_place else MiddleRow(spec)
+        for i, spec in enumerate(built.signature.outputs)
+    ]
+    results = tuple(row.array for row in outputs)
+    te_ops.Kernel(executable_of(built))(*(row.array for row in inputs), out=results)
+    for i, row in enumerate(outputs):
+        assert row.has_whole_neighbours(), f"output {i} ran over its row\n{built.explanation}"
+    return results
 
 
 def _bits(arrays):

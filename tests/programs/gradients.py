@@ -19,7 +19,7 @@ _DISTURBED_RUNS = 6
 _LARGEST = 1e9
 _ROUNDED = {
     *("add", "subtract", "multiply", "divide", "sqrt", "rsqrt", "exp", "log", "tanh", "erf"),
-    *("sin", "power", "sigmoid", "sum"),
+    *("sin", "power", "sigmoid", "sum", "**", "mean", "log1p", "expm1", "softplus"),
 }
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from te_ops._spec import ITEMSIZE
-from tests.programs import moves
+from tests.programs import moves, syntax
 from tests.programs.operations import OPERATIONS
 from tests.programs.program import FILLS, Input, Program, in_numpy
 from tests.programs.ranges import Range
@@ -14,6 +14,7 @@ from tests.programs.ranges import Range
 EXTENTS = (2, 3, 1, 4, 5, 7, 8, 12, 13, 16, 17, 24, 31, 32, 49, 64, 67, 96, 131, 256, 1031)
 DTYPES = (*["float32"] * 7, *["float16", "bfloat16", "float64"] * 2, "int32", *ITEMSIZE)
 _MAX_RANK = 6
+_MOVES = (*moves.MOVES, *syntax.MOVES)
 
 
 class Draft:
@@ -84,7 +85,7 @@ def programs(draw, sizes, *, differentiable=False):
     for _ in range(draft.pick((1, 2, 3, 4, 5, 6, 7, 8, 10, 12))):
         count = len(draft.steps)
         try:
-            draft.pick(moves.MOVES)(draft, draft.recent(moves.is_material(draft)))
+            draft.pick(_MOVES)(draft, draft.recent(moves.is_material(draft)))
         except moves.Misfit:
             del draft.steps[count:], draft.values[count:]
     used = {i for step in draft.steps if not isinstance(step, Input) for i in step[1]}

@@ -77,8 +77,7 @@ def test_limits_at_infinity():
 
 @pytest.mark.parametrize("name", ["log1p", "expm1", "softplus", "gelu"])
 def test_second_derivatives_where_pieces_meet(name):
-    x = np.array([0, 0.5, -0.5] + [-3] * (name == "gelu"))
-    check_gradients(op_of(FUNCTIONS[name][0]), x)
+    check_gradients(op_of(FUNCTIONS[name][0]), np.array([0, 0.5, -0.5]))
 
 
 def test_dtypes_and_scalars():
