@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from types import FrameType
 from typing import Any
 
+#: Their code is written for TE as it comes.
 _STOCK = ("tvm", "tvm_ffi", "te_ops")
 
 #: While a function runs: the name of each of its 0-d inputs, by the operation behind it.
@@ -27,15 +28,15 @@ def is_tracing() -> bool:
     return scalars.get() is not None
 
 
-def is_op_code(frame: FrameType | None) -> bool:
-    """Whether this is the user's code, in a trace. TVM's and ours are written for stock TE."""
-    return is_tracing() and frame is not None and package_of(frame) not in _STOCK
+def is_called_by_op() -> bool:
+    """Whether the user's code, in a trace, called the function that asks."""
+    return is_tracing() and package_of(sys._getframe(2)) not in _STOCK
 
 
 def step() -> tuple[int, int]:
     """Identifies the step that the user's code is in the middle of."""
     frame = sys._getframe()
-    while frame.f_back and not is_op_code(frame):
+    while frame.f_back and package_of(frame) in _STOCK:
         frame = frame.f_back
     return id(frame), frame.f_lasti
 

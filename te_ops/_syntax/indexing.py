@@ -58,6 +58,13 @@ def rows(tensor: te.Tensor) -> Iterator[Any]:
     return (subscript(tensor, row) for row in range(length(tensor)))
 
 
+def further_rows(partial: te.TensorSlice) -> Iterator[Any]:
+    if len(partial.indices) == partial.tensor.ndim:
+        raise BadType(f"an element of `{partial.tensor.name}` has no rows")
+    count = int(partial.tensor.shape[len(partial.indices)])
+    return (further_subscript(partial, row) for row in range(count))
+
+
 def _is_index(part: Any) -> bool:
     return part is not None and part is not ... and not isinstance(part, slice)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from tvm import ir, te, tirx
 
-from te_ops._scope import is_op_code
+from te_ops._scope import is_called_by_op
 from te_ops._syntax import arithmetic, comparisons, indexing, methods, properties
 from te_ops._syntax.operands import Incomparable, is_operand
 
@@ -25,7 +25,7 @@ def _gate_method(kind: type, name: str, ours: Method, missing: Method | None = N
 
     def method(value: Any, /, *arguments: Any, **keywords: Any) -> Any:
         # An expression may also be a buffer, a tuple or a value of Relax.
-        if is_op_code(sys._getframe().f_back) and is_operand(value):
+        if is_called_by_op() and is_operand(value):
             result = ours(value, *arguments, **keywords)
             if result is not NotImplemented:
                 return result
@@ -38,7 +38,7 @@ def _gate_attribute(kind: type, name: str, ours: Method) -> None:
     stock = inspect.getattr_static(kind, name, None)
 
     def get(value: Any) -> Any:
-        if is_op_code(sys._getframe().f_back) and is_operand(value):
+        if is_called_by_op() and is_operand(value):
             return ours(value)
         if stock is None:
             raise AttributeError(f"{type(value).__name__!r} object has no attribute {name!r}")
@@ -63,6 +63,7 @@ def _as_numpy_does(_: Any, function: Any, types: Any, arguments: Any, keywords: 
     return function._implementation(*arguments, **keywords)
 
 
+_function: Method
 for _kind in (te.Tensor, te.TensorSlice, ir.expr.ExprWithOp, tirx.IterVar, Incomparable):
     for _name, _function in arithmetic.BINARY.items():
         _gate_method(_kind, f"__{_name}__", _function, _declined)
@@ -87,6 +88,7 @@ _gate_method(te.TensorSlice, "__getitem__", indexing.further_subscript)
 _gate_method(te.Tensor, "__call__", indexing.element)
 _gate_method(te.Tensor, "__len__", indexing.length)
 _gate_method(te.Tensor, "__iter__", indexing.rows, _subscripts_forever)
+_gate_method(te.TensorSlice, "__iter__", indexing.further_rows, _subscripts_forever)
 _gate_method(te.Tensor, "__contains__", comparisons.contains, lambda x, item: item in iter(x))
 
 _gate_attribute(te.Tensor, "shape", properties.shape)

@@ -29,8 +29,12 @@ Axes = int | Sequence[int] | None
 
 def astype(value: Any, dtype: Any, span: Any = None) -> Any:
     x = operand(value)
-    # TVM has spellings and dtypes of its own.
-    name = str(dtype) if isinstance(dtype, str | ir.PrimType) else name_of(dtype)
+    try:
+        name = name_of(dtype)
+    except BadType:
+        if not isinstance(dtype, str | ir.PrimType):
+            raise
+        name = str(dtype)  # TVM has spellings and dtypes of its own.
     if isinstance(x, tirx.IntImm | tirx.FloatImm) and re.match(r"b?float(16|[468]_)", name):
         # TVM would keep all the constant's digits.
         return tirx.const(rounded(x.value, name), name)

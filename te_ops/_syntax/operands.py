@@ -66,9 +66,8 @@ def operand(value: Any) -> Any:
 
 
 def not_traced(value: Any) -> BadType:
-    return BadType(
-        f"a {type(value).__name__} cannot meet a tensor while tracing; make it an input of the op"
-    )
+    kind = f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
+    return BadType(f"a {kind} cannot meet a tensor while tracing; make it an input of the op")
 
 
 def is_number(value: Any) -> bool:

@@ -72,7 +72,7 @@ class Shape(_Extents, tuple[Any, ...]):
     pass
 
 
-class _Part(_Extents, list[Any]):
+class _Part(_Extents, list[Any]):  # type: ignore[misc]
     """A slice of a shape is a list in TVM, so code may change it."""
 
 

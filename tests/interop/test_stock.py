@@ -11,7 +11,7 @@ import tvm
 from tvm import te
 
 import te_ops
-from te_ops import ops
+from te_ops import lang, ops
 from te_ops._results import flatten
 from te_ops._spec import is_float
 from te_ops.lang import exact, stop_gradient
@@ -92,6 +92,14 @@ def test_exact_stops_tvms_fused_multiply_add_and_its_simplifier():
 
     a, b, c = normal(3, 1000)
     assert_close(under_tvm(formulas, a, b, c), (a * b + c, (a + b) - a), exact=True)
+
+
+def test_the_stable_functions_survive_tvms_simplifier():
+    op = te_ops.op(
+        lambda x: [f(x[::-1]) for f in (lang.log1p, lang.expm1, lang.softplus, lang.gelu)]
+    )
+    x = np.array([1e-9, -0.3, 0, 2, 30], "float32")
+    np.testing.assert_allclose(under_tvm(op, x), op(x), rtol=1e-5)
 
 
 def test_the_markers_vanish_for_a_target_other_than_llvm():

@@ -21,13 +21,21 @@ def test_elements_inside_a_compute():
     reads = "x[i][j][-1]", "x[i, j, -1]", "x(i, j, -1)", "x[..., -1][i, j]", "x[i, j, 4, ...]"
     for y in traced([f"te.compute((3, 4), lambda i, j: {read})" for read in reads], x=X):
         np.testing.assert_array_equal(y, X[..., -1])
+    (y,) = traced(["te.compute((3, 4), lambda i, j: sum(x[i, j]))"], x=X)
+    np.testing.assert_array_equal(y, X.sum(-1))
 
 
 def test_reshapes_transposes_and_casts():
     moves = [
         *("reshape(-1)", "reshape(2, -1, 3)", "reshape((-1, 4))", "reshape(*x.shape[:1], -1)"),
         *("reshape(x.shape[::-1])", "T", "transpose()", "transpose(1, -1, 0)", "T[0].T"),
-        *("transpose((0, 2, 1))", "astype(np.float16)", "astype(int)", "sum().T.reshape(1, 1)"),
+        *(
+            "transpose((0, 2, 1))",
+            "astype(np.float16)",
+            "astype(int)",
+            "astype('f8')",
+            "sum().T.reshape(1, 1)",
+        ),
     ]
     assert_as_in_numpy([f"x.{move}" for move in moves] + ["x[:0].reshape(-1, 5)"], x=X)
 
