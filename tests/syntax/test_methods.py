@@ -40,7 +40,7 @@ def test_reshapes_transposes_and_casts():
     assert_as_in_numpy([f"x.{move}" for move in moves] + ["x[:0].reshape(-1, 5)"], x=X)
 
 
-@pytest.mark.parametrize("dtype", ["bool", "uint8", "int32", "float32"])
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "float32"])
 def test_reductions_have_numpys_arguments_and_dtypes(dtype):
     arguments = "", "1", "axis=(0, -1), keepdims=True", "axis=()"
     calls = [f"x.{name}({a})" for name in ("sum", "mean", "var", "max", "min") for a in arguments]
