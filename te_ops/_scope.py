@@ -1,5 +1,6 @@
 """Says whether an op's function is running. Only then does TE behave as te-ops documents it."""
 
+import opcode
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from typing import Any
 
 #: Their code is written for TE as it comes.
 _STOCK = ("tvm", "tvm_ffi", "te_ops")
+_COMPARISON = opcode.opmap["COMPARE_OP"]
 
 #: While a function runs: the name of each of its 0-d inputs, by the operation behind it.
 scalars: ContextVar[Mapping[Any, str] | None] = ContextVar("scalars", default=None)
@@ -35,10 +37,21 @@ def is_called_by_op() -> bool:
 
 def step() -> tuple[int, int]:
     """Identifies the step that the user's code is in the middle of."""
+    frame = _users_frame()
+    return id(frame), frame.f_lasti
+
+
+def may_be_an_if() -> bool:
+    """From 3.13, `if a == b` compares and asks for the truth in one step, as a container does."""
+    frame = _users_frame()
+    return sys.version_info >= (3, 13) and frame.f_code.co_code[frame.f_lasti] == _COMPARISON
+
+
+def _users_frame() -> FrameType:
     frame = sys._getframe()
     while frame.f_back and package_of(frame) in _STOCK:
         frame = frame.f_back
-    return id(frame), frame.f_lasti
+    return frame
 
 
 def package_of(frame: FrameType) -> str:

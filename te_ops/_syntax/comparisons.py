@@ -7,7 +7,6 @@ the two are the same tensor.
 import functools
 import math
 import operator
-import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
@@ -52,8 +51,6 @@ _MIRRORED: dict[Relation, Relation] = {
     operator.ge: operator.le,
 }
 
-#: From 3.13, `if a == b` too compares and asks for the truth in one step, as a container does.
-_IF_IS_ONE_STEP = sys.version_info >= (3, 13)
 #: For the last `==`: the id of its result, the step that made it, and what a container is told.
 _lookup: ContextVar[tuple[int, object, bool] | None] = ContextVar("lookup", default=None)
 
@@ -126,10 +123,10 @@ def _identity(a: Any, b: Any) -> bool | None:
     are_tensors = len(sizes) == 2
     if are_tensors and (a.op, a.value_index) == (b.op, b.value_index):
         return True
+    if _scope.may_be_an_if():
+        return None
     # NumPy gives such a comparison no truth, so no code means one.
     has_many = any(size != 1 for size in sizes)
-    if _IF_IS_ONE_STEP:
-        return False if are_tensors and has_many else None
     are_axes = isinstance(a, tirx.IterVar) and isinstance(b, tirx.IterVar)
     return False if has_many or are_axes or (are_tensors and a.ndim + b.ndim) else None
 

@@ -33,6 +33,10 @@ class DtypeName(str):
 
     __hash__ = str.__hash__
 
+    def __tvm_ffi_object__(self) -> Any:
+        """TVM's own functions get the `PrimType` that they expect."""
+        return ir.PrimType(str(self))
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(f"a dtype has no attribute {name!r}")

@@ -1,12 +1,11 @@
 """Python branches only on what is known while tracing, and containers still find tensors."""
 
 import operator
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from tvm import te, topi
+from tvm import ir, te, topi
 
 import te_ops
 from te_ops.lang import const
@@ -33,9 +32,7 @@ def test_a_branch_on_an_index_or_an_element_is_refused(test):
     [
         *("x", "x == 1", "x != y", "x > y", "x == y[0]", "operator.eq(x, y)", "bool(x == y)"),
         *("x.sum() == y.sum()", "x.sum() in (1, 2)", "x[:1] == y[:1]", "1 in x[None]"),
-        pytest.param(
-            "x == y", marks=pytest.mark.skipif(sys.version_info >= (3, 13), reason="is a lookup")
-        ),
+        "x == y",
     ],
 )
 def test_a_branch_on_a_tensor_is_refused(test):
@@ -101,6 +98,15 @@ def test_containers_find_tensors_by_identity():
         return [x, other, y][[x, other, y].index(y)] + 1.0
 
     np.testing.assert_array_equal(second(X, -X, X[:3], 1.0), 1 - X)
+
+
+def test_tvm_takes_a_dtype_for_its_own_type():
+    @te_ops.op
+    def pointed(x):
+        assert ir.PointerType(x.dtype).element_type == ir.PrimType("float32")
+        return x + 1
+
+    np.testing.assert_array_equal(pointed(X), X + 1)
 
 
 def assert_stock(x):
