@@ -24,13 +24,21 @@ class Definition:
     `tensors` names the positional parameters, of which the first `required` have no default.
     `variadic` names a `*args` parameter. `attributes` maps each keyword-only parameter to its
     default. `rule` is the registered bprop. `identity` is set where a name and this package's
-    source fix the maths, so that the disk cache can find a kernel without tracing.
+    source fix the maths, so that the disk cache can find a kernel without tracing. `origin` is
+    the definition that a gradient is made from, and otherwise this one.
     """
 
     def __init__(
-        self, function: Callable[..., Any], *, name: str | None = None, identity: str | None = None
+        self,
+        function: Callable[..., Any],
+        *,
+        name: str | None = None,
+        identity: str | None = None,
+        parent: "Definition | None" = None,
     ) -> None:
         self.function = function
+        self.origin: Definition = parent.origin if parent else self
+        self.warned: set[object] = set()  # the lines that read what cannot be guarded
         self.name: str = name or str(getattr(function, "__name__", type(function).__name__))
         self.identity = identity
         self.rule: Callable[..., Any] | None = None
@@ -101,11 +109,16 @@ class Definition:
     def complete_attributes(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Check the attributes' names, and add the defaults of those left out."""
         self.check_attribute_names(given)
-        attributes = {**self.attributes, **given}
+        attributes = {**self.attributes, **self._present_defaults(), **given}
         for name, value in attributes.items():
             if value is REQUIRED:
                 raise BadType(f"missing attribute `{name}`, which has no default")
         return attributes
+
+    def _present_defaults(self) -> dict[str, Any]:
+        """Autoreload changes a function's defaults."""
+        parameters = () if self.identity else _parameters(self.origin.function)
+        return {p.name: p.default for p in parameters if p.name in self.attributes}
 
 
 def _parameters(function: Callable[..., Any]) -> Iterable[inspect.Parameter]:

@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 
 from te_ops._definition import Definition
 from te_ops._errors import BadValue, Error
+from te_ops._guards.check import NO_GUARDS
+from te_ops._guards.recorder import Follow, record
 from te_ops._spec import Spec
 from te_ops._target import Target
 from te_ops._version import VERSION
@@ -30,11 +32,11 @@ def load_or_build(
 ) -> Executable:
     """`by_name` says that the op's identity fixes its maths, so that a hit needs no tracing."""
 
-    def trace_afresh() -> Any:
+    def trace_afresh(*follow: Follow) -> Any:
         libraries.import_compiler()
         from te_ops._build.trace import trace
 
-        return trace(definition, specs, attributes)
+        return trace(definition, specs, attributes, *follow)
 
     def recompile() -> tuple[str, Any]:
         traced = trace_afresh()
@@ -42,13 +44,15 @@ def load_or_build(
 
         return _build(source_and_tir, traced, target, tuned)
 
-    trace = functools.cache(trace_afresh)
+    trace: Callable[[], Any]
     if by_name:
+        trace = functools.cache(trace_afresh)
         maths = repr((definition.identity, definition.name, specs, attributes))
-        named_tuple = None
+        named_tuple, guards = None, NO_GUARDS
     else:
-        maths = repr((trace().signature, trace().graph.fingerprint()))
-        named_tuple = trace().named_tuple
+        recorded, guards = record(definition, attributes, trace_afresh)
+        maths = repr((recorded.signature, recorded.graph.fingerprint()))
+        trace, named_tuple = lambda: recorded, recorded.named_tuple
     parts = maths, target.identity(), source_digest(), *map(libraries.version, loader.RUNTIME)
     groups = _group_keys(cache.entry_name(cache.GROUPS, *parts), trace, target)
     tuned = records.winners(groups, target.device, target.options)
@@ -63,7 +67,7 @@ def load_or_build(
         built = _build(build, traced, target, tuned)
         cache.write(name, artifact.encode(built))
         executable = executable_of(built, traced.named_tuple)
-    executable.recompile = recompile
+    executable.recompile, executable.guards = recompile, guards
     return executable
 
 

@@ -48,7 +48,8 @@ def _derive(
         identity = forward.identity and f"{kind}({forward.identity}, wrt={positions})"
         function: Any = make(forward, positions)
         function.remake = functools.partial(_remake, kind, make, Op(forward), positions)
-        forward.gradients[kind, positions] = Definition(function, name=name, identity=identity)
+        made = Definition(function, name=name, identity=identity, parent=forward)
+        forward.gradients[kind, positions] = made
     return Op(forward.gradients[kind, positions], op._attributes)
 
 

@@ -1,4 +1,4 @@
-"""Keeps each op's kernels in memory, for as long as what they assumed still holds."""
+"""Keeps each op's kernels in memory, for as long as their guards hold."""
 
 import contextlib
 import functools
@@ -7,8 +7,9 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from te_ops import _attributes, _disk, _watch
+from te_ops import _attributes, _disk
 from te_ops._definition import Definition
+from te_ops._guards.check import Guards
 from te_ops._spec import Spec
 from te_ops._target import Target
 from te_ops.runtime import shortcut
@@ -34,23 +35,22 @@ class Wanted(NamedTuple):
 
 
 class Memory:
-    """What this process keeps for one definition. `readings` are what its kernels assumed."""
+    """What this process keeps for one definition."""
 
     def __init__(self) -> None:
         self.executables: OrderedDict[Hashable, Executable] = OrderedDict()
-        self.shortcuts: dict[Hashable, tuple[Shortcut, ...]] = {}
-        self.readings: list[_watch.Reading] = []
-        self.watched: dict[Hashable, Any] = {}
+        #: Each with the check of its kernel's guards, if that has any.
+        self.shortcuts: dict[Hashable, tuple[tuple[Callable[[], bool] | None, Shortcut], ...]] = {}
 
     def forget(self) -> None:
         with LOCK:
             self.shortcuts, self.executables = {}, OrderedDict()
-            self.readings, self.watched = [], {}
 
-    def add_shortcut(self, key: Hashable, new: Shortcut) -> None:
+    def add_shortcut(self, key: Hashable, new: Shortcut, guards: Guards) -> None:
         if len(self.shortcuts) >= _KERNELS_PER_OP:
             self.shortcuts = {}  # They hold their kernels, and those in use are soon made again.
-        self.shortcuts[key] = shortcut.add(self.shortcuts.get(key, ()), new)
+        guarded = guards.hold if guards else None, new
+        self.shortcuts[key] = shortcut.add(self.shortcuts.get(key, ()), guarded)
 
 
 def set_rule(definition: Definition, rule: Callable[..., Any]) -> None:
@@ -115,23 +115,27 @@ def find(
 
 def _find(key: Hashable, wanted: Wanted) -> Executable:
     definition, memory, specs, attributes, target = wanted
-    if _watch.changed(memory.readings):
-        memory.forget()
-    with contextlib.suppress(KeyError):
-        memory.executables.move_to_end(key)
-        return memory.executables[key]
+    if known := _in_memory(memory, key):
+        return known
     with LOCK:
-        if key in memory.executables:  # Another thread has just built it.
-            return memory.executables[key]
+        if known := _in_memory(memory, key):  # Another thread has just built it.
+            return known
         complete = definition.complete_attributes(attributes)
         by_name = goes_by_name(definition, complete)
         executable = _disk.load_or_build(definition, specs, complete, target, by_name=by_name)
         _memories.add(memory)
-        memory.executables[key] = executable
-        memory.watched[key] = [v for v in attributes.values() if not _attributes.is_plain(v)]
-        if len(memory.executables) > _KERNELS_PER_OP:
-            memory.watched.pop(memory.executables.popitem(last=False)[0], None)
+        if memory.executables.pop(key, None):
             memory.shortcuts = {}
-        values = [value for values in memory.watched.values() for value in values]
-        memory.readings = _watch.take_readings([definition, *values])
+        memory.executables[key] = executable
+        if len(memory.executables) > _KERNELS_PER_OP:
+            memory.executables.popitem(last=False)
+            memory.shortcuts = {}
         return executable
+
+
+def _in_memory(memory: Memory, key: Hashable) -> Executable | None:
+    with contextlib.suppress(KeyError):
+        memory.executables.move_to_end(key)
+        if (executable := memory.executables[key]).guards.hold():
+            return executable
+    return None

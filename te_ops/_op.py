@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from marshal import dumps
 from typing import Any
 
-from te_ops import _attributes, _lookup, _watch
+from te_ops import _attributes, _lookup
 from te_ops._attributes import MARSHAL_VERSION
 from te_ops._definition import Definition, star_hint
 from te_ops._errors import BadType, naming
@@ -46,10 +46,9 @@ class Op:
             shortcuts = self._memory.shortcuts.get(key, ())
         except Exception:  # An odd attribute or tensor, which the general call will look at.
             key, shortcuts = None, ()
-        if not (self._memory.readings and _watch.changed(self._memory.readings)):
-            for repeat in shortcuts:
-                if (result := repeat(tensors, out)) is not None:
-                    return result
+        for guards_hold, repeat in shortcuts:
+            if (not guards_hold or guards_hold()) and (result := repeat(tensors, out)) is not None:
+                return result
         with naming(self._definition.name):
             if any(map(_is_symbolic, tensors)):
                 return self._compose(tensors, out, attributes)
@@ -122,7 +121,7 @@ class Op:
         given = executable.read_out(out)
         result = executable.run(inputs, given)
         if key and (repeat := shortcut.make(executable, len(tensors), inputs, given)):
-            self._memory.add_shortcut(key, repeat)
+            self._memory.add_shortcut(key, repeat, executable.guards)
         return result
 
     def _read(self, values: Sequence[Any], *also: type) -> list[Any]:

@@ -10,6 +10,7 @@ from tvm import te, tirx
 from te_ops import _attributes
 from te_ops._definition import Definition, star_hint
 from te_ops._errors import BadType, BadValue, Error
+from te_ops._guards.recorder import Follow
 from te_ops._results import is_sequence
 from te_ops._scope import tracing
 from te_ops._spec import Spec
@@ -28,12 +29,15 @@ class Traced:
 
 
 def trace(
-    definition: Definition, specs: Sequence[Spec | None], attributes: Mapping[str, Any]
+    definition: Definition,
+    specs: Sequence[Spec | None],
+    attributes: Mapping[str, Any],
+    follow: Follow = lambda run: run(),
 ) -> Traced:
     names = definition.tensor_names(len(specs))
     inputs = [spec and _placeholder(name, spec) for name, spec in zip(names, specs, strict=True)]
     with as_our_error("tracing", _hint(definition, names, specs)), tracing({}):
-        result = apply(definition, inputs, attributes)
+        result = follow(lambda: apply(definition, inputs, attributes))
     outputs = outputs_of(result)
     if all(output is None for output in outputs):
         raise BadType(f"the function must return at least one TE tensor, got {result!r}")

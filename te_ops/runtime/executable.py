@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from te_ops._guards.check import NO_GUARDS
 from te_ops._errors import BadType, BadValue
 from te_ops._spec import Spec
 from te_ops.runtime import allocate, arrays, loader, overlap, threads
@@ -24,6 +25,8 @@ class Executable:
 
     #: Compiles the op again, for the generated source and its TIR. A saved kernel has no op.
     recompile: Callable[[], tuple[str, Any]] | None = None
+    #: What its trace read. While they hold, a new trace would give the same kernel.
+    guards = NO_GUARDS
 
     def __init__(self, artifact: Artifact, named_tuple: type | None = None) -> None:
         self.artifact = artifact

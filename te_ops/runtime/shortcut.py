@@ -7,7 +7,7 @@ like those that it was made from. It refuses nothing: what it declines gets the 
 import operator
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from te_ops.runtime.plan import Plan, Slot, can_read_ndarrays
 
 Shortcut = Callable[[tuple[Any, ...], Any], Any]
 Arrays = Sequence[Array | None]
+_Entry = TypeVar("_Entry")
 
 # Calls that share a key differ in a later input or in `out=`; each one tried costs an allocation.
 _SHORTCUTS_PER_KEY = 8
@@ -26,7 +27,7 @@ _SHORTCUTS_PER_KEY = 8
 _call = getattr(operator, "call", lambda function: function())  # in C from Python 3.11
 
 
-def add(known: Sequence[Shortcut], new: Shortcut) -> tuple[Shortcut, ...]:
+def add(known: Sequence[_Entry], new: _Entry) -> tuple[_Entry, ...]:
     return (new, *known[: _SHORTCUTS_PER_KEY - 1])
 
 

@@ -10,6 +10,7 @@ from te_ops._errors import naming
 from te_ops._op import Op
 from te_ops._results import flatten
 from te_ops._spec import Spec
+from te_ops.runtime.executable import Executable
 from te_ops.torch import _tensors
 from te_ops.torch._names import name_of, op_as_traced, op_named
 
@@ -21,8 +22,9 @@ def run(op: Op, inputs: Sequence[Any]) -> tuple[Any, ...]:
     if not _tensors.is_intercepted(inputs):
         return flatten(op(*inputs))
     tensors = _tensors.as_tensors(inputs)
-    outputs = torch.ops.te_ops.kernel(name_of(op), tensors)
-    return spread(outputs, _output_specs(op, tensors))
+    executable = _executable(op, tensors)
+    outputs = torch.ops.te_ops.kernel(name_of(op, executable.guards), tensors)
+    return spread(outputs, executable.signature.outputs)
 
 
 def present(outputs: Sequence[Tensor | None]) -> list[Tensor]:
@@ -36,11 +38,11 @@ def spread(outputs: Sequence[Tensor], specs: Sequence[Spec | None]) -> tuple[Any
     return tuple(spec and next(remaining) for spec in specs)
 
 
-def _output_specs(op: Op, tensors: Sequence[Tensor | None]) -> tuple[Spec | None, ...]:
+def _executable(op: Op, tensors: Sequence[Tensor | None]) -> Executable:
     device = _tensors.device_of(tensors)
     with naming(op._definition.name):
         specs = _tensors.specs_of(op, tensors)
-    return op.compile(*specs, target="cuda" if device.type == "cuda" else "cpu")._signature.outputs
+    return op.compile(*specs, target="cuda" if device.type == "cuda" else "cpu")._executable
 
 
 def _kernel(name: str, tensors: Sequence[Tensor | None]) -> list[Tensor]:
@@ -49,7 +51,8 @@ def _kernel(name: str, tensors: Sequence[Tensor | None]) -> list[Tensor]:
 
 
 def _fake_kernel(name: str, tensors: Sequence[Tensor | None]) -> list[Tensor]:
-    specs, device = _output_specs(op_named(name), tensors), _tensors.device_of(tensors)
+    specs = _executable(op_named(name), tensors).signature.outputs
+    device = _tensors.device_of(tensors)
     return [_tensors.empty(spec, device) for spec in specs if spec]
 
 

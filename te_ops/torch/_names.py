@@ -3,39 +3,42 @@
 import json
 import uuid
 from collections.abc import Hashable
-from functools import partial
 from typing import NamedTuple
 
-from te_ops import _watch, ops
+from te_ops import ops
 from te_ops._errors import BadValue, naming
+from te_ops._guards.check import NO_GUARDS, Guard, Guards
 from te_ops._op import Op
 from te_ops.torch._split import stable_name
 
 
 class _Named(NamedTuple):
     op: Op
-    #: What the op read when it got its name.
-    readings: list[_watch.Reading]
+    #: Its rule, and what its traces have read since it got this name.
+    guards: Guards
 
 
 _names: dict[Hashable, str] = {}
 _named: dict[str, _Named] = {}
 
 
-def name_of(op: Op) -> str:
+def name_of(op: Op, guards: Guards = NO_GUARDS) -> str:
     """Inductor caches by the name, so no other op may ever have it, nor this one once it changes.
 
     It is "op:digest". A catalogue op adds ":attributes", by which another process can find it.
+    `guards` are those of the trace that the caller's graph relies on.
     """
     definition, stable = op._definition, stable_name(op)
     key = definition, op._key, stable
-    if key not in _names or _watch.changed(_named[_names[key]].readings):
+    if key not in _names or not _named[_names[key]].guards.hold():
         name = f"{definition.name}:{(stable or uuid.uuid4().hex)[:32]}"
         if stable and (listed := _from_catalogue(definition.name)):
             name += f":{json.dumps(op._attributes)}" if listed._definition is definition else ""
-        rule = partial(getattr, definition, "rule"), definition.rule
-        _named[name], _names[key] = _Named(op, [*_watch.take_readings([op]), rule]), name
-    return _names[key]
+        rule = Guard("{owner}.rule", definition, None, definition.rule)
+        _named[name], _names[key] = _Named(op, Guards({"rule": rule})), name
+    name = _names[key]
+    _named[name] = _Named(op, _named[name].guards | guards)
+    return name
 
 
 def op_named(name: str) -> Op:
@@ -46,14 +49,14 @@ def op_named(name: str) -> Op:
                 f"the graph calls the op {op_name}, which another process traced. Only catalogue "
                 "ops go from one process to another; trace the graph in this one"
             )
-        _named[name] = _Named(listed.bind(**json.loads(attributes[0])), [])
+        _named[name] = _Named(listed.bind(**json.loads(attributes[0])), NO_GUARDS)
     return _named[name].op
 
 
 def op_as_traced(name: str) -> Op:
     """For a compiled graph, in which the shapes and what backward needs are already decided."""
     op = op_named(name)
-    if _watch.changed(_named[name].readings):
+    if not _named[name].guards.hold():
         with naming(op._definition.name):
             raise BadValue(
                 "its rule or a value that it reads has changed since the graph was compiled; "

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from te_ops import _lookup, _watch
+from te_ops import _lookup
 from te_ops._errors import BadValue, naming
 from te_ops._op import Op
 from te_ops._results import flatten
@@ -25,7 +25,7 @@ class Plan:
     def __init__(self, op: Op, specs: _split.Specs, wanted: tuple[int, ...]) -> None:
         split = _split.split(op, specs, wanted)
         self.name, self.form = op._definition.name, split.form
-        self.readings = _watch.take_readings([op])
+        self.guards, self._is_guarded = split.guards, bool(split.guards)
         outputs = flatten(split.form)
         self._inputs, self._outputs = len(specs), len(outputs)
         first_extra = len(specs) + len(outputs)
@@ -68,7 +68,7 @@ class Plan:
         given = [g for g in cotangents if g is not None]
         if not (self._computed and given):
             return gradients
-        if self.readings and _watch.changed(self.readings):
+        if self._is_guarded and not self.guards.hold():
             with naming(self.name):
                 raise BadValue("a value that the op reads has changed since the forward pass")
 
@@ -132,14 +132,14 @@ def plan_for(op: Op, inputs: Sequence[Any]) -> Plan:
         plan = _plans.by_call.get(key)
     except (TypeError, RuntimeError):  # Symbolic sizes, or a tensor with no strides.
         key = plan = None
-    if plan and not (plan.readings and _watch.changed(plan.readings)):
+    if plan and (not plan._is_guarded or plan.guards.hold()):
         return plan
     with naming(op._definition.name), LOCK:
         specs = _tensors.specs_of(op, inputs)
         wanted = tuple(i for i, x in enumerate(inputs) if needs_grad([x]))
         key = key or (op._definition, op._key, specs, wanted)
         plan = _plans.by_call.get(key)
-        if not plan or _watch.changed(plan.readings):
+        if not (plan and plan.guards.hold()):
             if len(_plans.by_call) >= _MAX_PLANS:
                 _plans.forget()
             plan = _plans.by_call[key] = Plan(op, specs, wanted)

@@ -7,12 +7,14 @@ import inspect
 import json
 import math
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from te_ops import _disk, _lookup
 from te_ops._definition import Definition
 from te_ops._errors import BadValue
+from te_ops._guards.check import NO_GUARDS, Guards
+from te_ops._guards.recorder import record
 from te_ops._op import Op
 from te_ops._results import flatten, is_sequence, unflatten
 from te_ops._spec import Spec, is_float
@@ -42,6 +44,8 @@ class Split:
     varying: frozenset[int] = frozenset()
     #: (input, output) where the input's gradient is just the output's cotangent.
     passed: tuple[tuple[int, int], ...] = ()
+    #: What the op and its rules read.
+    guards: Guards = field(default=NO_GUARDS, compare=False)
 
 
 def stable_name(op: Op, *more: Any) -> str | None:
@@ -58,10 +62,14 @@ def split(op: Op, specs: Specs, wanted: tuple[int, ...]) -> Split:
     name = stable_name(op, specs, wanted)
     if name and (content := cache.read(name)):
         return _decode(content)
-    made = _analyse(op, specs, wanted)
+    libraries.import_compiler()
     if name:
-        cache.write(name, _encode(made))
-    return made
+        cache.write(name, _encode(made := _analyse(op, specs, wanted)))
+        return made
+    made, guards = record(
+        op._definition, op._attributes, lambda follow: follow(lambda: _analyse(op, specs, wanted))
+    )
+    return replace(made, guards=guards)
 
 
 def _encode(split: Split) -> bytes:
@@ -129,7 +137,8 @@ def backward_op(op: Op, split: Split, specs: Specs, wanted: tuple[int, ...], ski
 
 def _derived(op: Op, function: Callable[..., Any], name: str, how: str) -> Op:
     identity = op._definition.identity and f"{op._definition.identity}, {how}"
-    return Op(Definition(function, name=name, identity=identity), op._attributes)
+    definition = Definition(function, name=name, identity=identity, parent=op._definition)
+    return Op(definition, op._attributes)
 
 
 def _unchanged(run: Any, count: int) -> Any:
@@ -146,7 +155,6 @@ def _placeholders(definition: Definition, specs: Specs) -> list[Any]:
 
 
 def _analyse(op: Op, specs: Specs, wanted: tuple[int, ...]) -> Split:
-    libraries.import_compiler()
     from te_ops._build.trace import as_our_error
     from te_ops.autodiff.saving import Forward, placeholder
     from te_ops.fusion.tensors import key_of, spec_of

@@ -114,9 +114,9 @@ def _dispatch(op: Op, tensors: tuple[Any, ...]) -> Any:
             raise Unsupported("torch.func transforms are not supported; use torch.autograd")
     if _tensors.is_intercepted(tensors):
         tensors = tuple(_tensors.as_tensors(tensors))
-        form = _plan.plan_for(op, tensors).form
-        outputs = torch.ops.te_ops.call(name_of(op), tensors)
-        return unflatten(form, spread(outputs, flatten(form)))
+        plan = _plan.plan_for(op, tensors)
+        outputs = torch.ops.te_ops.call(name_of(op, plan.guards), tensors)
+        return unflatten(plan.form, spread(outputs, flatten(plan.form)))
     if _plan.needs_grad(tensors):
         plan = _plan.plan_for(op, tensors)
         return unflatten(plan.form, _plan.apply(plan, *tensors))
