@@ -109,13 +109,13 @@ class Definition:
     def complete_attributes(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Check the attributes' names, and add the defaults of those left out."""
         self.check_attribute_names(given)
-        attributes = {**self.attributes, **self._present_defaults(), **given}
+        attributes = {**self.attributes, **self.present_defaults(), **given}
         for name, value in attributes.items():
             if value is REQUIRED:
                 raise BadType(f"missing attribute `{name}`, which has no default")
         return attributes
 
-    def _present_defaults(self) -> dict[str, Any]:
+    def present_defaults(self) -> dict[str, Any]:
         """Autoreload changes a function's defaults."""
         parameters = () if self.identity else _parameters(self.origin.function)
         return {p.name: p.default for p in parameters if p.name in self.attributes}

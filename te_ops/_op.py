@@ -33,7 +33,7 @@ class Op:
 
     def __call__(self, /, *tensors: Any, out: Any = None, **attributes: Any) -> Any:
         """Run on arrays, compiling first if need be. On TE tensors, return TE tensors."""
-        if dynamo.is_tracing():
+        if "torch._dynamo" in sys.modules and dynamo.is_tracing():  # The first test saves a call.
             return dynamo.untraced(self.__call__)(*tensors, out=out, **attributes)
         try:
             first = tensors[0] if tensors else None

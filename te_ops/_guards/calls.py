@@ -25,6 +25,7 @@ from te_ops._guards.packages import Kind, kind_of_module
 #: These look at no more than an argument's type or identity, or run code that is followed.
 _BLIND = {"issubclass", "type", "id", "callable", "super", "print", "eval", "exec"}
 _BLIND |= {"__build_class__", "partial", "ref", "proxy", "SimpleNamespace", "breakpoint"}
+_BLIND |= {"_has_torch_function_unary", "_has_torch_function_variadic", "_has_torch_function"}
 #: These hand an argument's items on without looking into them.
 _SHALLOW = {"list", "tuple", "dict", "iter", "next", "enumerate", "zip", "reversed"}
 _SHALLOW |= {"keys", "values", "items", "copy", "__iter__", "__reversed__"}
@@ -51,24 +52,24 @@ _CHANGES = {"add", "update", "remove", "discard", "sort", "reverse", "move_to_en
 _BOUND = (types.BuiltinMethodType, types.MethodWrapperType)
 _UNBOUND = (types.MethodDescriptorType, types.WrapperDescriptorType)
 _CACHED = type(functools.cache(len))
-_CALL = "{owner}(*{key})"
 
 
 class Calls:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self.objects = Objects(ledger, self.call)
-        #: Whether the call at hand passes an argument by keyword.
-        self.has_keywords = False
-        self._cached_calls: dict[Hashable, tuple[Any, Sequence[Any] | None, int]] = {}
+        #: The names of the last arguments of the call at hand.
+        self.keywords: tuple[str, ...] = ()
+        #: Each call of a cached function, and the misses of its cache before it.
+        self._cached_calls: dict[Hashable, tuple[Any, int]] = {}
 
     def ask_caches(self) -> None:
-        """After the trace, when the answers are in the caches."""
-        for key, (callee, arguments, misses) in self._cached_calls.items():
-            if callee.cache_info().misses != misses:
+        """A hit runs no code, and `cache_clear` changes the answer. So the guard asks again."""
+        for slot, (ask, misses) in self._cached_calls.items():
+            if ask.func.cache_info().misses == misses:
+                self._ledger.read("{key}()", ask.func, ask, slot)
+            else:
                 self._ledger.has_filled = True
-            elif arguments is not None:
-                self._ledger.read(_CALL, callee, arguments, key)
         self._cached_calls = {}
 
     def call(self, callee: Any, arguments: Sequence[Any], is_used: bool = True) -> bool:
@@ -76,6 +77,7 @@ class Calls:
         if is_a(callee, functools.partial):
             self.objects.contents(callee.keywords, deep=False)
             given = [*callee.args, *arguments, *callee.keywords.values()]
+            self.keywords += tuple(callee.keywords)
             return self.call(callee.func, given, is_used)
         if is_a(callee, types.MethodType):
             return self.call(callee.__func__, [callee.__self__, *arguments], is_used)
@@ -94,7 +96,7 @@ class Calls:
         if is_python(method := member(type(callee), "__call__")):
             self.objects.inherited(type(callee), "__call__")
             return self.call(method, [callee, *arguments], is_used)
-        if type(callee).__name__.endswith(("cython_function_or_method", "fused_cython_function")):
+        if type(callee).__name__ in ("cython_function_or_method", "fused_cython_function"):
             return self._function(callee, callee.__module__, arguments, is_used)
         return self._unseen(arguments)
 
@@ -114,12 +116,14 @@ class Calls:
             return True
         if not (arguments or is_a(callee, type) or name in _NO_STATE or kind is Kind.SEALED):
             if str(module).startswith("torch") and _TORCH_GETTER.search(name):
-                self._ledger.read(_CALL, callee, ())
+                self._ledger.read("{owner}()", callee)
             elif is_used:
                 self._ledger.gap(f"the result of `{name}()`")
         if str(module).startswith("numpy.random") and arguments and "." in callee.__qualname__:
             self.objects.hidden_state(arguments[0])
-        return self._unseen(arguments, deep=name not in _SHALLOW, attributes=name in _BY_NAME)
+        # A compiled helper of the user's may read any attribute of what it is given.
+        by_name = name in _BY_NAME or (kind is Kind.USER and not is_a(callee, type))
+        return self._unseen(arguments, deep=name not in _SHALLOW, attributes=by_name)
 
     def _builtin(self, name: str, arguments: Sequence[Any], is_used: bool) -> bool:
         """Guards just what a well-known function reads, and says whether this is one."""
@@ -207,12 +211,12 @@ class Calls:
         return True
 
     def _cached(self, callee: Any, arguments: Sequence[Any]) -> bool:
-        """A hit runs no code, and `cache_clear` changes the answer. So the guard asks again."""
-        is_plain = all(type(x) in (type(None), bool, int, float, str) for x in arguments)
         if kind_of_module(callee.__module__) is Kind.USER:
-            given = tuple(arguments) if is_plain and not self.has_keywords else None
-            call = callee, given, callee.cache_info().misses
-            self._cached_calls.setdefault((id(callee), given), call)
+            count = len(arguments) - len(self.keywords)
+            keywords = dict(zip(self.keywords, arguments[count:], strict=True))
+            ask = functools.partial(callee, *arguments[:count], **keywords)
+            slot = id(callee), self.keywords, *map(id, arguments)
+            self._cached_calls.setdefault(slot, (ask, callee.cache_info().misses))
         return self._unseen(arguments)
 
     def _getter(self, getter: Any, arguments: Sequence[Any]) -> bool:

@@ -25,16 +25,15 @@ class Guard(NamedTuple):
 
 def same(now: Any, then: Any) -> bool:
     """A setting that is computed afresh at each step, to the same value, has not changed."""
-    if type(now) is not type(then):
-        return False
-    if isinstance(now, tuple):
-        pairs = zip(now, then, strict=False)
+    if now is then or type(now) is not type(then):
+        return now is then
+    if issubclass(type(now), tuple):
         return len(now) == len(then) and (
-            all(map(operator.is_, now, then)) or all(a is b or same(a, b) for a, b in pairs)
+            all(map(operator.is_, now, then)) or all(map(same, now, then))
         )
-    if isinstance(now, _BY_REPR):
+    if issubclass(type(now), _BY_REPR):
         return bool(now == then != 0) or repr(now) == repr(then)
-    return now is then or (isinstance(now, _BY_EQUALITY) and now == then)
+    return issubclass(type(now), _BY_EQUALITY) and now == then
 
 
 #: What the expression of a guard may name.
@@ -66,8 +65,14 @@ def _compile(guards: list[Guard]) -> Callable[[], bool]:
     names, tests = {**NAMES, "__name__": "guards"}, []
     for i, guard in enumerate(guards):
         names |= {f"owner{i}": guard.owner, f"key{i}": guard.key, f"value{i}": guard.value}
-        read = guard.read.format(owner=f"owner{i}", key=f"key{i}")
-        tests.append(f"((now := {read}) is value{i} or same(now, value{i}))")
+        key = repr(guard.key) if type(guard.key) is str else f"key{i}"
+        read = guard.read.format(owner=f"owner{i}", key=key)
+        if type(guard.value) is bool:
+            tests.append(f"({read}) is {guard.value}")
+        elif issubclass(type(guard.value), (tuple, *_BY_REPR, *_BY_EQUALITY)):
+            tests.append(f"((now := {read}) is value{i} or same(now, value{i}))")
+        else:
+            tests.append(f"({read}) is value{i}")
     source = f"def hold():\n try: return {' and '.join(tests)}\n except Exception: return False"
     exec(compile(source, "<guards>", "exec"), names)
     return names.pop("hold")

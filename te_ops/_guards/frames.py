@@ -1,7 +1,8 @@
 """Reads the operands of the instruction that a frame is about to run.
 
 A trace hook is told which instruction comes next, but not what it works on, and Python has no way
-to ask. So this reads CPython's frame, whose layout is fixed within a minor version. It never writes.
+to ask. So this reads CPython's frame, whose layout is fixed within a minor version. It never
+writes.
 """
 
 import ctypes

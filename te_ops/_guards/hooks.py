@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, Protocol, TypeVar
 
-from te_ops._guards.packages import Kind, kind_of_frame
+from te_ops._guards.packages import Kind, kind_of_frame, kind_of_module
 
 _Result = TypeVar("_Result")
 
@@ -63,8 +63,11 @@ class _Monitor(_Hook):
             return function()
         self._tool, self._thread, events = free[0], threading.get_ident(), monitoring.events
         self._codes: dict[int, CodeType] = {}
-        callbacks = dict.fromkeys((events.PY_START, events.PY_RESUME), self._on_start)
-        callbacks[events.INSTRUCTION] = self._on_instruction
+        callbacks = {
+            events.PY_START: self._on_start,
+            events.PY_RESUME: self._on_start,
+            events.INSTRUCTION: self._on_instruction,
+        }
         monitoring.use_tool_id(self._tool, "te-ops")
         try:
             for event, callback in callbacks.items():
@@ -102,7 +105,7 @@ class _Monitor(_Hook):
 
 
 class _Tracer(_Hook):
-    """Before Python 3.12 a thread has one hook, so ours passes events on to the one it displaced."""
+    """Before Python 3.12 a thread has one hook, so ours passes events on to the old one."""
 
     def run(self, function: Callable[[], _Result]) -> _Result:
         self._other: Any = sys.gettrace()
@@ -130,8 +133,11 @@ class _Tracer(_Hook):
             self._other = debugger
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
+        if kind_of_module(frame.f_globals.get("__name__")) is Kind.SEALED and not self._other:
+            return None  # Nearly all calls are TVM's and ours.
         if is_wanted := self._start(frame):
             frame.f_trace_opcodes = True
+            _refresh(frame)
         if self._other:
             if theirs := self._other(frame, event, argument):
                 self._theirs[frame], is_wanted = theirs, True
@@ -142,6 +148,7 @@ class _Tracer(_Hook):
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> Any:
         if event == "opcode":
             self.listener.step(frame)
+            _refresh(frame)
             return self._local
         if self._other and (theirs := self._theirs.get(frame)):
             self._theirs[frame] = theirs(frame, event, argument) or theirs
@@ -151,7 +158,7 @@ class _Tracer(_Hook):
         return self._local
 
     def _take_back(self, frame: FrameType) -> None:
-        """Coverage puts itself back at each call. pdb hooks callers, and unhooks all to continue."""
+        """Coverage puts itself back at each call. pdb hooks callers, and later unhooks all."""
         now = sys.gettrace()
         is_replaced = now is not self._global and now is not self._other
         if now is not self._global:
@@ -162,6 +169,15 @@ class _Tracer(_Hook):
             if caller.f_trace is not self._local and (caller.f_trace or caller.f_trace_opcodes):
                 self._theirs[caller], caller.f_trace = caller.f_trace, self._local
             caller = caller.f_back if is_replaced else None
+
+
+def _refresh(frame: FrameType) -> None:
+    """After a hook, 3.10 writes the frame's variables back as they were before it.
+
+    That would undo what another thread has meanwhile stored in a closure's cell.
+    """
+    if sys.version_info < (3, 11):
+        frame.f_locals  # noqa: B018
 
 
 class _Running(threading.local):

@@ -42,7 +42,8 @@ class Step(NamedTuple):
     name: str
     #: False for a call whose result is dropped, and for the load in `count += 1`.
     is_used: bool
-    has_keywords: bool
+    #: The names of the last arguments of a call.
+    keywords: tuple[str, ...]
 
 
 _TABLE = {
@@ -95,7 +96,10 @@ class Code:
         }
         real = [i for i in every if i.opname != "EXTENDED_ARG"]
         for place, instruction in enumerate(real):
-            if step := _step(instruction, real[place - 1], real[place + 1 : place + 3]):
+            previous = real[place - 1]
+            has_keywords = instruction.opname.endswith("_KW") or previous.opname == "KW_NAMES"
+            keywords = code.co_consts[previous.arg or 0] if has_keywords else ()
+            if step := _step(instruction, keywords, real[place + 1 : place + 3]):
                 self.steps[instruction.offset] = step
         # Before 3.12, an instruction with a long argument is reported at its prefix.
         for instruction in reversed(every if VERSION < (3, 12) else []):
@@ -104,10 +108,9 @@ class Code:
 
 
 def _step(
-    instruction: dis.Instruction, previous: dis.Instruction, following: list[dis.Instruction]
+    instruction: dis.Instruction, keywords: tuple[str, ...], following: list[dis.Instruction]
 ) -> Step | None:
     name, number, skipped = instruction.opname, instruction.arg or 0, 0
-    has_keywords = name.endswith("_KW") or previous.opname == "KW_NAMES"
     if name in _CALLS:
         before, skipped = _CALLS[name]
         action, operands = Action.CALL, before + number + skipped
@@ -131,7 +134,7 @@ def _step(
         is_used = following[name == "PRECALL"].opname != "POP_TOP"
     else:
         is_used = not _adds_a_constant(following)
-    return Step(action, operands, skipped, number, instruction.argval, is_used, has_keywords)
+    return Step(action, operands, skipped, number, instruction.argval, is_used, keywords)
 
 
 def _is_in_place(instruction: dis.Instruction) -> bool:

@@ -108,7 +108,7 @@ class Ledger:
         return bool(self._account(owner).written)
 
     def gap(self, what: str, owner: Any = UNSET) -> None:
-        """Note what cannot be guarded. With an `owner`, it counts only if that outlives the trace."""
+        """Note what cannot be guarded. It counts only if its `owner` outlives the trace."""
         if owner is UNSET:
             self._gaps.append(Gap(what, self._here()))
         elif not (account := self._account(owner)).gap:

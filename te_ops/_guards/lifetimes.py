@@ -35,7 +35,7 @@ def only_held_by(holder: Any) -> set[int]:
 def _surroundings(holder: Any) -> tuple[dict[int, Any], dict[int, list[int]]]:
     objects, edges, level = {id(holder): holder}, {}, [holder]
     for _ in range(_DEPTH):
-        found = {}
+        found: dict[int, Any] = {}
         for source in level:
             # An array does not tell the collector of the array that it is a view of.
             is_array = type(source) is np.ndarray

@@ -29,8 +29,9 @@ _ATOMS = {type(None), bool, int, float, complex, str, bytes, range, type(...), o
 #: Each before its base, since these are read past the methods of a user's subclass.
 _CONTAINERS = (collections.OrderedDict, dict, list, set, collections.deque)
 _BUFFERS = (bytearray, array.array, memoryview)
-_VIEWS = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+_VIEWS: Any = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 _LAYOUT = {"shape", "ndim", "size", "dtype", "itemsize", "device", "dim", "numel", "is_cuda"}
+_LAYOUT |= {"nbytes", "element_size", "is_floating_point"}
 
 
 def is_a(value: Any, kinds: Any) -> bool:
@@ -84,9 +85,9 @@ class Objects:
         kind = kind_of_module(namespace.get("__name__"))
         is_fixed = kind is Kind.LIBRARY and _is_definition(namespace.get(name, UNSET), name)
         if kind in (Kind.USER, Kind.LIBRARY) and not is_fixed:
-            # Where the name is there, indexing is the quicker way to read it.
-            is_there = type(namespace) is dict and name in namespace
-            self.ledger.read("{owner}[{key}]" if is_there else _ENTRY, namespace, name, name)
+            # Nearly every op has such guards, and these are quicker than a call of `get`.
+            read = "{owner}[{key}]" if name in namespace else "{key} in {owner}"
+            self.ledger.read(read, namespace, name, name)
 
     def cell(self, cell: Any, name: str) -> None:
         self.ledger.read(_CELL, cell, slot=name)
@@ -241,7 +242,7 @@ class Objects:
         return ()
 
     def hidden_state(self, value: Any) -> None:
-        """An iterator, a file, a generator of random numbers. What hashes by value cannot change."""
+        """An iterator, a file, a random generator. What hashes by value cannot change."""
         if member(type(value), "__hash__") in (None, object.__hash__):
             self.ledger.gap(f"the state of {self.ledger.name(value)}", value)
 
@@ -283,6 +284,8 @@ class Objects:
         if name in _LAYOUT and not is_a(value, _BUFFERS):
             read = "({owner}.shape, {owner}.dtype, str({owner}.device))"
             self.ledger.read(read, value)
+        elif name == "requires_grad":
+            return self._stored(value, name)
         else:  # It may be a view, through which the elements are read unseen.
             self._elements(value)
         return UNSET
@@ -318,7 +321,8 @@ def _own_attributes(owner: Any) -> Any:
 
 def _data_names(owner: Any) -> list[str]:
     """The attributes of an object that are stored, on it or on a class of the user's."""
-    names = [*(_own_attributes(owner) or ())]
+    own = _own_attributes(owner)
+    names = [] if own is None else ["__dict__"]
     for base in type(owner).__mro__:
         if kind_of_class(base) is Kind.USER:
             names += [name for name in vars(base) if not name.startswith("__")]

@@ -30,9 +30,12 @@ def record(
     `trace` runs the op through the function that it is given, and returns none of the op's own
     objects. The caller holds `runtime.lock`, since the interpreter has few hooks to give out.
     """
+    # A list that was given is a private copy, and part of the kernel's key.
+    defaults = definition.present_defaults()
+    own = [v for k, v in attributes.items() if type(v) is list and v is not defaults.get(k)]
     # A trace that fills a cache does not read it, as every later one will. So it is made again.
     for _ in range(2):
-        recorder = _Recorder(definition.origin.function, attributes)
+        recorder = _Recorder(definition.origin.function, own)
         result = trace(recorder.follow)
         guards, gaps = recorder.close()
         if not recorder.ledger.has_filled:
@@ -43,7 +46,7 @@ def record(
 
 
 class _Recorder:
-    def __init__(self, function: Any, attributes: Mapping[str, Any]) -> None:
+    def __init__(self, function: Any, own: list[Any]) -> None:
         self._function = function
         self.ledger = Ledger(self._here)
         self._calls = Calls(self.ledger)
@@ -55,9 +58,8 @@ class _Recorder:
         self._frame: FrameType | None = None
         #: In Python 3.10: the code that has run, and the ids of its closure's cells.
         self._closures: set[tuple[int, ...]] = set()
-        for value in attributes.values():
-            if type(value) is list:  # It is a private copy, and part of the kernel's key.
-                self.ledger.write(value)
+        for value in own:
+            self.ledger.write(value)
 
     def follow(self, function: Callable[[], _Result]) -> _Result:
         if not frames.ARE_READABLE:
@@ -71,12 +73,14 @@ class _Recorder:
 
     def close(self) -> tuple[Guards, list[Gap]]:
         if self._closures:
-            for function in frames.functions_of(code.code for code in self._codes.values()):
-                if (id(function.__code__), *map(id, function.__closure__ or ())) in self._closures:
-                    self._objects.function(function)
-            function = None
+            self._find_functions()
         self._calls.ask_caches()
         return self.ledger.close()
+
+    def _find_functions(self) -> None:
+        for function in frames.functions_of(code.code for code in self._codes.values()):
+            if (id(function.__code__), *map(id, function.__closure__ or ())) in self._closures:
+                self._objects.function(function)
 
     def lose(self, reason: str) -> None:
         self.ledger.gap(f"any Python state, as {reason}")
@@ -144,6 +148,8 @@ class _Recorder:
         match step.action:
             case Action.GLOBAL if step.is_used:
                 objects.variable(frame.f_globals, name)
+                if name not in frame.f_globals:
+                    objects.variable(frame.f_builtins, name)
             case Action.GLOBAL:
                 ledger.update(frame.f_globals, name)
             case Action.NAME:
@@ -170,7 +176,7 @@ class _Recorder:
             case Action.SET_ATTRIBUTE:
                 objects.set_attribute(operands[0], name)
             case Action.SET_ITEM:
-                self._set_item(*operands[-2:], operands[:-2])
+                self._set_item(operands[-2], operands[-1], operands[:-2])
             case Action.MEMBERSHIP:
                 objects.membership(operands[1], operands[0])
             case Action.TRUTH:
@@ -186,9 +192,9 @@ class _Recorder:
                     objects.attribute(subject, field)
             case Action.CALL | Action.CALL_UNPACKED:
                 callee, *arguments = operands
+                self._calls.keywords = step.keywords
                 if step.action is Action.CALL_UNPACKED:
-                    arguments = self._unpacked(*arguments)
-                self._calls.has_keywords = step.has_keywords
+                    arguments, self._calls.keywords = self._unpacked(*arguments)
                 if not self._calls.call(callee, arguments, step.is_used):
                     self._in_unseen_call.add(frame)
             case Action.RETURN:
@@ -204,10 +210,11 @@ class _Recorder:
         elif container_base(container):
             self.ledger.write(container, key)
 
-    def _unpacked(self, positional: Any, keywords: Any = None) -> list[Any]:
+    def _unpacked(self, positional: Any, keywords: Any = None) -> tuple[list[Any], tuple[str, ...]]:
         self._objects.contents(positional, deep=False)
         known = positional if type(positional) in (tuple, list) else [positional]
-        return [*known, *(keywords.values() if type(keywords) is dict else ())]
+        keywords = keywords if type(keywords) is dict else {}
+        return [*known, *keywords.values()], tuple(keywords)
 
     def _here(self) -> Place:
         frame = self._frame

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from te_ops._guards.check import NO_GUARDS
 from te_ops._errors import BadType, BadValue
+from te_ops._guards.check import NO_GUARDS
 from te_ops._spec import Spec
 from te_ops.runtime import allocate, arrays, loader, overlap, threads
 from te_ops.runtime.arrays import Array

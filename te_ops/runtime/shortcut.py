@@ -46,6 +46,7 @@ def make(executable: Executable, count: int, inputs: Arrays, given: Arrays) -> S
     run = _torch_runner(executable, plan, inputs, outputs.slots) if on_torch else None
     run_ndarrays = executable.entries.run_ndarrays
     gather_inputs, allocators = _input_gatherer(inputs[:count]), outputs.allocators
+    only = allocators[0] if len(allocators) == 1 else None  # It saves a tenth of a small call.
     takes_out = any(given)
     pack = outputs.pack if outputs.rearranged else executable.pack
 
@@ -53,7 +54,7 @@ def make(executable: Executable, count: int, inputs: Arrays, given: Arrays) -> S
         if gather_inputs and (tensors := gather_inputs(tensors)) is None:
             return None
         if out is None and not takes_out:
-            results = tuple(map(_call, allocators))
+            results = (only(),) if only else tuple(map(_call, allocators))
         elif (results := outputs.gather(out)) is None:
             return None
         every = tensors + results

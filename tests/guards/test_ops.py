@@ -66,6 +66,13 @@ def test_autoreload_of_the_ops_own_function():
     assert op(X)[0] == te_ops.vjp(op)(X, X)[0][0] == -5
 
 
+def test_a_list_that_is_an_attributes_default():
+    gains = [2.0]
+    op = te_ops.op(lambda x, *, by=gains: x * by[0])
+    for gains[0] in (2.0, 5.0):
+        assert op(X)[0] == gains[0]
+
+
 def test_a_partial_as_the_ops_function():
     function = functools.partial(lambda x, by: x * by, by=2.0)
     op = te_ops.op(function)

@@ -19,6 +19,9 @@ FOLLOWED = {
     "global": "g = 2\ndef read(): return g -- g = 5",
     "hidden builtin": "def read(): return abs(-2) -- abs = lambda _: 5",
     "deleted global": "abs = lambda _: 2\ndef read(): return abs(5) -- del abs",
+    "own builtins": """
+__builtins__ = {**__builtins__, 'g': 2}
+def read(): return g -- __builtins__['g'] = 5""",
     "globals()": "g = 2\ndef read(): return globals()['g'] -- g = 5",
     "globals().get": "def read(): return globals().get('g', 2) -- g = 5",
     "eval": "g = 2\ndef read(): return eval('g') -- g = 5",
@@ -46,7 +49,10 @@ def read(): return m.g -- d['g'] = 5""",
     + f"s = Plain()\ndef read(): return {'+'.join(f'g{i}' for i in range(300))} + s.gain"
     + " -- s.gain = 5",
     # Functions.
-    "helper's argument": "s = Space(gain=2)\nf = lambda c: c.gain\nread = lambda: f(s) -- s.gain = 5",
+    "helper's argument": """
+s = Space(gain=2)
+f = lambda c: c.gain
+read = lambda: f(s) -- s.gain = 5""",
     "helper rebound": "f = lambda: 2\ndef read(): return f() -- f = lambda: 5",
     "helper's result": "s = Plain()\nf = lambda: s\ndef read(): return f().gain -- s.gain = 5",
     "__code__": "def read(): return 2 -- read.__code__ = (lambda: 5).__code__",
@@ -69,7 +75,12 @@ s = Plain()
 def twice(f): return functools.wraps(f)(lambda *a, **k: f(*a, **k))
 @twice
 def read(): return s.gain -- s.gain = 5""",
-    "generator": "s = Plain()\ndef f():\n yield 0\n yield s.gain\nread = lambda: sum(f()) -- s.gain = 5",
+    "generator": """
+s = Plain()
+def f():
+ yield 0
+ yield s.gain
+read = lambda: sum(f()) -- s.gain = 5""",
     "except": """
 s = Plain()
 def read():
@@ -96,12 +107,20 @@ def read(): return get(kind=int)['g'] -- get(kind=int)['g'] = 5""",
 g = 2
 get = functools.cache(lambda: g); get()
 def read(): return get() -- g = 5; get.cache_clear()""",
+    "cached method cleared": """
+class C(Plain):
+    @functools.cache
+    def f(self, by): return self.gain * by
+c = C()
+def read(): return c.f(by=1) -- c.gain = 5; C.f.cache_clear()""",
     "singledispatch": """
 f = functools.singledispatch(lambda v: 2)
 def read(): return f(1) -- f.register(int, lambda v: 5)""",
     # Objects and classes.
     "attribute": "s = Plain()\ndef read(): return s.gain -- s.gain = 5",
-    "nested": "s = Space(a=Space(b=Plain()))\ndef read(): return s.a.b.gain -- s.a = Space(b=Plain(5))",
+    "nested": """
+s = Space(a=Space(b=Plain()))
+def read(): return s.a.b.gain -- s.a = Space(b=Plain(5))""",
     "method": """
 class C:
     training = True
@@ -112,7 +131,8 @@ read = C().gain -- read.__self__.training = False""",
     "override deleted": "class C: g = 5\nc = C(); c.g = 2\ndef read(): return c.g -- del c.g",
     "subclass overrides": "class B: g = 2\nclass C(B): pass\ndef read(): return C.g -- C.g = 5",
     "new instance": "class C: g = 2\ndef read(): return C().g -- C.g = 5",
-    "new instance's __init__": "def read(): return Plain().gain -- Plain.__init__.__defaults__ = (5,)",
+    "new instance's __init__": """
+def read(): return Plain().gain -- Plain.__init__.__defaults__ = (5,)""",
     "method on the instance": """
 class C:
     def f(self): return 2
@@ -225,7 +245,9 @@ def read(): return s.a.gain -- s.a.gain = 5""",
 E = enum.Enum('E', {'A': 2, 'B': 5}); s = Plain(E.A)
 def read(): return s.gain.value -- s.gain = E.B""",
     "__call__": "class C(Plain): __call__ = lambda self: self.gain\nread = C() -- read.gain = 5",
-    "__call__ replaced": "class C: __call__ = lambda self: 2\nread = C() -- C.__call__ = lambda self: 5",
+    "__call__ replaced": """
+class C: __call__ = lambda self: 2
+read = C() -- C.__call__ = lambda self: 5""",
     "__float__": """
 class C(Plain):
     def __float__(self): return float(self.gain)
@@ -264,8 +286,12 @@ def read(): return c.g or 2 -- c['g'] = 5""",
     "getattr's default": "s = Plain()\ndef read(): return getattr(s, 'g', 2) -- s.g = 5",
     "hasattr": "s = Plain()\ndef read(): return 5 if hasattr(s, 'g') else 2 -- s.g = 0",
     "vars": "s = Plain()\ndef read(): return vars(s)['gain'] -- s.gain = 5",
-    "__dict__ replaced": "s = Plain()\ndef read(): return s.__dict__['gain'] -- s.__dict__ = {'gain': 5}",
-    "attrgetter": "s = Space(a=Plain())\nread = lambda: operator.attrgetter('a.gain')(s) -- s.a.gain = 5",
+    "__dict__ replaced": """
+s = Plain()
+def read(): return s.__dict__['gain'] -- s.__dict__ = {'gain': 5}""",
+    "attrgetter": """
+s = Space(a=Plain())
+read = lambda: operator.attrgetter('a.gain')(s) -- s.a.gain = 5""",
     "attrgetter in map": """
 s = [Plain()]
 def read(): return sum(map(operator.attrgetter('gain'), s)) -- s[0].gain = 5""",
@@ -274,8 +300,16 @@ s = Space(a=Plain())
 def read(): return functools.reduce(getattr, 'a.gain'.split('.'), s) -- s.a.gain = 5""",
     "format": "s = Plain()\ndef read(): return int('{0.gain}'.format(s)) -- s.gain = 5",
     "f-string": "s = [2]\ndef read(): return int(f'{s}'[1]) -- s[0] = 5",
+    "dir": "s = Plain()\ndef read(): return 5 if 'g' in dir(s) else 2 -- s.g = 0",
+    "pickle": "s = Space(g=[2])\nread = lambda: pickle.loads(pickle.dumps(s)).g[0] -- s.g[0] = 5",
+    "argparse": """
+import argparse
+s = argparse.Namespace(g=2)
+def read(): return (lambda g: g)(**vars(s)) -- s.g = 5""",
     "copy": "s = Plain()\ndef read(): return copy.copy(s).gain -- s.gain = 5",
-    "deepcopy": "s = Space(a=[Plain()])\nread = lambda: copy.deepcopy(s).a[0].gain -- s.a[0].gain = 5",
+    "deepcopy": """
+s = Space(a=[Plain()])
+read = lambda: copy.deepcopy(s).a[0].gain -- s.a[0].gain = 5""",
     "match": """
 s = Plain({'g': [2]})
 def read():
@@ -284,9 +318,13 @@ def read():
     "weak reference": "s = Plain(); r = weakref.ref(s)\ndef read(): return r().gain -- s.gain = 5",
     "weak proxy": "s = Plain(); r = weakref.proxy(s)\ndef read(): return r.gain -- s.gain = 5",
     "thread local": "s = threading.local(); s.g = 2\ndef read(): return s.g -- s.g = 5",
-    "context variable": "v = contextvars.ContextVar('v', default=2)\nread = lambda: v.get() -- v.set(5)",
+    "context variable": """
+v = contextvars.ContextVar('v', default=2)
+read = lambda: v.get() -- v.set(5)""",
     # Containers.
-    "computed key": "d = {f'k{i}': 2 for i in range(99)}\nread = lambda: d['k%d' % 70] -- d['k70'] = 5",
+    "computed key": """
+d = {f'k{i}': 2 for i in range(99)}
+read = lambda: d['k%d' % 70] -- d['k70'] = 5""",
     "key added": "d = {}\ndef read(): return d.get('g', 2) -- d['g'] = 5",
     "KeyError": """
 d = {}
@@ -305,9 +343,13 @@ def read(): return next(iter(d.values())) -- d.move_to_end('a')""",
     "*": "s = [2]\ndef read(): return Plain(*s).gain -- s[0] = 5",
     "merged": "d = {}\ndef read(): return ({'g': 2} | d)['g'] -- d['g'] = 5",
     "update": "d = {'g': 2}\ndef read():\n e = {}\n e.update(d)\n return e['g'] -- d['g'] = 5",
-    "defaultdict": "d = collections.defaultdict(lambda: 2)\ndef read(): return d['g'] -- d['g'] = 5",
+    "defaultdict": """
+d = collections.defaultdict(lambda: 2)
+def read(): return d['g'] -- d['g'] = 5""",
     "ChainMap": "d = collections.ChainMap({}, {'g': 2})\ndef read(): return d['g'] -- d['g'] = 5",
-    "mapping proxy": "d = {'g': 2}; p = types.MappingProxyType(d)\nread = lambda: p['g'] -- d['g'] = 5",
+    "mapping proxy": """
+d = {'g': 2}; p = types.MappingProxyType(d)
+read = lambda: p['g'] -- d['g'] = 5""",
     "bound get": "d = {'g': 2}\ndef read(): return sum(map(d.get, 'g')) -- d['g'] = 5",
     "long list": "s = [2] * 5000\ndef read(): return s[4000] -- s[4000] = 5",
     "last item": "s = [2]\ndef read(): return s[-1] -- s.append(5)",
@@ -353,7 +395,9 @@ def read(): return np.asarray(c)[0] -- c.gain[0] = 5""",
     "bytearray": "a = bytearray([2])\ndef read(): return a[0] -- a[0] = 5",
     "array.array": "a = array.array('f', [2])\ndef read(): return a[0] -- a[0] = 5",
     # PyTorch.
-    "torch: attribute": "m = torch.nn.LeakyReLU(2)\nread = lambda: m.negative_slope -- m.negative_slope = 5",
+    "torch: attribute": """
+m = torch.nn.LeakyReLU(2)
+read = lambda: m.negative_slope -- m.negative_slope = 5""",
     "torch: eval": """
 class M(torch.nn.Module):
     def forward(self): return 2 if self.training else 5
@@ -378,6 +422,9 @@ def read(): return m.weight.tolist()[0] -- m.weight.data.fill_(5)""",
     "torch: large shape": """
 m = torch.nn.Linear(2, 5000)
 def read(): return m.weight.shape[1] -- m.weight.data = torch.ones(5000, 5)""",
+    "torch: frozen": """
+m = torch.nn.Linear(2, 5000)
+def read(): return 2 if m.weight.requires_grad and len(m.weight) else 5 -- m.requires_grad_(False)""",
     "torch: learning rate": """
 o = Space(param_groups=[{'params': [torch.ones(9999)], 'lr': 2}])
 def read(): return o.param_groups[0]['lr'] -- o.param_groups[0]['lr'] = 5""",
@@ -428,7 +475,9 @@ IGNORED = {
     "another key": "d = {'g': 2, 'n': 0}\ndef read(): return d['g'] + d.get('h', 0) -- d['n'] = 1",
     "another item": "s = [2, 0]\ndef read(): return s[0] -- s[1] = 1",
     "a branch not taken": "g = h = 2\ndef read(): return g if g else h -- h = 5",
-    "an equal number": "g = 2.0, float('nan')\ndef read(): return g[0] -- g = float('2'), float('nan')",
+    "an equal number": """
+g = 2.0, float('nan')
+def read(): return g[0] -- g = float('2'), float('nan')""",
     "elements, for a shape": "a = np.zeros((2, 10**5))\ndef read(): return a.shape[0] -- a += 1",
     "a count of traces": "n = 0\ndef read():\n global n\n n += 1\n return 2 -- n = 9",
     "a count in a list": "n = [0]\ndef read():\n n[0] += 1\n return 2 -- n[0] = 9",
@@ -454,7 +503,8 @@ def read():
     stack, rest = [1, 1], iter(range(9))
     def walk(): return stack.pop() + 0 * next(rest) + walk() if stack else 0
     return walk() -- pass""",
-    "a large temporary": "def read(): return np.ones(10**5)[:2].sum() + np.zeros(10**5).sum() -- pass",
+    "a large temporary": """
+def read(): return np.ones(10**5)[:2].sum() + np.zeros(10**5).sum() -- pass""",
     "a lock": "lock = threading.Lock()\ndef read():\n with lock: return 2 -- pass",
     "pure functions": """
 import fractions, math, re, decimal, string
