@@ -108,6 +108,11 @@ class Calls:
             if is_used or name in ("stat", "lstat", "start"):  # These act with no result, too.
                 self._ledger.gap(f"the result of `{_name(callee)}()`")
             return True
+        if is_a(callee, type):
+            self.objects.inherited(callee, "__init__")
+        elif module == "inspect":
+            for function in filter(is_python, arguments):
+                self.objects.function(function)
         makers = [member(callee, n) for n in ("__new__", "__init__")] if is_a(callee, type) else []
         is_followed = any(is_python(getattr(f, "__func__", f)) for f in [callee, *makers])
         if is_followed:
@@ -123,7 +128,8 @@ class Calls:
             self.objects.hidden_state(arguments[0])
         # A compiled helper of the user's may read any attribute of what it is given.
         by_name = name in _BY_NAME or (kind is Kind.USER and not is_a(callee, type))
-        return self._unseen(arguments, deep=name not in _SHALLOW, attributes=by_name)
+        deep = name not in _SHALLOW or (name == "dict" and _has_pairs(arguments))
+        return self._unseen(arguments, deep=deep, attributes=by_name)
 
     def _builtin(self, name: str, arguments: Sequence[Any], is_used: bool) -> bool:
         """Guards just what a well-known function reads, and says whether this is one."""
@@ -202,7 +208,7 @@ class Calls:
             case _ if name in _GROWS or name in _CHANGES or name == "__init__":
                 (ledger.update if name in _GROWS else ledger.change)(owner)
                 if name not in ("append", "appendleft", "insert", "add"):
-                    self._unseen(arguments, deep=False)
+                    self._unseen(arguments, deep=is_a(owner, dict) and _has_pairs(arguments))
             case _:
                 objects.contents(owner, deep=name not in _SHALLOW)
                 if name.startswith(("pop", "__i")) and name != "__iter__":
@@ -258,6 +264,11 @@ class Calls:
             self.objects.contents(callee.__self__)
         elif _has_owner(callee):
             self._method(callee.__self__, callee.__name__, [], True)
+
+
+def _has_pairs(arguments: Sequence[Any]) -> bool:
+    """A dict that is made from pairs looks into each."""
+    return bool(arguments) and not is_a(arguments[0], dict)
 
 
 def _name(callee: Any) -> str:

@@ -54,7 +54,7 @@ def container_base(value: Any) -> type | None:
 
 def is_array(value: Any) -> bool:
     torch = sys.modules.get("torch")
-    return is_a(value, (np.ndarray, *_BUFFERS, getattr(torch, "Tensor", ())))
+    return is_a(value, (np.ndarray, np.void, *_BUFFERS, getattr(torch, "Tensor", ())))
 
 
 def is_constant(value: Any) -> bool:
@@ -64,7 +64,12 @@ def is_constant(value: Any) -> bool:
         return True
     if kind_of_class(kind) not in (Kind.SEALED, Kind.MUTE) or is_a(value, (type, np.ndarray)):
         return False
-    return not (kind.__module__.startswith(("numpy.random", "te_ops.torch")) or kind is np.void)
+    has_state = kind.__module__.startswith(("numpy.random", "te_ops.torch"))
+    return not (has_state or kind is np.void or _is_polynomial(value))
+
+
+def _is_polynomial(value: Any) -> bool:
+    return type(value) is np.poly1d or type(value).__module__.startswith("numpy.polynomial")
 
 
 def unwrapped(value: Any) -> Any:
@@ -110,7 +115,7 @@ class Objects:
         if kind is super:
             start = owner.__self_class__.__mro__.index(owner.__thisclass__) + 1
             return self.inherited(owner.__self_class__, name, start)
-        if is_a(owner, type):
+        if is_a(owner, type) and name != "__name__":
             self.inherited(kind, name)
             return self.inherited(owner, name)
         if kind is types.ModuleType and name != "__dict__":
@@ -228,7 +233,7 @@ class Objects:
     def _parts(self, value: Any, deep: bool) -> Iterable[Any]:
         if is_a(value, (tuple, frozenset)):
             return (tuple if is_a(value, tuple) else frozenset).__iter__(value)
-        if is_a(value, types.SimpleNamespace):
+        if is_a(value, types.SimpleNamespace) or _is_polynomial(value):
             return [vars(value)] if deep else ()
         if base := container_base(value):
             return self._items(value, base)
@@ -258,7 +263,8 @@ class Objects:
 
     def _elements(self, value: Any) -> Iterable[Any]:
         name = self.ledger.name(value)
-        if is_a(value, (np.ndarray, *_BUFFERS)):
+        if is_a(value, (np.ndarray, np.void, *_BUFFERS)):
+            self.contents(getattr(value, "_mask", None))  # That of a masked array.
             if (view := np.asarray(value)).nbytes > _MOST_BYTES:
                 self.ledger.gap(f"{name}, an array of over {_MOST_BYTES // 1024} KiB", value)
             elif view.dtype == object:

@@ -66,6 +66,10 @@ def f(_): return 2
 def read(): return sum(map(f, [0])) -- f.__code__ = (lambda _: 5).__code__""",
     "default argument": "def read(g=2): return g -- read.__defaults__ = (5,)",
     "keyword default": "def read(*, g=2): return g -- read.__kwdefaults__['g'] = 5",
+    "signature": """
+import inspect
+def f(g=2): pass
+def read(): return inspect.signature(f).parameters['g'].default -- f.__defaults__ = (5,)""",
     "mutable default": "def read(g=[2]): return g[0] -- read.__defaults__[0][0] = 5",
     "function's attribute": "def read(): return read.g\nread.g = 2 -- read.g = 5",
     "partial": "s = Plain()\nread = functools.partial(lambda c: c.gain, s) -- s.gain = 5",
@@ -130,6 +134,10 @@ read = C().gain -- read.__self__.training = False""",
     "default overridden": "class C: g = 2\nc = C()\ndef read(): return c.g -- c.g = 5",
     "override deleted": "class C: g = 5\nc = C(); c.g = 2\ndef read(): return c.g -- del c.g",
     "subclass overrides": "class B: g = 2\nclass C(B): pass\ndef read(): return C.g -- C.g = 5",
+    "__init__ added": """
+class C: g = 2
+def read(): return C().g -- C.__init__ = lambda self: setattr(self, 'g', 5)""",
+    "class's name": "C = type('2', (), {})\ndef read(): return C.__name__ -- C.__name__ = '5'",
     "new instance": "class C: g = 2\ndef read(): return C().g -- C.g = 5",
     "new instance's __init__": """
 def read(): return Plain().gain -- Plain.__init__.__defaults__ = (5,)""",
@@ -342,6 +350,7 @@ def read(): return next(iter(d.values())) -- d.move_to_end('a')""",
     "**": "d = {'gain': 2}\ndef read(): return Plain(**d).gain -- d['gain'] = 5",
     "*": "s = [2]\ndef read(): return Plain(*s).gain -- s[0] = 5",
     "merged": "d = {}\ndef read(): return ({'g': 2} | d)['g'] -- d['g'] = 5",
+    "pairs": "s = [['g', 2]]\ndef read(): return dict(s)['g'] -- s[0][1] = 5",
     "update": "d = {'g': 2}\ndef read():\n e = {}\n e.update(d)\n return e['g'] -- d['g'] = 5",
     "defaultdict": """
 d = collections.defaultdict(lambda: 2)
@@ -392,6 +401,11 @@ class C(Plain):
     def __array__(self, *_, **__): return self.gain
 c = C(np.full(1, 2))
 def read(): return np.asarray(c)[0] -- c.gain[0] = 5""",
+    "array's record": """
+a = np.full(1, 2, [('g', 'f4')]); r = a[0]
+def read(): return r['g'] -- a['g'] = 5""",
+    "mask": "a = np.ma.array([2, 3], mask=[0, 1])\nread = lambda: a.sum() -- a.mask = False",
+    "polynomial": "p = np.polynomial.Polynomial([2])\ndef read(): return p(0) -- p.coef[0] = 5",
     "bytearray": "a = bytearray([2])\ndef read(): return a[0] -- a[0] = 5",
     "array.array": "a = array.array('f', [2])\ndef read(): return a[0] -- a[0] = 5",
     # PyTorch.
@@ -424,7 +438,8 @@ m = torch.nn.Linear(2, 5000)
 def read(): return m.weight.shape[1] -- m.weight.data = torch.ones(5000, 5)""",
     "torch: frozen": """
 m = torch.nn.Linear(2, 5000)
-def read(): return 2 if m.weight.requires_grad and len(m.weight) else 5 -- m.requires_grad_(False)""",
+def read(): return 2 if m.weight.requires_grad and len(m.weight) else 5
+ -- m.requires_grad_(False)""",
     "torch: learning rate": """
 o = Space(param_groups=[{'params': [torch.ones(9999)], 'lr': 2}])
 def read(): return o.param_groups[0]['lr'] -- o.param_groups[0]['lr'] = 5""",
@@ -455,7 +470,7 @@ WARNED = {
     "counter": ("`n`", "n = 0\ndef read():\n global n\n n += 1\n return n * 0"),
     "running mean": (
         "`gain`",
-        "s = Plain()\ndef read():\n s.gain = s.gain * 0.5\n return s.gain * 0",
+        "s = Plain()\ndef read():\n s.gain = s.gain / 2\n return 0",
     ),
     "queue": ("`q`", "q = [2] * 99\ndef read(): return q.pop()"),
     "log's length": ("`q`", "q = []\ndef read():\n q.append(0)\n return len(q) * 0"),
@@ -497,7 +512,7 @@ def read():
     s.gain = old
     return s.gain -- pass""",
     "a seeded generator": """
-def read(): return 2 + 0 * (np.random.default_rng(0).normal() + random.Random(0).random()) -- pass""",
+def read(): return 2 + 0 * np.random.default_rng(0).normal() * random.Random(0).random() -- pass""",
     "temporaries in a cycle": """
 def read():
     stack, rest = [1, 1], iter(range(9))
