@@ -117,6 +117,12 @@ def test_what_the_trace_makes_is_neither_guarded_nor_kept():
     assert made[0]() is None
 
 
+def test_a_class_that_the_trace_makes_may_be_collected():
+    guards = guards_of(te_ops.op(lambda x: x * type("Settings", (), {"gain": 2.0}).gain))
+    gc.collect()
+    assert guards.hold()
+
+
 def test_the_catalogue_has_no_guards():
     assert not guards_of(te_ops.ops.relu)
 
