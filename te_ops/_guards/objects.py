@@ -159,9 +159,7 @@ class Objects:
             found, whose = namespace.get(name, UNSET), kind_of_class(base)
             is_setting = whose is Kind.LIBRARY and not _is_definition(found, name)
             if (whose is Kind.USER or is_setting) and not is_immutable(base):
-                # The guard holds the class as its key: a class that is freed empties its dict.
-                spelt = repr(name).replace("{", "{{").replace("}", "}}")
-                self.ledger.read(_ENTRY.replace("{key}", spelt), namespace, base, name)
+                self.ledger.read(_ENTRY, namespace, name, name)
             if found is not UNSET:
                 return found if member(type(found), "__get__") is UNSET else UNSET
         return UNSET

@@ -1,5 +1,6 @@
 """Follows the Python that a trace runs, and ends with the guards of what it read."""
 
+import gc
 import inspect
 import warnings
 from collections.abc import Callable, Mapping
@@ -66,9 +67,14 @@ class _Recorder:
             self.lose("te-ops cannot follow this build of Python")
             return function()
         self._calls.call(self._function, [])
+        # The collector would run finalisers and callbacks, as if the op had called them.
+        was_collecting = gc.isenabled()
+        gc.disable()
         try:
             return hooks.run(function, self)
         finally:
+            if was_collecting:
+                gc.enable()
             self._frames, self._in_unseen_call, self._frame = {}, set(), None
 
     def close(self) -> tuple[Guards, list[Gap]]:
@@ -119,7 +125,7 @@ class _Recorder:
         caller = frame.f_back
         # The op's function may itself be a torch.nn.Module.
         is_standard = kind is Kind.LIBRARY and not frame.f_globals["__name__"].startswith("torch")
-        if is_standard and caller not in self._frames:
+        if is_standard and (caller not in self._frames or _is_weak_callback(frame)):
             return False
         while caller and caller not in self._frames and caller.f_code is not _FOLLOW:
             if kind_of_frame(caller) is Kind.MUTE:
@@ -227,6 +233,12 @@ class _Recorder:
 
 
 _FOLLOW = _Recorder.follow.__code__
+
+
+def _is_weak_callback(frame: FrameType) -> bool:
+    """A weak container drops an entry wherever the entry's last reference goes."""
+    is_weak = frame.f_globals["__name__"] in ("weakref", "_weakrefset")
+    return is_weak and frame.f_code.co_name in ("remove", "_remove")
 
 
 def _is_mutable(value: Any) -> bool:

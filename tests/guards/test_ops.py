@@ -117,10 +117,24 @@ def test_what_the_trace_makes_is_neither_guarded_nor_kept():
     assert made[0]() is None
 
 
-def test_a_class_that_the_trace_makes_may_be_collected():
-    guards = guards_of(te_ops.op(lambda x: x * type("Settings", (), {"gain": 2.0}).gain))
-    gc.collect()
-    assert guards.hold()
+def test_a_weak_references_callback_is_not_the_ops_reading():
+    entries, held = weakref.WeakValueDictionary(), [set()]
+    entries["gone"] = held[0]
+    guards = guards_of(te_ops.op(lambda x: held.clear() or x))
+    entries["new"] = kept = set()
+    assert guards.hold() and list(entries.values()) == [kept]
+
+
+def test_nor_is_what_the_collector_runs():
+    settings = SimpleNamespace(gain=2.0)
+    op = te_ops.op(lambda x: [x, *([] for _ in range(3 * gc.get_threshold()[0]))][0])
+    gc.callbacks.append(lambda *_: settings.gain)
+    try:
+        guards = guards_of(op)
+    finally:
+        gc.callbacks.pop()
+    settings.gain = 5.0
+    assert guards.hold() and gc.isenabled()
 
 
 def test_the_catalogue_has_no_guards():
