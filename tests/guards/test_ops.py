@@ -126,8 +126,8 @@ def test_a_weak_references_callback_is_not_the_ops_reading():
 
 
 def test_nor_is_what_the_collector_runs():
-    settings = SimpleNamespace(gain=2.0)
-    op = te_ops.op(lambda x: [x, *([] for _ in range(3 * gc.get_threshold()[0]))][0])
+    settings, enough = SimpleNamespace(gain=2.0), 3 * gc.get_threshold()[0]
+    op = te_ops.op(lambda x: [x, *([] for _ in range(enough))][0])
     gc.callbacks.append(lambda *_: settings.gain)
     try:
         guards = guards_of(op)
