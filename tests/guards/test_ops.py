@@ -127,7 +127,8 @@ def test_a_weak_references_callback_is_not_the_ops_reading():
 
 def test_nor_is_what_the_collector_runs():
     settings, enough = SimpleNamespace(gain=2.0), 3 * gc.get_threshold()[0]
-    op = te_ops.op(lambda x: [x, *([] for _ in range(enough))][0])
+    # One native call allocates it all, so the collection cannot fall inside a hook.
+    op = te_ops.op(lambda x: [x, *map(list, itertools.repeat((), enough))][0])
     gc.callbacks.append(lambda *_: settings.gain)
     try:
         guards = guards_of(op)
