@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from te_ops._errors import BadType, BadValue
+from te_ops._guards.check import NO_GUARDS
 from te_ops._spec import Spec
 from te_ops.runtime import allocate, arrays, loader, overlap, threads
 from te_ops.runtime.arrays import Array
@@ -25,6 +26,8 @@ class Executable:
 
     #: Compiles the op again, for the generated source and its TIR. A saved kernel has no op.
     recompile: Callable[[], tuple[str, Any]] | None = None
+    #: What its trace read. While they hold, a new trace would give the same kernel.
+    guards = NO_GUARDS
 
     def __init__(self, artifact: Artifact, named_tuple: type | None = None) -> None:
         self.artifact = artifact

@@ -7,7 +7,7 @@ like those that it was made from. It refuses nothing: what it declines gets the 
 import operator
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from te_ops.runtime.plan import Plan, Slot, can_read_ndarrays
 
 Shortcut = Callable[[tuple[Any, ...], Any], Any]
 Arrays = Sequence[Array | None]
+_Entry = TypeVar("_Entry")
 
 # Calls that share a key differ in a later input or in `out=`; each one tried costs an allocation.
 _SHORTCUTS_PER_KEY = 8
@@ -26,7 +27,7 @@ _SHORTCUTS_PER_KEY = 8
 _call = getattr(operator, "call", lambda function: function())  # in C from Python 3.11
 
 
-def add(known: Sequence[Shortcut], new: Shortcut) -> tuple[Shortcut, ...]:
+def add(known: Sequence[_Entry], new: _Entry) -> tuple[_Entry, ...]:
     return (new, *known[: _SHORTCUTS_PER_KEY - 1])
 
 
@@ -45,6 +46,7 @@ def make(executable: Executable, count: int, inputs: Arrays, given: Arrays) -> S
     run = _torch_runner(executable, plan, inputs, outputs) if on_torch else None
     run_ndarrays = executable.entries.run_ndarrays
     gather_inputs, allocators = _input_gatherer(inputs[:count]), outputs.allocators
+    only = allocators[0] if len(allocators) == 1 else None  # It saves a tenth of a small call.
     takes_out = any(given)
     pack = outputs.pack if outputs.rearranged else executable.pack
 
@@ -52,7 +54,7 @@ def make(executable: Executable, count: int, inputs: Arrays, given: Arrays) -> S
         if gather_inputs and (tensors := gather_inputs(tensors)) is None:
             return None
         if out is None and not takes_out:
-            results = tuple(map(_call, allocators))
+            results = (only(),) if only else tuple(map(_call, allocators))
         elif (results := outputs.gather(out)) is None:
             return None
         every = tensors + results
