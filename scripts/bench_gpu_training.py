@@ -1,10 +1,9 @@
 """Time whole training steps on a GPU, with and without `accelerate`, beside torch.compile."""
 
-import itertools
 import sys
 from enum import Enum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -25,6 +24,15 @@ Format = Enum("Format", {name: name for name in ("channels_last", "contiguous_fo
 Contender = Enum("Contender", {name: name for name in on_gpu.CONTENDERS})
 
 
+def show(case: dict[str, Any]) -> None:
+    print(f"{case['network']}, {case['memory_format']}")
+    for name, result in case["contenders"].items():
+        taken = display.duration(result["seconds"]) if "seconds" in result else "ran, emulated"
+        print(f"  {name:<30}{result.get('failed', taken)}")
+    for name, ratio in case["ratios"].items():
+        print(f"  {name.replace('_', ' '):<30}{ratio:.2f}", flush=True)
+
+
 def main(
     network: Annotated[list[Network] | None, typer.Option(help="Default: both.")] = None,
     memory_format: Annotated[list[Format] | None, typer.Option(help="Default: both.")] = None,
@@ -42,25 +50,18 @@ def main(
         contenders.remove(compare.PT2E)
     report = summary.header(gpu.describe(), batch=batch, size=size, rounds=rounds)
     report["versions"]["torchao"] = torchao
-    pairs = itertools.product(network or Network, memory_format or Format)
-    names = [{"network": name.value, "memory_format": order.value} for name, order in pairs]
-    cases = [
-        compare.Case(getattr(networks, name), networks.prepare_qat, order, batch, size)
-        for name, order in map(dict.values, names)
-    ]
-    results = on_gpu.measure(cases, contenders, rounds)
-    report["cases"] = [name | result for name, result in zip(names, results, strict=True)]
-    if json:
-        summary.write_json(json, report)
-
-    for case in report["cases"]:
-        print(f"{case['network']}, {case['memory_format']}")
-        for name, result in case["contenders"].items():
-            taken = display.duration(result["seconds"]) if "seconds" in result else "ran, emulated"
-            print(f"  {name:<30}{result.get('failed', taken)}")
-        for name, ratio in case["ratios"].items():
-            print(f"  {name.replace('_', ' '):<30}{ratio:.2f}")
-    if any("failed" in result for case in results for result in case["contenders"].values()):
+    report["cases"] = []
+    formats = [choice.value for choice in memory_format or Format]
+    # A network at a time, so that a run that is cut short keeps those that it has done.
+    for name in (choice.value for choice in network or Network):
+        build = getattr(networks, name)
+        cases = [compare.Case(build, networks.prepare_qat, f, batch, size) for f in formats]
+        for order, result in zip(formats, on_gpu.measure(cases, contenders, rounds), strict=True):
+            report["cases"].append({"network": name, "memory_format": order} | result)
+            show(report["cases"][-1])
+        if json:
+            summary.write_json(json, report)
+    if any("failed" in r for case in report["cases"] for r in case["contenders"].values()):
         raise te_ops.Error("a contender failed")
 
 

@@ -29,20 +29,10 @@ class Elementwise:
 
     @staticmethod
     def default(nest: Nest, config: Config, blocks: int) -> "Elementwise":
-        width = points.packet_width(nest, config)
-        fastest = nest.axes[-1] if nest.axes else None
-        if config.exp == 3 and fastest and width > 1 and fastest.extent % width == width // 2:
-            if any(l.axes and fastest not in l.axes for l in nest.loads):
-                width //= 2
+        width = _width(nest, config)
         packets = nest.size // width
         # With no loop to carry loads over, more threads do better than more packets in each.
         unroll = points.unrolling(nest, width, config.in_flight // 2)
-        if config.exp == 1:
-            unroll = points.unrolling(nest, width, config.in_flight)
-        if config.exp == 2 and sum(b in nest.reads for b, _ in nest.streams) > 1:
-            unroll = 1
-        if config.exp == 4:
-            unroll = 1
         # A thread takes fewer packets rather than leave part of the GPU idle.
         unroll = min(unroll, points.floor_power(ceil_div(packets, config.threads * blocks)))
         stride = _stride(nest, width, unroll, config.threads)
@@ -78,6 +68,15 @@ class Elementwise:
                 with thread.when(below(number, rest)):
                     last = thread.define(thread.axis(rest), number) + packets * width
                     thread.store(Point.counted(thread, nest.axes, last).stores(nest))
+
+
+def _width(nest: Nest, config: Config) -> int:
+    """Half a packet where that keeps it within a plane, as of 14x14, and so in one channel."""
+    width = points.packet_width(nest, config)
+    if width < 8 or nest.axes[-1].extent % width != width // 2:
+        return width
+    by_plane = any(load.axes and nest.axes[-1] not in load.axes for load in nest.loads)
+    return width // 2 if by_plane else width
 
 
 def _stride(nest: Nest, width: int, unroll: int, threads: int) -> int:

@@ -26,7 +26,11 @@ class Recomputed:
     def __init__(self, stages: Sequence[Stage], graph: Graph) -> None:
         sweeps, inputs = keys(stages), graph.arguments[: len(graph.inputs)]
         self._tables: dict[Buffer, tuple[Nest, Write]] = {}
-        for nest in itertools.takewhile(lambda stage: stage not in sweeps, stages):
+        leading = list(itertools.takewhile(lambda stage: stage not in sweeps, stages))
+        # Its launch would stay, and the inputs would be read after their new values are written.
+        if any(s.size > 1 and s.written.keys() & graph.arguments for s in leading):
+            return
+        for nest in leading:
             if not isinstance(nest, Nest) or nest.reduced or len(nest.axes) > 1:
                 continue
             for write in nest.writes if set(nest.reads) <= set(inputs) else ():
@@ -55,6 +59,8 @@ def _can_recompute(reader: Stage, write: Write) -> bool:
         return write.buffers[0] not in reader.reads
     loads = [load for load in reader.loads if load.attr is write.buffers[0]]
     is_plain = all(load.args[0] is TRUE and load.args[1] is NO_SHIFT for load in loads)
+    # Only what varies along few axes can be hoisted again, and a window varies along more.
+    is_plain &= all(reader.points(load.axes) <= write.buffers[0].size for load in loads)
     return is_plain and len(loads) * len(expr.walk(write.values)) <= _MAX_OPERATIONS
 
 

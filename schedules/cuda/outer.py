@@ -121,4 +121,6 @@ def _configure(nest: Nest, width: int, config: Config, blocks: int) -> OuterRedu
     run = LONG_RUN if blocks > 1 else SHORT_RUN
     whole = OuterReduction(nest, config.threads, width, unroll, columns, 1, run)
     whole = replace(whole, unroll=min(unroll, ceil_div(length, whole.rows)))
-    return replace(whole, parts=parts.count_parts(whole._steps, whole.tasks, blocks))
+    # Its running results take so many registers that often only three blocks fit where four would.
+    resident = ceil_div(3 * blocks, 4)
+    return replace(whole, parts=parts.count_parts(whole._steps, whole.tasks, resident))

@@ -47,7 +47,7 @@ def fused_stages(graph: Graph) -> list[Stage]:
 def plan(graph: Graph, config: Config, tuned: Tuned | None = None) -> list[Step]:
     """The launches, in order. A group has `config`, with its changes in `tuned`."""
     inputs, stages = graph.arguments[: len(graph.inputs)], fused_stages(graph)
-    recomputed = Recomputed(stages if config.exp != 9 else [], graph)
+    recomputed = Recomputed(stages, graph)
 
     def hoist(nest: Nest, config: Config) -> list[Nest]:
         nest = recomputed.apply(nest)

@@ -10,14 +10,13 @@ import torch
 from torch import Tensor
 
 from te_ops import _disk
-from te_ops._errors import naming
+from te_ops._errors import Error, naming
 from te_ops._op import Op
 from te_ops._spec import ITEMSIZE, Spec
 from te_ops.runtime import arrays, cache, libraries
 from te_ops.runtime.cuda import driver
 from te_ops.runtime.cuda.foreach import CHUNK, ForeachLauncher
 from te_ops.runtime.cuda.frameworks import Guard, Torch
-from te_ops.runtime.executable import is_frozen
 from te_ops.runtime.lock import LOCK
 
 #: The tensors of one call.
@@ -31,7 +30,8 @@ class _Kind(NamedTuple):
     dtype: str
 
 
-_kinds: dict[torch.Size, list[tuple[Guard, _Kind | None]]] = defaultdict(list)
+#: By shape and by whether inference mode is on, which a guard cannot tell.
+_kinds: dict[tuple[torch.Size, bool], list[tuple[Guard, _Kind | None]]] = defaultdict(list)
 
 
 def update_each(op: Op, rows: Sequence[Row], scalars: Sequence[Any], updated: int) -> None:
@@ -50,7 +50,7 @@ def update_each(op: Op, rows: Sequence[Row], scalars: Sequence[Any], updated: in
 
 def _kind_of(row: Row) -> _Kind | None:
     """None unless the tensors lie alike, with no gaps, so that each can be taken as flat."""
-    known = _kinds[row[0].shape]
+    known = _kinds[row[0].shape, torch.is_inference_mode_enabled()]
     for guard, kind in known:
         if guard(*row):
             return kind
@@ -58,11 +58,14 @@ def _kind_of(row: Row) -> _Kind | None:
     guard = framework.guard(row)
     if any(mode() for mode in framework.modes(row, ())) or not guard(*row):
         return None
-    devices = {arrays.check_devices(["tensor"], [tensor]) for tensor in row}
-    first, *others = read = [arrays.read("tensor", tensor) for tensor in row]
-    alike = len(devices) == 1 and all(array.spec == first.spec for array in others)
-    fits = alike and first.view.size and all(a.direct and not a.value.is_inference() for a in read)
-    kind = _Kind(int(devices.pop().removeprefix("cuda:")), first.spec.dtype) if fits else None
+    try:
+        first, *others = read = [arrays.read("tensor", tensor) for tensor in row]
+        device = int(arrays.device_of(read).removeprefix("cuda:"))
+    except Error:  # The op's own call says it better.
+        return None
+    alike = first.view.size and all(array.spec == first.spec for array in others)
+    fits = alike and all(array.direct and not array.value.is_inference() for array in read)
+    kind = _Kind(device, first.spec.dtype) if fits else None
     known.append((guard, kind))
     return kind
 
@@ -70,7 +73,7 @@ def _kind_of(row: Row) -> _Kind | None:
 def _launch(op: Op, kind: _Kind, rows: Sequence[Row], scalars: Sequence[Any], updated: int) -> bool:
     """False, with nothing done, where only separate calls would give the result or the error."""
     framework, written = Torch(), [tensor for row in rows for tensor in row[:updated]]
-    if any(mode() for mode in framework.modes(rows[0], ())) or is_frozen(written[0]):
+    if any(mode() for mode in framework.modes(rows[0], ())):
         return False
     addresses = np.array([framework.address(tensor) for row in rows for tensor in row], np.int64)
     sizes = np.array([row[0].numel() for row in rows], np.int64)
@@ -95,10 +98,12 @@ def _launch(op: Op, kind: _Kind, rows: Sequence[Row], scalars: Sequence[Any], up
 
 
 def _read_scalar(value: Any, kind: _Kind) -> arrays.Array | None:
-    """As a direct call reads it. None for a tensor that needs that call's checks."""
+    """As a direct call reads it. None for what needs that call's checks."""
     if arrays.is_number(value):
         dtype = arrays.number_dtype(value, beside_float64=kind.dtype == "float64")
         return arrays.read_number("number", value, dtype)
+    if not (arrays.is_scalar(value) or arrays.is_torch(value)):
+        return None
     array = arrays.read("tensor", value)
     is_here = arrays.is_scalar(value) or arrays.device_of([array]) == f"cuda:{kind.device}"
     return array if is_here and array.direct and array.spec.shape in ((), (1,)) else None

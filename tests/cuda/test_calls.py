@@ -133,6 +133,21 @@ def test_a_view_of_an_input_is_told_from_an_array_apart(gpu):
         assert_array_equal(gpu.get(x), X[::-1])
 
 
+def test_a_call_in_place_makes_no_later_call_copy(gpu, general_calls):
+    op, x = fresh(reverse), gpu.put(X)
+    op(x, out=x[:])
+    for _ in REPEATS:
+        op(x, out=gpu.put(Y))
+    assert len(general_calls) == 2
+
+
+def test_an_out_of_nones_has_a_shortcut(gpu, general_calls):
+    op = fresh(summarise)
+    for out in ([None] * 3, [None] * 3, (None,) * 3, None):
+        assert_array_equal(gpu.get(op(gpu.put(X), out=out).flipped), X[::-1])
+    assert len(general_calls) == 1
+
+
 def test_an_array_given_twice_is_told_from_two_arrays(gpu):
     op, x, y = fresh(add), gpu.put(X), gpu.put(Y)
     for first, second in [(x, x), (x, y), (y, y), (y, x)]:

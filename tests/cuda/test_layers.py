@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
+import te_ops
 from te_ops._bench.host import qat_layer
 from te_ops.runtime.cuda.foreach import CHUNK, ForeachLauncher, rows_per_launch
 from te_ops.torch import Momentum, accelerate
@@ -134,6 +135,16 @@ def test_momentum_leaves_out_what_cannot_be_taken_as_flat(batches):
     parameters[0].grad = parameters[0].grad.contiguous()
     assert_steps_as_the_formula(parameters, 0.125)
     assert batches == [1, 1]
+
+
+def test_momentum_names_the_argument_that_is_wrong():
+    optimiser = Momentum(with_gradients([torch.ones(3, dtype=torch.complex64).cuda()]), lr=0.1)
+    with pytest.raises(te_ops.Error, match="momentum_step: `var` has dtype"):
+        optimiser.step()
+    optimiser = Momentum(with_gradients([torch.ones(3).cuda()]), lr=0.1)
+    optimiser.param_groups[0]["lr"] = "0.1"
+    with pytest.raises(te_ops.Error, match="momentum_step: `lr` must be"):
+        optimiser.step()
 
 
 def test_parameters_that_share_memory_are_updated_in_turn(batches):

@@ -49,7 +49,7 @@ def test_it_unpacks_to_all_that_its_stages_run(kit):
         commands = [c for name in stages.STAGES for c in stages._commands(name, folder, options)]
         words = {str(word) for command in commands for word in command}
         named = {word for word in words if word.startswith(("tests/", "scripts/"))}
-        assert len(named) > 4 and all((folder / name).exists() for name in named)
+        assert len(named) > 3 and all((folder / name).exists() for name in named)
 
 
 def test_a_second_kit_keeps_the_pieces_unless_one_is_missing(kit, monkeypatch):

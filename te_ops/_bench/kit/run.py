@@ -157,6 +157,10 @@ class Run:
         }
         configurations = {"configurations": summary.compare_configurations(self.results)}
         summarized = summary.summarize(self.results) | configurations
+        # torch.compile is mostly the fastest peer, so a lead without it would flatter te-ops.
+        contested = [r for r in self.results if _name(r) not in skipped[Compiled.name]]
+        roof = {kind: v for kind, v in summarized["figures"].items() if kind == summary.ROOF}
+        summarized["figures"] = summary.summarize(contested)["figures"] | roof
         report = self._header | {"summary": summarized, "skipped": skipped, "cases": self.results}
         summary.write_json(self._options.json, report)
         return report

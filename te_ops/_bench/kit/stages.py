@@ -24,7 +24,6 @@ BUDGET_SECONDS = 450
 _PYTEST = (sys.executable, "-m", "pytest", "-q", "-p", "xdist", "-p", "no:cacheprovider")
 #: A stage that keeps to the budget by itself is given this long to start and to write its report.
 _GRACE_SECONDS = 15
-_SANITIZERS = ("memcheck", "racecheck", "initcheck", "synccheck")
 _TUNED = ("fused_batch_norm", "--shape", "32x28x28x512", "--layout", "NHWC", "--dtype", "float16")
 
 Command = Sequence[object]
@@ -88,13 +87,7 @@ def _commands(stage: str, folder: Path, options: argparse.Namespace) -> Iterator
         seconds = min(30, options.seconds // 2)
         yield python, "-m", "te_ops", "tune", *_TUNED, "--target", "cuda", "--seconds", seconds
     else:
-        for tool in _SANITIZERS:
-            checker = "compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"
-            # With PyTorch's pool of memory, an overrun would land in the next tensor unseen.
-            yield (
-                *("env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", *checker, "--target-processes=all"),
-                *(*_PYTEST, *workers, "tests/cuda/test_ops.py", "-k", "hardware and reference"),
-            )
+        yield python, "-m", "tests.cuda.sanitize"
 
 
 def _run_stage(stage: str, folder: Path, options: argparse.Namespace) -> str:

@@ -70,6 +70,11 @@ class Driver:
         version = self.query("cuDriverGetVersion", c_int)
         #: The newest CUDA that it runs.
         self.version = (version // 1000, version % 1000 // 10)
+        if self.version < (11, 8):  # It has no cuLaunchKernelEx.
+            raise Unsupported(
+                "te-ops needs an NVIDIA driver for CUDA 11.8 or later, "
+                "and this one runs {}.{}: update it".format(*self.version)
+            )
 
     def call(self, name: str, *arguments: Any) -> None:
         if result := getattr(self.api, name)(*arguments):

@@ -85,8 +85,9 @@ class _Writer:
             yield f"if len(out) != {len(outputs)}: return None"
             yield f"({_listed('v', outputs)}) = out"
         else:  # `out` may also be a None for each output.
-            yield f"if out is not None and (type(out) is not tuple or len(out) != {len(outputs)}"
-            yield "    or any(v is not None for v in out)): return None"
+            yield "if out is not None and (not isinstance(out, (tuple, list))"
+            yield f"    or len(out) != {len(outputs)} or any(v is not None for v in out)):"
+            yield "    return None"
 
     def _guard(self, modes: Sequence[Any]) -> Iterator[str]:
         passed = [*range(self._count), *range(self._first_output, len(self._specs))]
@@ -110,11 +111,17 @@ class _Writer:
         unfit = [f"not a{p}" for p in self._distinct]
         unfit += [f"a{p} % {self._executable.alignments[p]}" for p in self._first]
         unfit += self._overlaps()
+        # A call with arrays apart needs no temporary, and gets a function of its own.
+        unfit += [f"a{p} != a{self._at_same_address(p)}" for p in self._unsafe]
         yield f"if {' or '.join(unfit)}: return None"
         for p in self._numbers:
             dtype = self._name(f"dtype{p}", self._arguments[p].view.dtype)
             yield f"try: a{p}, bytes{p} = 0, array(v{p}, {dtype}).tobytes()"
             yield "except OverflowError: return None"
+
+    def _at_same_address(self, position: int) -> int:
+        found = {p: arrays.address(self._arguments[p].view) for p in self._first}
+        return next(p for p, address in found.items() if address == found[position])
 
     def _overlaps(self) -> Iterator[str]:
         """An array in `out=` is apart from the others, or is an input that it may overwrite."""
