@@ -1,4 +1,4 @@
-"""float32 exp, log, sigmoid, tanh and erf without branches, where TVM would call libm."""
+"""float32 exp, log, log1p, sigmoid, tanh and erf without branches, where TVM would call libm."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -95,6 +95,13 @@ def _log(x: Node) -> Node:
     return select((x > 0) & (x < math.inf), result, special)
 
 
+def _log1p(x: Node) -> Node:
+    """The logarithm of the rounded sum, and a first-order term for what the sum lost."""
+    total = x + 1
+    lost = select((total > 0) & (total < math.inf), (x - (total - 1)) / total, 0)
+    return select(total.equals(1), x, _log(total) + lost)
+
+
 def _erf(x: Node) -> Node:
     taylor = [
         2 / math.sqrt(math.pi) * (-1) ** k / math.factorial(k) / (2 * k + 1) for k in range(11)
@@ -110,6 +117,7 @@ def _erf(x: Node) -> Node:
 FUNCTIONS: dict[str, Callable[[Node], Node]] = {
     "exp": _exp,
     "log": _log,
+    "log1p": _log1p,
     "sigmoid": _sigmoid,
     "tanh": _tanh,
     "erf": _erf,

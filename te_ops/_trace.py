@@ -90,7 +90,7 @@ def _as_tensors(names: Sequence[str], values: Sequence[Any]) -> tuple[te.Tensor 
 def _run(
     definition: Definition, inputs: Sequence[te.Tensor | None], attributes: Mapping[str, Any]
 ) -> Any:
-    from te_ops import _dtype_names, _equality  # noqa: F401
+    from te_ops import _dtype_names, _equality, _topi  # noqa: F401
 
     with tracing(dict(zip(definition.tensor_names(len(inputs)), inputs, strict=True))):
         result = definition.function(*inputs, **attributes)

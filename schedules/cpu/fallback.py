@@ -9,6 +9,7 @@ from tvm import ir, tirx
 from te_ops.fusion.index import Index
 from te_ops.fusion.nest import Opaque
 from te_ops.schedules.builder import integer, pointer
+from te_ops.schedules.cpu.bounds import with_checked_accesses
 from te_ops.schedules.cpu.builder import Builder
 
 
@@ -42,19 +43,8 @@ def _on_pointers(function: Any) -> Any:
         addresses.append(tirx.Var(f"{old.name}_address", "int64"))
         declarations.append(tirx.DeclBuffer(changes[old], data=pointer(addresses[-1], dtype)))
     body = tvm_ffi.structural_map(function.body, (ir.Var, lambda v: changes.get(v, v)))
-    body = tvm_ffi.structural_map(body, (tirx.BufferStore, _checked))
+    body = with_checked_accesses(body)
     body = tirx.SeqStmt([*declarations, body, tirx.Return(integer(0, "int32"))])
     for key, value in (("device_type", tvm_ffi.DLDeviceType.kDLCPU), ("device_id", 0)):
         body = tirx.AttrStmt("default", key, integer(int(value), "int32"), body)
     return tirx.PrimFunc(addresses, body, ret_type=ir.PrimType("int32"))
-
-
-def _checked(store: Any) -> Any:
-    """TOPI's scatters trust their indices, and would write outside the array."""
-    pairs = zip(store.indices, store.buffer.ty.shape, strict=True)
-    inside = [tirx.all(i >= 0, i < n) for i, n in pairs if i.ty.dtype.lanes == 1]
-    if not inside:
-        return store
-    message = [ir.StringImm("an index is out of bounds")]
-    check = tirx.AssertStmt(tirx.all(*inside), ir.StringImm("IndexError"), message)
-    return tirx.SeqStmt([check, store])

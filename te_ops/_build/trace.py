@@ -13,6 +13,7 @@ from te_ops._errors import BadType, BadValue, Error
 from te_ops._results import is_sequence
 from te_ops._scope import tracing
 from te_ops._spec import Spec
+from te_ops._topi.routing import culprit
 from te_ops._trace import apply, outputs_of
 from te_ops.fusion.graph import Graph, read_graph
 from te_ops.runtime.artifact import Signature
@@ -90,4 +91,5 @@ def as_our_error(doing: str, hint: str = "") -> Iterator[None]:
     except Exception as error:
         kinds = {TypeError: BadType, ValueError: BadValue, AssertionError: BadValue}
         ours = next((kinds[kind] for kind in kinds if isinstance(error, kind)), Error)
+        doing = f"{doing} {name}" if (name := culprit(error)) else doing
         raise ours(f"{doing} failed with {type(error).__name__}: {error}{hint}") from error

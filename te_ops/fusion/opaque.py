@@ -11,6 +11,11 @@ from te_ops.fusion.tensors import key_of
 
 def prim_func(op: Any) -> Any:
     """A PrimFunc of the stage's input tensors, then its outputs."""
+    function = _detached(op)
+    return function.with_body(tvm_ffi.structural_map(function.body, _NAN_RULES))
+
+
+def _detached(op: Any) -> Any:
     if isinstance(op, te.ExternOp):
         return tirx.PrimFunc([*op.input_placeholders, *op.output_placeholders], _unmarked(op.body))
 
@@ -33,3 +38,16 @@ def prim_func(op: Any) -> Any:
 
 def _unmarked(body: Any) -> Any:
     return tvm_ffi.structural_map(body, (ir.Call, unmark))
+
+
+def _passing_nan(extreme: Any) -> Any:
+    """TVM's maximum and minimum give their second operand if either is NaN."""
+    if str(extreme.ty) not in _FLOATS:
+        return extreme
+    first = tirx.Var("first", extreme.ty)
+    chosen = tirx.Select(te.isnan(first), first, type(extreme)(first, extreme.b))
+    return tirx.Let(first, extreme.a, chosen)
+
+
+_FLOATS = ("float16", "float32", "float64")
+_NAN_RULES = [((tirx.Max, tirx.Min), _passing_nan)]

@@ -2,12 +2,13 @@ import math
 
 import numpy as np
 import pytest
-from tvm import topi
+from tvm import te, tirx, topi
 
 import te_ops
 from tests.targets import TARGETS, target_name
 
 REFERENCES = {"exp": np.exp, "log": np.log, "tanh": np.tanh, "erf": np.vectorize(math.erf)}
+REFERENCES["log1p"] = np.log1p
 SPECIAL = [0.0, -0.0, np.inf, -np.inf, np.nan, 1.0, 88.72, 88.73, -87.4, -103.9, -104.1, 1e-45]
 
 
@@ -17,7 +18,8 @@ SPECIAL = [0.0, -0.0, np.inf, -np.inf, np.nan, 1.0, 88.72, 88.73, -87.4, -103.9,
 def test_float32_functions_are_within_three_units_in_the_last_place(name, target):
     every_exponent = np.arange(0, 2**32, 40_009, dtype="int64").astype("uint32").view("float32")
     x = np.concatenate([every_exponent, np.linspace(-5, 5, 100_001), SPECIAL]).astype("float32")
-    kernel = te_ops.op(lambda x: getattr(topi, name)(x)).compile(x, target=target)
+    op = te_ops.op(lambda x: te.compute(x.shape, lambda i: getattr(tirx, name)(x[i])))
+    kernel = op.compile(x, target=target)
     assert "slow" not in kernel.explain()
 
     actual, exact = kernel(x), REFERENCES[name](x.astype("float64"))

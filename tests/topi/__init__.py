@@ -1,0 +1,1 @@
+"""Every function of TOPI, in every dtype, against NumPy or PyTorch. See `sweep.py`."""
