@@ -10,6 +10,7 @@ from tvm import ir, tirx
 _EVALUATES = {
     tirx.BufferStore: ("value",),
     tirx.Bind: ("value",),
+    tirx.AssertStmt: ("condition",),
     tirx.Evaluate: ("value",),
     tirx.IfThenElse: ("condition",),
     tirx.While: ("condition",),
@@ -17,18 +18,34 @@ _EVALUATES = {
 }
 
 
-def with_checked_accesses(body: Any) -> Any:
+def with_checked_stores(body: Any) -> Any:
+    """Along each axis, so before the arrays are flattened."""
+
+    def checked(store: Any) -> Any:
+        pairs = zip(store.indices, store.buffer.ty.shape, strict=True)
+        inside = [tirx.all(i >= 0, i < n) for i, n in pairs if i.ty.dtype.lanes == 1]
+        return tirx.SeqStmt([_assertion(tirx.all(*inside)), store]) if inside else store
+
+    return tvm_ffi.structural_map(body, (tirx.BufferStore, checked))
+
+
+def with_checked_loads(body: Any) -> Any:
+    """After TVM's simplifier, which would take minutes over these conditions."""
     return tvm_ffi.structural_map(body, (tuple(_EVALUATES), _checked))
 
 
+def _assertion(condition: Any) -> Any:
+    message = [ir.StringImm("an index is out of bounds")]
+    return tirx.AssertStmt(condition, ir.StringImm("IndexError"), message)
+
+
 def _checked(statement: Any) -> Any:
-    conditions = [_safe(getattr(statement, field)) for field in _EVALUATES[type(statement)]]
-    if isinstance(statement, tirx.BufferStore):
-        conditions.append(_inside(statement.buffer, statement.indices))
+    seen: set[int] = set()
+    parts = [getattr(statement, field) for field in _EVALUATES[type(statement)]]
+    conditions = [_safe(part, seen) for part in (*getattr(statement, "indices", ()), *parts)]
     if (safe := _in_turn(conditions)) is None:
         return statement
-    message = [ir.StringImm("an index is out of bounds")]
-    check = tirx.AssertStmt(safe, ir.StringImm("IndexError"), message)
+    check = _assertion(safe)
     if isinstance(statement, tirx.While):
         statement = tirx.While(statement.condition, _in_sequence(statement.body, check))
     return tirx.SeqStmt([check, statement])
@@ -38,40 +55,49 @@ def _in_sequence(first: Any, second: Any) -> Any:
     return tirx.SeqStmt([*(first.seq if isinstance(first, tirx.SeqStmt) else [first]), second])
 
 
-def _safe(e: Any) -> Any:
-    """Whether the loads that decide the value are in bounds; None if there is nothing to check."""
+def _safe(e: Any, seen: set[int]) -> Any:
+    """Whether the loads that decide the value are in bounds; None if there is nothing to check.
+
+    `seen` holds what is checked by now.
+    """
     if isinstance(e, ir.TensorLoad):
-        return _inside(e.source, e.indices)
+        return _inside(e.source, e.indices, seen)
     if isinstance(e, tirx.Select):
-        return _safe_choice(e.condition, e.true_value, e.false_value)
-    if isinstance(e, tirx.And | tirx.Or):
-        return _safe_choice(e.a, *((e.b, None) if isinstance(e, tirx.And) else (None, e.b)))
+        return _safe_choice(e.condition, e.true_value, e.false_value, seen)
+    if isinstance(e, tirx.And):
+        return _safe_choice(e.a, e.b, None, seen)
+    if isinstance(e, tirx.Or):
+        return _safe_choice(e.a, None, e.b, seen)
     if isinstance(e, tirx.Let):
-        variable, inner = tirx.Var(e.var.name, e.var.ty), _safe(e.body)
-        if inner is not None:
-            inner = tvm_ffi.structural_map(inner, (ir.Var, lambda v: {e.var: variable}.get(v, v)))
-        return _in_turn(
-            [_safe(e.value), None if inner is None else tirx.Let(variable, e.value, inner)]
+        body = tvm_ffi.structural_map(
+            e.body, (ir.Var, lambda v: e.value if v.same_as(e.var) else v)
         )
+        return _in_turn([_safe(e.value, seen), _safe(body, seen)])
+    if isinstance(e, ir.Call) and e.op.name == "prim.if_then_else":
+        return _safe_choice(e.args[0], e.args[1], e.args[2], seen)
     if isinstance(e, ir.Call):
-        if e.op.name == "prim.if_then_else":
-            return _safe_choice(*e.args)
-        return None if e.op.name.endswith("address_of") else _in_turn(map(_safe, e.args))
-    return _in_turn(_safe(getattr(e, part)) for part in ("a", "b", "value") if hasattr(e, part))
+        operands = [] if e.op.name.endswith("address_of") else list(e.args)
+    else:
+        operands = [getattr(e, part) for part in ("a", "b", "value") if hasattr(e, part)]
+    return _in_turn([_safe(operand, seen) for operand in operands])
 
 
-def _safe_choice(condition: Any, then: Any, otherwise: Any) -> Any:
-    branches = _safe(then), _safe(otherwise)
+def _safe_choice(condition: Any, then: Any, otherwise: Any, seen: set[int]) -> Any:
+    first = _safe(condition, seen)
+    branches = _safe(then, set(seen)), _safe(otherwise, set(seen))
     if all(branch is None for branch in branches):
-        return _safe(condition)
+        return first
     taken = tirx.if_then_else(condition, *(True if b is None else b for b in branches))
-    return _in_turn([_safe(condition), taken])
+    return _in_turn([first, taken])
 
 
-def _inside(array: Any, indices: Any) -> Any:
-    pairs = zip(indices, array.ty.shape, strict=True)
-    inside = [tirx.all(i >= 0, i < n) for i, n in pairs if i.ty.dtype.lanes == 1]
-    return _in_turn([*map(_safe, indices), tirx.all(*inside) if inside else None])
+def _inside(array: Any, indices: Any, seen: set[int]) -> Any:
+    conditions = []
+    for i, n in zip(indices, array.ty.shape, strict=True):
+        if i.ty.dtype.lanes == 1 and (key := tvm_ffi.structural_hash([i, n])) not in seen:
+            seen.add(key)
+            conditions += [_safe(i, seen), tirx.all(i >= 0, i < n)]
+    return _in_turn(conditions)
 
 
 def _in_turn(conditions: Iterable[Any]) -> Any:

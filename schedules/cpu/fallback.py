@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
+import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
 from te_ops.fusion.index import Index
 from te_ops.fusion.nest import Opaque
 from te_ops.schedules.builder import integer, pointer
-from te_ops.schedules.cpu.bounds import with_checked_accesses
+from te_ops.schedules.cpu.bounds import with_checked_loads, with_checked_stores
 from te_ops.schedules.cpu.builder import Builder
 
 
@@ -43,8 +44,17 @@ def _on_pointers(function: Any) -> Any:
         addresses.append(tirx.Var(f"{old.name}_address", "int64"))
         declarations.append(tirx.DeclBuffer(changes[old], data=pointer(addresses[-1], dtype)))
     body = tvm_ffi.structural_map(function.body, (ir.Var, lambda v: changes.get(v, v)))
-    body = with_checked_accesses(body)
+    body = with_checked_stores(body)
     body = tirx.SeqStmt([*declarations, body, tirx.Return(integer(0, "int32"))])
+    return tirx.PrimFunc(addresses, body, ret_type=ir.PrimType("int32"))
+
+
+def lower(function: Any, target: Any) -> Any:
+    """Run TVM's own pipeline on a fallback stage."""
+    pipeline, finalize, _ = tirx.get_tir_pipeline("default")
+    function = pipeline(tvm.IRModule({"stage": function.with_attr("target", target)}))["stage"]
+    body = with_checked_loads(function.body)
+    # Only now: the pipeline lifts allocations, which need the device, above these.
     for key, value in (("device_type", tvm_ffi.DLDeviceType.kDLCPU), ("device_id", 0)):
         body = tirx.AttrStmt("default", key, integer(int(value), "int32"), body)
-    return tirx.PrimFunc(addresses, body, ret_type=ir.PrimType("int32"))
+    return finalize()(tvm.IRModule({"stage": function.with_body(body)}))["stage"]

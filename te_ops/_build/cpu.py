@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import tvm
-from tvm import tirx
 
 from te_ops._build import objects
 from te_ops.fusion.graph import Graph
 from te_ops.schedules.aliasing import in_place_pairs
-from te_ops.schedules.cpu import entry, lone_lanes
+from te_ops.schedules.cpu import entry, fallback, lone_lanes
 from te_ops.schedules.cpu.config import DEFAULT, Config
 from te_ops.schedules.cpu.machine import Machine
 from te_ops.schedules.cpu.plan import fused_stages, plan
@@ -80,9 +79,4 @@ def compile_graph(
 
 
 def _lower(function: Any, target: Any) -> Any:
-    """Run TVM's own pipeline on a fallback stage."""
-    if entry.LOWERED in function.attrs:
-        return function
-    pipeline, finalize, _ = tirx.get_tir_pipeline("default")
-    module = tvm.IRModule({"stage": function.with_attr("target", target)})
-    return finalize()(pipeline(module))["stage"]
+    return function if entry.LOWERED in function.attrs else fallback.lower(function, target)

@@ -9,10 +9,10 @@ from te_ops._topi import (  # noqa: F401
     moves,
     norms,
     pooling,
+    refusals,
     resizing,
     scatters,
     signals,
     sorting,
-    vision,
     widening,
 )

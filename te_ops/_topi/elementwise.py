@@ -192,3 +192,14 @@ def _arange(stock: Stock, start: Any, stop: Any, step: Any, dtype: Any) -> Any:
         return (number(start, exact) + i.astype(exact) * number(step, exact)).astype(str(dtype))
 
     return compute([count], element, "arange")
+
+
+@repairs("negative", "sign")
+def _of_unsigned(stock: Stock, x: Any) -> Any:
+    """TOPI's formulas have a -1, which an unsigned integer cannot hold."""
+    dtype = dtype_of(x)
+    if not dtype.startswith("uint"):
+        return stock(x)
+    if stock.__name__ == "sign":
+        return _map("sign", lambda value: tirx.Min(value, number(1, dtype)), dtype, x)
+    return _map("negative", lambda value: tirx.Sub(number(0, dtype), value), dtype, x)

@@ -112,7 +112,7 @@ def _batch_norm(stock: Stock, x: Any, *rest: Any) -> Any:
     y, *moving = stock(x, *widened, axis, epsilon, center, scale, training, momentum)
     if training:
         return [y, *moving]
-    return [y, *map(cast, moving, map(dtype_of, parameters[2:]))]
+    return [y, *(parameter * 1 for parameter in parameters[2:])]
 
 
 @repairs("nn.lrn")

@@ -35,7 +35,9 @@ def _pooled(stock: Stock, x: Any, kind: str, *arguments: Any) -> Any:
     if kind != "avg" and dtype_of(x) != "bool":
         return stock(x, *arguments)
     inner = _summable(x) if kind == "avg" else cast(x, "uint8")
-    return cast(stock(inner, *arguments), dtype_of(x))
+    # TOPI's average of integers has the dtype of its count, if that is wider.
+    model = x if kind != "avg" or is_float(dtype_of(x)) else stock(x, *arguments)
+    return cast(stock(inner, *arguments), dtype_of(model))
 
 
 @repairs("nn.global_pool")
@@ -126,7 +128,8 @@ def _pool_grad(stock: Stock, dy: Any, x: Any, kernel: Any, stride: Any, *rest: A
             share = tirx.Div(terms(*source), area.astype(dtype_of(terms)))
         return te.sum(te.if_then_else(te.all(*holds), share, zero), axis=steps)
 
-    return cast(compute(shape_of(x), element, "pool_grad"), dtype_of(dy))
+    model = dy if is_float(dtype_of(dy)) else stock(dy, x, kernel, stride, *rest)
+    return cast(compute(shape_of(x), element, "pool_grad"), dtype_of(model))
 
 
 @repairs("image.dilation2d_nchw", "image.dilation2d_nhwc")

@@ -3,11 +3,22 @@
 import inspect
 from typing import Any
 
-from tvm import te
+from tvm import te, tirx, topi
 
 from te_ops._spec import is_float
 from te_ops._topi.routing import Stock, repairs
-from te_ops._topi.tensors import HALVES, axis_of, cast, dtype_of, require_float, wide, widen
+from te_ops._topi.tensors import (
+    HALVES,
+    axis_of,
+    cast,
+    compute,
+    dtype_of,
+    number,
+    require_float,
+    shape_of,
+    wide,
+    widen,
+)
 
 # The other convolutions, and dense, call one of these.
 _CONVOLUTIONS = (
@@ -15,9 +26,6 @@ _CONVOLUTIONS = (
     *("conv1d_transpose_ncw", "group_conv1d_transpose_ncw"),
     *("declaration_conv2d_transpose_impl", "group_conv2d_transpose_nchw"),
     *("declaration_conv3d_transpose_impl", "group_conv3d_transpose_ncdhw"),
-    *("conv2d_winograd_nchw", "conv2d_winograd_nchw_without_weight_transform"),
-    *("conv2d_winograd_nhwc", "conv2d_winograd_nhwc_without_weight_transform"),
-    *("conv2d_winograd_weight_transform", "conv3d_winograd_weight_transform"),
     *("depthwise_conv2d_nchw", "depthwise_conv2d_nhwc"),
     *("depthwise_conv2d_backward_input_nhwc", "depthwise_conv2d_backward_weight_nhwc"),
     *("deformable_conv2d_nchw", "deformable_conv2d_nhwc"),
@@ -25,12 +33,13 @@ _CONVOLUTIONS = (
 
 
 @repairs(*(f"nn.{name}" for name in _CONVOLUTIONS))
-@repairs("matmul", "tensordot", "einsum", "nn.matmul", "nn.batch_matmul", "nn.dense_pack")
+@repairs("matmul", "tensordot", "einsum", "nn.matmul", "nn.batch_matmul")
 @repairs("elemwise_sum", "nn.scale_shift_nchw", "nn.scale_shift_nhwc", "nn.scale_shift_nchwc")
 @repairs("nn.nll_loss", "nn.simulated_quantize", "nn.simulated_dequantize")
 @repairs("image.grid_sample", "vision.multibox_transform_loc")
 @repairs("vision.roi_align_nchw", "vision.roi_align_nhwc", "vision.roi_pool_nchw")
-def in_float32(stock: Stock, *arguments: Any) -> Any:
+@repairs("vision.get_valid_counts", "vision.non_max_suppression")
+def _in_float32(stock: Stock, *arguments: Any) -> Any:
     """TOPI's own graph, which is then dropped, says what dtypes the results have."""
     given = stock(*arguments)
     bound = inspect.signature(stock).bind(*arguments)
@@ -59,10 +68,34 @@ def _rounded_like(result: Any, model: Any) -> Any:
     return [_rounded_like(*pair) for pair in zip(result, model, strict=True)]
 
 
-@repairs("nn.softmax_common", "nn.log_softmax")
-def _softmax(stock: Stock, x: Any, axis: Any, *options: Any) -> Any:
+@repairs("vision.all_class_non_max_suppression")
+def _suppression(stock: Stock, *arguments: Any) -> Any:
+    """In ONNX's format, TOPI may leave rows past the count unwritten."""
+    *rows, count = _in_float32(stock, *arguments)
+    if len(rows) > 1:
+        return [*rows, count]
+    (found,), zero = rows, number(0, "int64")
+    kept = te.compute(found.shape, lambda i, j: tirx.Select(i < count(0), found(i, j), zero))
+    return [kept, count]
+
+
+@repairs("nn.conv2d_winograd_nchw", "nn.conv2d_winograd_nhwc")
+def _winograd(stock: Stock, x: Any, weights: Any, strides: Any, padding: Any, *rest: Any) -> Any:
+    """Its matrices hold fractions. In NCHW it reads whole tiles of 4, also past the edge."""
     require_float(x)
-    return cast(stock(widen(x), axis_of(x, axis), *options), dtype_of(x))
+    if stock.__name__.endswith("nhwc"):
+        return _in_float32(stock, x, weights, strides, padding, *rest)
+    top, left, bottom, right = map(int, topi.nn.get_pad_tuple(padding, (3, 3)))
+    height, width = shape_of(x)[2] + top + bottom - 2, shape_of(x)[3] + left + right - 2
+    whole = top, left, bottom + -height % 4, right + -width % 4
+    y = _in_float32(stock, x, weights, strides, whole, *rest)
+    return compute((*shape_of(y)[:2], height, width), y, "conv2d_winograd")
+
+
+@repairs("nn.softmax", "nn.fast_softmax", "nn.log_softmax")
+def _softmax(stock: Stock, x: Any, axis: Any) -> Any:
+    require_float(x)
+    return cast(stock(widen(x), axis_of(x, axis)), dtype_of(x))
 
 
 @repairs("scanop")

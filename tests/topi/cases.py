@@ -20,7 +20,7 @@ VALUES = ("ordinary", "large", "tiny", "offset", "non-finite")
 FINITE = VALUES[:-1]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Case:
     #: Its path below `topi`, then perhaps a space and what sets this row apart.
     name: str

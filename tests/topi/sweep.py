@@ -24,7 +24,12 @@ _ROWS_IN_A_KERNEL = 10
 
 
 def trials():
-    return [(c, dtype) for dtype in (*ALL, GRADIENT) for c in CASES if dtype in ALL or c.gradient]
+    """A row whose inputs are all fixed has only one."""
+    found = [(case, GRADIENT) for case in CASES if case.gradient]
+    for dtype in ALL:
+        typed = [c for c in CASES if any(isinstance(spec, tuple) for spec in c.inputs)]
+        found += [(case, dtype) for case in (CASES if dtype == "float32" else typed)]
+    return found
 
 
 def run(chosen):
@@ -111,7 +116,8 @@ def _gradient(case):
         gradients = flat(te_ops.vjp(te_ops.op(lambda *xs: case.apply(*xs)[0]))(*arrays, seed))
     except te_ops.Error as error:
         return "wrong", str(error)
-    for leaf, gradient in zip(leaves, gradients, strict=True):
+    floats = [leaf for leaf in leaves if leaf.is_floating_point()]
+    for leaf, gradient in zip(floats, gradients, strict=True):
         if leaf.requires_grad and (fault := mismatch(gradient, leaf.grad.numpy(), "largest")):
             return "wrong", fault
     return "right", ""

@@ -170,7 +170,8 @@ case(
     "sparse_reshape",
     [ints([0, 1], [2, 3], dtype="int64"), *ints([3, 4], [-1, 6], dtype="int64")],
     ((2, 2), (2,)),
-    lambda *_: (ints([0, 1], [1, 5]), ints(2, 6)),
+    None,
+    takes=(),
 )
 
 # Scatters

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
-from tests.topi.cases import FINITE, NUMBERS, case, in_torch
+from tests.topi.cases import ALL, FINITE, NUMBERS, case, in_torch
 
 IMAGE = (1, 2, 5, 6)
 BLEND = {"error": "largest", "takes": NUMBERS, "values": FINITE, "gradient": True}
@@ -157,7 +157,7 @@ case(
 REGION = np.array([[0, 0.5, 0.5, 4.5, 4.5]], "float32")
 for ratio in (2, -1):
     case(
-        f"vision.roi_align, ratio {ratio}",
+        f"vision.roi_align with ratio {ratio}",
         [IMAGE, REGION],
         (2, 1.0, "avg", ratio),
         in_torch(lambda x, _: F.avg_pool2d(x[..., 1:5, 1:5], 2)),
@@ -228,7 +228,7 @@ def _padded(rows, fill=-1, count=12):
     return np.concatenate([rows, np.full((count - len(rows), *rows.shape[1:]), fill)])[None]
 
 
-def _detecting(name, inputs, call, expected):
+def _detecting(name, inputs, call, expected, takes=ALL):
     """The boxes are the same in every dtype."""
 
     def typed(function, like, *tensors):
@@ -237,7 +237,14 @@ def _detecting(name, inputs, call, expected):
             dtype = "float32"
         return call(function, *(t.astype(dtype) if "float" in str(t.dtype) else t for t in tensors))
 
-    case(f"vision.{name}", [(1,), *inputs], typed, lambda *_: expected, values=("ordinary",))
+    case(
+        f"vision.{name}",
+        [(1,), *inputs],
+        typed,
+        lambda *_: expected,
+        values=("ordinary",),
+        takes=takes,
+    )
 
 
 VALID = np.flatnonzero(SCORES > 0.25)
@@ -268,4 +275,5 @@ _detecting(
     [BOXES[None], SCORES[None, None]],
     lambda f, *xs: f(*xs, 11, 0.45, 0.25),
     (_padded(BEST, 0, 11)[0], np.array([len(BEST)])),
+    takes=("float16", "bfloat16", "float32"),
 )

@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+import tvm
 from torch.nn import functional as F
 from tvm import tirx, topi
 
@@ -264,6 +265,11 @@ conv("conv2d_winograd_nhwc", (1, 1, 1, DTYPE), "NHWC", "HWIO", stride=1)
 conv("conv2d_winograd_nchw", (1, 1, 1, DTYPE), stride=1)
 
 
+def _for_a_target(function, x, w):
+    with tvm.target.Target("llvm"):
+        return function(x, w, *PLAIN, "NCHW2c", "NCHW2c", str(x.dtype))
+
+
 def _blocked(x, w):
     """From NCHW2c and OIHW2i2o, to NCHW2c."""
     y = F.conv2d(
@@ -280,7 +286,7 @@ SUMS = {"wraps": True, "values": FINITE, "gradient": False}
 layer(
     "conv2d_NCHWc",
     [(1, 2, 5, 5, 2), (2, 2, 3, 3, 2, 2)],
-    lambda f, x, w: f(x, w, *PLAIN, "NCHW2c", "NCHW2c", str(x.dtype)),
+    _for_a_target,
     _blocked,
     **SUMS,
 )
@@ -308,3 +314,71 @@ case(
 )
 BITS = [np.random.default_rng(seed).integers(4, size=(3, 64), dtype="uint32") for seed in (0, 1)]
 case("nn.bitserial_dense", BITS, (2, 2, "uint32", "int16", False), lambda a, b: a @ b.T)
+
+
+def _transformed(function, x, w):
+    """The weights become (tile, tile, I, O), which 16 bits would not hold."""
+    dtype = "float64" if str(x.dtype) == "float64" else "float32"
+    g = topi.nn.winograd_transform_matrices(4, 3, dtype)[2]
+    tiles = topi.einsum("oihw,ah,bw->abio", w.astype(dtype), g, g)
+    return function(x, tiles, 1, 1, 1, str(x.dtype))
+
+
+layer(
+    "conv2d_winograd_nchw_without_weight_transform",
+    [IMAGE, (3, 4, 3, 3)],
+    _transformed,
+    lambda x, w: F.conv2d(x, w, None, 1, 1),
+    **SUMS,
+)
+case(
+    "nn.conv2d_winograd_nhwc_without_weight_transform",
+    [IMAGE, (6, 6, 3, 8)],
+    (1, 1, 1, "float32"),
+    None,
+    takes=(),
+)
+
+
+def _depthwise_gradient(of_input):
+    def reference(first, dy):
+        x, w = (torch.zeros(shape, dtype=dy.dtype, requires_grad=True) for shape in (PICTURE, TAPS))
+        x, w = (x, first) if of_input else (first, w)
+        y = F.conv2d(x.permute(0, 3, 1, 2), w.permute(2, 3, 0, 1), None, 2, 1, groups=4)
+        return torch.autograd.grad(y, x if of_input else w, dy.permute(0, 3, 1, 2))
+
+    name, given, wanted = ("input", TAPS, PICTURE) if of_input else ("weight", PICTURE, TAPS)
+    layer(
+        f"depthwise_conv2d_backward_{name}_nhwc",
+        [given, HALVED],
+        (HALVED, wanted, 2, 1),
+        reference,
+        **SUMS,
+    )
+
+
+PICTURE, HALVED, TAPS = (2, 7, 7, 4), (2, 4, 4, 4), (3, 3, 4, 1)
+_depthwise_gradient(True)
+_depthwise_gradient(False)
+layer(
+    "deformable_conv2d_nhwc",
+    [PICTURE, np.ones((2, 5, 5, 18), "float32"), (3, 3, 4, 4)],
+    lambda f, x, o, w: f(x, o, w, 1, 0, 1, 1, 1, str(x.dtype)),
+    lambda x, _, w: F.conv2d(
+        F.pad(x.permute(0, 3, 1, 2)[..., 1:, 1:], (0, 1, 0, 1)), w.permute(3, 2, 0, 1)
+    ).permute(0, 2, 3, 1),
+    **SUMS,
+)
+PLANES = np.random.default_rng(0).integers(4, size=(2, 1, 32, 3, 3), dtype="uint32")
+for layout, data, kernel in (
+    ("nchw", (0, 1, 2, 3), (0, 1, 2, 3)),
+    ("nhwc", (0, 2, 3, 1), (2, 3, 1, 0)),
+):
+    case(
+        f"nn.bitserial_conv2d_{layout}",
+        [PLANES[0].transpose(data), PLANES[1].transpose(kernel)],
+        (1, 0, 2, 2, "uint32", "int16", False),
+        lambda *_: (PLANES[0] * PLANES[1]).sum(keepdims=True),
+    )
+case("nn.conv2d_winograd_weight_transform", [(2, 2, 3, 3)], (4,), None, takes=())
+case("nn.conv3d_winograd_weight_transform", [(2, 2, 3, 3, 3)], (4,), None, takes=())

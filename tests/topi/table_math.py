@@ -30,7 +30,15 @@ for name in (
 ):
     case(name, [ROW], (), in_torch(getattr(torch, name)), "element")
 for name in ("exp", "tanh", "erf"):
-    case(f"fast_{name}", [ROW], (), in_torch(getattr(torch, name)), "element", gradient=True)
+    case(
+        f"fast_{name}",
+        [ROW],
+        (),
+        in_torch(getattr(torch, name)),
+        "element",
+        gradient=True,
+        widens=True,
+    )
 
 for name in ("add", "multiply", "maximum", "minimum"):
     case(name, PAIR, (), getattr(np, name))
@@ -180,13 +188,7 @@ case(
 )
 case("nn.matmul", [A, B, (4,)], (), in_torch(lambda a, b, c: a @ b + c), **PRODUCT)
 case("nn.dense", [A, B[::-1], (4,)], (), in_torch(F.linear), **PRODUCT)
-case(
-    "nn.dense_pack",
-    [A, (2, 33, 2)],
-    (),
-    in_torch(lambda a, b: a @ b.permute(1, 0, 2).flatten(1)),
-    **PRODUCT,
-)
+case("nn.dense_pack", [A, (2, 33, 2)], (), None, takes=())
 case("nn.batch_matmul", [(2, *A), (2, *A)], (), in_torch(lambda a, b: a @ b.mT), **PRODUCT)
 
 # Transforms
