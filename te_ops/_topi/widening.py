@@ -99,13 +99,16 @@ def _softmax(stock: Stock, x: Any, axis: Any) -> Any:
 
 
 @repairs("scanop")
-def _scan(
-    stock: Stock, x: Any, combine: Any, start: Any, name: str, axis: Any, dtype: Any, exclusive: Any
-) -> Any:
-    """Behind `cumsum` and `cumprod`. TVM would add booleans modulo 2."""
+def _scanop(stock: Stock, x: Any, combine: Any, start: Any, name: str, *rest: Any) -> Any:
+    return _scan(lambda x, *options: stock(x, combine, start, name, *options), x, *rest)
+
+
+@repairs("cumsum", "cumprod")
+def _scan(stock: Stock, x: Any, axis: Any, dtype: Any, exclusive: Any) -> Any:
+    """TVM would add booleans modulo 2."""
     dtype = str(dtype or dtype_of(x))
     running = "int64" if dtype == "bool" else wide(dtype)
     if is_float(dtype) or dtype == "bool" or dtype_of(x) in HALVES:
         x = cast(cast(x, dtype), running)
     axis = None if axis is None else axis_of(x, axis)
-    return cast(stock(x, combine, start, name, axis, running, exclusive), dtype)
+    return cast(stock(x, axis, running, exclusive), dtype)

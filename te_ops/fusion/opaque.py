@@ -1,5 +1,6 @@
 """Cuts one TE stage out of its graph, as a function for TVM to lower."""
 
+import math
 from typing import Any
 
 import tvm_ffi
@@ -30,10 +31,37 @@ def _detached(op: Any) -> Any:
     body = list(tvm_ffi.structural_map(_unmarked(op.body), (ir.Call, detach)))
     if isinstance(first := body[0], tirx.Reduce):
         # The members of a tuple must share their parts, which the mapping has copied.
-        parts = first.combiner, first.source, first.axis, first.condition
+        shared = _for_tvm(first)
+        parts = shared.combiner, shared.source, shared.axis, shared.condition
         body = [tirx.Reduce(*parts, i, first.init) for i in range(len(body))]
     alone = tvm_ffi.get_global_func("te.ComputeOp")(op.name, op.tag, op.attrs, op.axis, body)
     return te.create_prim_func([*stand_ins.values(), *map(alone.output, range(alone.num_outputs))])
+
+
+def _for_tvm(reduction: Any) -> Any:
+    """TVM starts a result in its loop's first turn, so an empty range would leave it unwritten."""
+    old, axes, holds = reduction.combiner, [], reduction.condition
+    identity = list(map(_true_identity, old.result, old.identity_element))
+    for axis in reduction.axis:
+        if not isinstance(extent := axis.dom.extent, tirx.IntImm):
+            holds = tirx.all(holds, extent > 0)
+            turns = ir.Range.from_min_extent(axis.dom.min, te.max(extent, 1))
+            axis = tirx.IterVar(turns, axis.var, axis.iter_type)
+        axes.append(axis)
+    pairs = zip(reduction.source, identity, strict=True)
+    terms = [te.if_then_else(holds, term, neutral) for term, neutral in pairs]
+    combiner = tirx.CommReducer(old.lhs, old.rhs, old.result, identity)
+    return tirx.Reduce(combiner, terms, axes, tirx.const(True), 0, reduction.init)
+
+
+def _true_identity(result: Any, identity: Any) -> Any:
+    """TOPI starts a maximum at the lowest finite number, which beats minus infinity."""
+    for kind, limit in ((tirx.Max, tirx.min_value), (tirx.Min, tirx.max_value)):
+        if isinstance(result, kind) and str(result.ty) in _FLOATS:
+            end = limit(str(result.ty))
+            if tvm_ffi.structural_equal(identity, end):
+                return tirx.const(math.copysign(math.inf, end.value), str(result.ty))
+    return identity
 
 
 def _unmarked(body: Any) -> Any:

@@ -4,6 +4,7 @@ TOPI would wrap a reshape around, or drop the surplus of an operand, with every 
 """
 
 import math
+import re
 from typing import Any
 
 import tvm_ffi
@@ -18,11 +19,12 @@ Shape = tuple[int, ...]
 def check_stage(op: Any) -> None:
     if isinstance(op, te.ScanOp):
         raise Unsupported(f"stage {op.name!r} is a te.scan, which TVM cannot lower")
-    if op.name not in _FITS or not isinstance(op, te.ComputeOp):
+    fits = _contracts if _CONVOLUTION.fullmatch(op.tag) else _FITS.get(op.name)
+    if not fits or not isinstance(op, te.ComputeOp):
         return
     shapes = [spec_of(tensor).shape for tensor in op.input_tensors]
     result = spec_of(op.output(0)).shape
-    if shapes and 0 not in result and not _FITS[op.name](op, shapes, result):
+    if shapes and 0 not in result and not fits(op, shapes, result):
         given = " and ".join(map(str, shapes))
         raise BadValue(f"topi's {op.name.removeprefix('T_')} cannot make {result} of {given}")
 
@@ -56,6 +58,7 @@ def _contracts(op: Any, shapes: list[Shape], result: Shape) -> bool:
     )
 
 
+_CONVOLUTION = re.compile(r"(group_)?conv\dd_([ncdhw]{3,5}|transpose_nc[dhw]+)")
 _FITS = {
     "T_reshape": _reshapes,
     "T_concat": _concatenates,

@@ -1,5 +1,7 @@
 """Stages that only TVM can lower."""
 
+import functools
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -53,10 +55,14 @@ def test_a_fallback_stage_sees_and_feeds_its_neighbours(n):
 
 
 def test_a_fallback_stage_refuses_what_tvm_gets_wrong():
+    def sort_by_tvm(x):
+        call = functools.partial(tirx.call_packed, "tvm.contrib.sort.sort")
+        return te.extern(x.shape, [x], lambda ins, outs: call(*ins, *outs, -1, 1), name="sort")
+
     with pytest.raises(te_ops.Error, match=r"sort.*bfloat16"):
-        run(lambda x: topi.sort(topi.cast(x, "bfloat16")), X)
+        run(lambda x: sort_by_tvm(topi.cast(x, "bfloat16")), X)
     with pytest.raises(te_ops.Error, match=r"sort.*dtype"):
-        run(lambda x: topi.sort(x), X.astype("int8"))
+        run(sort_by_tvm, X.astype("int8"))
 
 
 def test_a_start_that_is_not_neutral_counts_once():
@@ -79,8 +85,10 @@ def test_markers_may_stand_in_a_fallback_stage():
 
 
 def test_a_fallback_stage_does_not_write_outside_its_array():
-    scatter = te_ops.op(lambda x, i, values: topi.scatter_elements(x, i, values))
-    x, values = np.zeros(4, "float32"), np.ones(2, "float32")
-    assert_array_equal(scatter(x, np.array([3, 1]), values), [0, 1, 0, 1])
+    def store(inputs, outputs):
+        return tirx.BufferStore(outputs[0], te.const(7, "int64"), [inputs[0][0]])
+
+    put = te_ops.op(lambda i: te.extern((1,), [i], store, dtype="int64"))
+    assert_array_equal(put(np.array([0])), [7])
     with pytest.raises(te_ops.Error, match="indices"):
-        scatter(x, np.array([3, 2**40]), values)
+        put(np.array([2**40]))

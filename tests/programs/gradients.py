@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from hypothesis import reject
 
+from tests.programs import composites
 from tests.programs.operations import OPERATIONS
 from tests.programs.ranges import Range, is_float
 
@@ -20,6 +21,7 @@ _LARGEST = 1e9
 _ROUNDED = {
     *("add", "subtract", "multiply", "divide", "sqrt", "rsqrt", "exp", "log", "tanh", "erf"),
     *("sin", "power", "sigmoid", "sum"),
+    *composites.ROUNDED,
 }
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from te_ops._spec import ITEMSIZE
-from tests.programs import moves
+from tests.programs import composites, moves
 from tests.programs.operations import OPERATIONS
 from tests.programs.program import FILLS, Input, Program, in_numpy
 from tests.programs.ranges import Range
@@ -84,7 +84,8 @@ def programs(draw, sizes, *, differentiable=False):
     for _ in range(draft.pick((1, 2, 3, 4, 5, 6, 7, 8, 10, 12))):
         count = len(draft.steps)
         try:
-            draft.pick(moves.MOVES)(draft, draft.recent(moves.is_material(draft)))
+            move = draft.pick(moves.MOVES + composites.MOVES)
+            move(draft, draft.recent(moves.is_material(draft)))
         except moves.Misfit:
             del draft.steps[count:], draft.values[count:]
     used = {i for step in draft.steps if not isinstance(step, Input) for i in step[1]}

@@ -108,6 +108,12 @@ for corners in (True, False):
         values=FINITE,
         gradient=True,
     )
+
+
+def _at_least(grid, x):
+    return grid.astype("float64") if str(x.dtype) == "float64" else grid
+
+
 GRID = np.random.default_rng(0).integers(-48, 49, (1, 2, 3, 4)).astype("float32") / 32 + 1 / 128
 for method, padding in zip(
     ("bilinear", "nearest", "bicubic"), ("zeros", "reflection", "border"), strict=True
@@ -115,7 +121,7 @@ for method, padding in zip(
     case(
         f"image.grid_sample {method}",
         [IMAGE, GRID],
-        (method, "NCHW", padding, False),
+        lambda f, x, grid, m=method, p=padding: f(x, _at_least(grid, x), m, "NCHW", p, False),
         in_torch(
             lambda x, grid, m=method, p=padding: F.grid_sample(
                 x, grid.permute(0, 2, 3, 1), m, p, False

@@ -62,11 +62,19 @@ def test_constants_keep_every_bit():
     check(function, (np.nextafter(np.maximum(x, 1e-20), np.inf),), x)
 
 
+def _copy_first(inputs, outputs):
+    return tirx.BufferStore(outputs[0], inputs[0][0, 0], [0, 0])
+
+
 @pytest.mark.parametrize(
     ("function", "dtype", "message"),
     [
-        (lambda x: topi.sort(x), "float32", "calls the host function tvm.contrib.sort.sort"),
-        (lambda x: topi.cumsum(x, 1), "float16", "cannot compute in float16; cast its inputs"),
+        (lambda x: topi.sort(x), "float32", "calls the host function tvm.contrib.sort.argsort"),
+        (
+            lambda x: te.extern(x.shape, [x], _copy_first, dtype="float16"),
+            "float16",
+            "cannot compute in float16; cast its inputs",
+        ),
     ],
 )
 def test_what_cannot_run_is_refused_with_the_reason(function, dtype, message):
