@@ -41,6 +41,8 @@ def _on_pointers(function: Any) -> Any:
         changes[old] = tirx.decl_buffer(
             old.ty.shape, dtype, old.name, data_alignment=alignment, layout=None
         )
+        if isinstance(offset := old.ty.elem_offset, ir.Var):
+            changes[offset] = integer(0, str(offset.ty))
         addresses.append(tirx.Var(f"{old.name}_address", "int64"))
         declarations.append(tirx.DeclBuffer(changes[old], data=pointer(addresses[-1], dtype)))
     body = tvm_ffi.structural_map(function.body, (ir.Var, lambda v: changes.get(v, v)))

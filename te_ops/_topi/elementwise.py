@@ -203,3 +203,9 @@ def _of_unsigned(stock: Stock, x: Any) -> Any:
     if stock.__name__ == "sign":
         return _map("sign", lambda value: tirx.Min(value, number(1, dtype)), dtype, x)
     return _map("negative", lambda value: tirx.Sub(number(0, dtype), value), dtype, x)
+
+
+@repairs("logical_and", "logical_or", "logical_xor", "logical_not")
+def _logical(stock: Stock, *operands: Any) -> Any:
+    """Any number but 0 is true. TOPI's `logical_xor` would combine the bits of integers."""
+    return stock(*(cast(x, "bool") if isinstance(x, te.Tensor) else x for x in operands))

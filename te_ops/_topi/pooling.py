@@ -17,6 +17,7 @@ from te_ops._topi.tensors import (
     dtype_of,
     index,
     number,
+    require_float,
     require_shape,
     shape_of,
     spatial_axes,
@@ -83,6 +84,8 @@ def _moved(at: Sequence[Any], axes: Sequence[int], places: Sequence[Any]) -> lis
 def _pool_grad(stock: Stock, dy: Any, x: Any, kernel: Any, stride: Any, *rest: Any) -> Any:
     """Each element gathers from the windows that hold it."""
     padding, kind, ceil_mode, counts_padding, layout = rest
+    if kind == "avg":
+        require_float(dy)
     pooled = topi.nn.pool2d(x, kernel, stride, (1, 1), padding, kind, ceil_mode, layout)
     require_shape(dy, shape_of(pooled), "the gradient")
     kernel, stride, padding = map(_ints, (kernel, stride, padding))
@@ -128,8 +131,7 @@ def _pool_grad(stock: Stock, dy: Any, x: Any, kernel: Any, stride: Any, *rest: A
             share = tirx.Div(terms(*source), area.astype(dtype_of(terms)))
         return te.sum(te.if_then_else(te.all(*holds), share, zero), axis=steps)
 
-    model = dy if is_float(dtype_of(dy)) else stock(dy, x, kernel, stride, *rest)
-    return cast(compute(shape_of(x), element, "pool_grad"), dtype_of(model))
+    return cast(compute(shape_of(x), element, "pool_grad"), dtype_of(dy))
 
 
 @repairs("image.dilation2d_nchw", "image.dilation2d_nhwc")

@@ -5,7 +5,8 @@ from typing import Any
 
 from tvm import te
 
-from te_ops._errors import BadValue
+from te_ops._errors import BadType, BadValue
+from te_ops._spec import is_float
 from te_ops._topi.routing import Stock, repairs
 from te_ops._topi.tensors import (
     as_number,
@@ -84,6 +85,8 @@ def _hamming_window(
     stock: Stock, size: Any, periodic: Any, alpha: Any, beta: Any, dtype: Any
 ) -> Any:
     size = int(size)
+    if not is_float(str(dtype)):
+        raise BadType(f"`dtype` must be a float, got {dtype}")
 
     def element(i: Any) -> Any:
         wave = te.cos(_angle(i, size if as_number(periodic) else size - 1))

@@ -22,7 +22,7 @@ from te_ops._topi.tensors import (
 
 # The other convolutions, and dense, call one of these.
 _CONVOLUTIONS = (
-    *("conv", "conv2d_hwcn", "conv2d_NCHWc", "conv2d_NCHWc_OIHWo", "correlation_nchw"),
+    *("conv", "conv2d_hwcn", "conv2d_NCHWc", "conv2d_NCHWc_OIHWo", "conv2d_NCHWc_int8"),
     *("conv1d_transpose_ncw", "group_conv1d_transpose_ncw"),
     *("declaration_conv2d_transpose_impl", "group_conv2d_transpose_nchw"),
     *("declaration_conv3d_transpose_impl", "group_conv3d_transpose_ncdhw"),
@@ -35,7 +35,7 @@ _CONVOLUTIONS = (
 @repairs(*(f"nn.{name}" for name in _CONVOLUTIONS))
 @repairs("matmul", "tensordot", "einsum", "nn.matmul", "nn.batch_matmul")
 @repairs("elemwise_sum", "nn.scale_shift_nchw", "nn.scale_shift_nhwc", "nn.scale_shift_nchwc")
-@repairs("nn.nll_loss", "nn.simulated_quantize", "nn.simulated_dequantize")
+@repairs("nn.simulated_quantize", "nn.simulated_dequantize")
 @repairs("image.grid_sample", "vision.multibox_transform_loc")
 @repairs("vision.roi_align_nchw", "vision.roi_align_nhwc", "vision.roi_pool_nchw")
 @repairs("vision.get_valid_counts", "vision.non_max_suppression")
@@ -66,6 +66,20 @@ def _rounded_like(result: Any, model: Any) -> Any:
     if isinstance(result, te.Tensor):
         return cast(result, dtype_of(model))
     return [_rounded_like(*pair) for pair in zip(result, model, strict=True)]
+
+
+@repairs("nn.nll_loss")
+def _nll_loss(stock: Stock, predictions: Any, *rest: Any) -> Any:
+    require_float(predictions)
+    return _in_float32(stock, predictions, *rest)
+
+
+@repairs("nn.correlation_nchw")
+def _correlation(stock: Stock, a: Any, b: Any, *rest: Any) -> Any:
+    """It is a mean, so its sum must not wrap."""
+    if is_float(dtype_of(a)) or is_float(dtype_of(b)):
+        return _in_float32(stock, a, b, *rest)
+    return _rounded_like(stock(cast(a, "int64"), cast(b, "int64"), *rest), stock(a, b, *rest))
 
 
 @repairs("vision.all_class_non_max_suppression")

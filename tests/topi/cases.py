@@ -69,11 +69,10 @@ class Case:
         with np.errstate(all="ignore"):
             results = flat(self.reference(*map(given, arrays, self.inputs)))
         results, dtype = [np.asarray(result) for result in results], arrays[0].dtype
-        if self.wraps and not is_float(dtype.name):
-            return [result.round().astype("int64").astype(dtype) for result in results]
-        if self.integers and not is_float(dtype.name):
-            return [self.integers(result).astype(dtype) for result in results]
-        return results
+        if is_float(dtype.name) or not (self.integers or self.wraps):
+            return results
+        results = [(self.integers or np.round)(result).astype("int64") for result in results]
+        return results if self.integers else [result.astype(dtype) for result in results]
 
 
 CASES: list[Case] = []

@@ -46,7 +46,9 @@ def run(chosen):
 
 
 def _refusal(case, dtype, error):
-    is_named = case.function.rpartition(".")[2].removesuffix("_without_weight_transform") in str(error)
+    is_named = case.function.rpartition(".")[2].removesuffix("_without_weight_transform") in str(
+        error
+    )
     return "refused" if is_named and dtype not in case.takes else "wrong", str(error)
 
 

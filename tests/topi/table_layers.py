@@ -265,9 +265,9 @@ conv("conv2d_winograd_nhwc", (1, 1, 1, DTYPE), "NHWC", "HWIO", stride=1)
 conv("conv2d_winograd_nchw", (1, 1, 1, DTYPE), stride=1)
 
 
-def _for_a_target(function, x, w):
+def _for_a_target(function, x, w, *options):
     with tvm.target.Target("llvm"):
-        return function(x, w, *PLAIN, "NCHW2c", "NCHW2c", str(x.dtype))
+        return function(x, w, *PLAIN, "NCHW2c", "NCHW2c", str(x.dtype), *options)
 
 
 def _blocked(x, w):
@@ -304,6 +304,7 @@ layer(
     (1, 0, 1, 1, 0, True),
     lambda a, b: (a * b).mean(1, keepdim=True),
     integers=np.trunc,
+    wraps=True,
 )
 SIGNS = [np.random.default_rng(seed).choice([-1, 1], (3, 64)).astype("float32") for seed in (0, 1)]
 case(
@@ -382,3 +383,19 @@ for layout, data, kernel in (
     )
 case("nn.conv2d_winograd_weight_transform", [(2, 2, 3, 3)], (4,), None, takes=())
 case("nn.conv3d_winograd_weight_transform", [(2, 2, 3, 3, 3)], (4,), None, takes=())
+BLOCKED = [(1, 2, 5, 5, 2), (2, 2, 3, 3, 2, 2)]
+layer(
+    "conv2d_NCHWc_OIHWo",
+    [BLOCKED[0], (2, 4, 3, 3, 2)],
+    _for_a_target,
+    lambda x, w: _blocked(x, w.unflatten(1, (2, 2)).permute(0, 1, 3, 4, 2, 5)),
+    **SUMS,
+)
+layer(
+    "conv2d_NCHWc_int8",
+    [BLOCKED[0], (2, 2, 3, 3, 1, 2, 2)],
+    lambda f, x, w: _for_a_target(f, x, w, 2),
+    lambda x, w: _blocked(x, w[:, :, :, :, 0].mT),
+    **SUMS,
+)
+case("nn.depthwise_conv2d_NCHWc", BLOCKED, _for_a_target, None, takes=())

@@ -46,8 +46,8 @@ case("subtract", PAIR, (), _as_integers(np.subtract), takes=NUMBERS)
 for name in ("greater", "less", "equal", "not_equal", "greater_equal", "less_equal"):
     case(name, PAIR, (), getattr(np, name))
 for name in ("logical_and", "logical_or", "logical_xor"):
-    case(name, PAIR, (), getattr(np, name), takes=("bool",))
-case("logical_not", [ROW], (), np.logical_not, takes=("bool",))
+    case(name, PAIR, (), getattr(np, name), widens=True)
+case("logical_not", [ROW], (), np.logical_not, widens=True)
 for name in ("bitwise_and", "bitwise_or", "bitwise_xor"):
     case(name, PAIR, (), getattr(np, name), takes=(*INTEGERS, "bool"))
 case("bitwise_not", [ROW], (), np.bitwise_not, takes=INTEGERS)
