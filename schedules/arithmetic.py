@@ -151,6 +151,8 @@ def _operation(node: Node, dtype: str, args: list[Node]) -> Node:
         return select(*args)
     if args[0].dtype == "bool" and node.op in ("lt", "le", "eq"):
         return apply(node.op, *(cast(arg, "uint8") for arg in args))
+    if args[0].dtype == "bool" and node.op in ("div", "mod", "floordiv", "floormod"):
+        return _convert(_on_integers(node.op, *(cast(arg, "uint8") for arg in args)), dtype)
     if args[0].dtype == "bool":
         return apply(_ON_BOOLS.get(node.op, node.op), *args)
     return _on_floats(node.op, *args) if is_float(args[0].dtype) else _on_integers(node.op, *args)

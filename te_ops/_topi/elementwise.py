@@ -103,6 +103,11 @@ def _power(stock: Stock, a: Any, b: Any) -> Any:
     return _map("power", te.power, "bfloat16", a, b)
 
 
+@repairs("abs")
+def _abs(stock: Stock, x: Any) -> Any:
+    return x if dtype_of(x) == "bool" else stock(x)
+
+
 @repairs("max", "min")
 def _extreme(stock: Stock, x: Any, axis: Any, keepdims: Any) -> Any:
     on_booleans = topi.any if stock.__name__ == "max" else topi.all
