@@ -28,6 +28,7 @@ class Config:
     merged_points: int = 16 << 10
     #: A table gets a launch of its own if it saves more instructions than this, over all threads.
     launch_instructions: int = 50_000_000
+    exp: int = 0
 
 
 DEFAULT = Config()

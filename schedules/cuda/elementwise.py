@@ -30,8 +30,19 @@ class Elementwise:
     @staticmethod
     def default(nest: Nest, config: Config, blocks: int) -> "Elementwise":
         width = points.packet_width(nest, config)
+        fastest = nest.axes[-1] if nest.axes else None
+        if config.exp == 3 and fastest and width > 1 and fastest.extent % width == width // 2:
+            if any(l.axes and fastest not in l.axes for l in nest.loads):
+                width //= 2
         packets = nest.size // width
-        unroll = points.unrolling(nest, width, config)
+        # With no loop to carry loads over, more threads do better than more packets in each.
+        unroll = points.unrolling(nest, width, config.in_flight // 2)
+        if config.exp == 1:
+            unroll = points.unrolling(nest, width, config.in_flight)
+        if config.exp == 2 and sum(b in nest.reads for b, _ in nest.streams) > 1:
+            unroll = 1
+        if config.exp == 4:
+            unroll = 1
         # A thread takes fewer packets rather than leave part of the GPU idle.
         unroll = min(unroll, points.floor_power(ceil_div(packets, config.threads * blocks)))
         stride = _stride(nest, width, unroll, config.threads)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from te_ops.fusion import blocks
 from te_ops.fusion.blocks import Chain, own_stride
-from te_ops.fusion.expr import NO_SHIFT, Buffer
+from te_ops.fusion.expr import NO_SHIFT, TRUE, Buffer
 from te_ops.fusion.index import Axis, Index
 from te_ops.fusion.nest import LOOKAHEAD, Nest, Stage
 from te_ops.schedules.cuda.config import MULTIPROCESSORS, PACKET_BYTES, Config
@@ -35,7 +35,8 @@ _SMALL_BLOCKS = 4
 class Fused:
     """A block takes `per_block` of the slices; the last may get fewer."""
 
-    #: The nests in order, each with the axis that it is sliced along; None if there is one slice.
+    #: The nests in order, each with the axis that it is sliced along. The first block does all of
+    #: one that has None.
     members: Mapping[Nest, Axis | None]
     slices: int
     per_block: int
@@ -62,10 +63,15 @@ class Fused:
             ):
                 if count:
                     with thread.when(applies):
-                        for position, rule in enumerate(self._rules(count)):
-                            if position:
-                                thread.barrier()
-                            rule.emit(thread)
+                        self._emit_slices(thread, task, count)
+
+    def _emit_slices(self, thread: Thread, task: Index, count: int) -> None:
+        pairs = zip(self._rules(count), self.members.values(), strict=True)
+        for position, (rule, axis) in enumerate(pairs):
+            if position:
+                thread.barrier()
+            with thread.when(TRUE if axis else below(task, 1)):
+                rule.emit(thread)
 
     def may_overwrite(self, output: Buffer, source: Buffer) -> bool:
         """False if one block could write an element that another has yet to read."""
@@ -95,7 +101,8 @@ class Fused:
         if nest.size > self.config.merged_points * min(self.tasks, _SMALL_BLOCKS):
             return None
         made = self._made()
-        for axis in [None] if self.slices == 1 else nest.kept:
+        is_apart = nest.size == 1 and not made.keys() & nest.reads
+        for axis in [None] if self.slices == 1 or is_apart else nest.kept:
             if axis is None or (axis.extent % self.slices == 0 and self._owns(nest, axis, made)):
                 members = {**self.members, nest: axis}
                 return Fused(members, self.slices, self.per_block, self.config)
@@ -163,7 +170,9 @@ def start_small(nest: Nest, config: Config) -> Fused:
         return Fused({nest: None}, 1, 1, config)
     axis = max(nest.kept, key=lambda axis: axis.extent)
     tasks = min(config.blocks, ceil_div(nest.size, config.threads))
-    per_block = _SMALL_SLICES * ceil_div(axis.extent, _SMALL_SLICES * tasks)
+    step = min((abs(offset.coefficient(axis)) for _, offset in nest.streams), default=1)
+    together = ceil_div(_SMALL_SLICES, step or 1)
+    per_block = together * ceil_div(axis.extent, together * tasks)
     return Fused({nest: axis}, axis.extent, min(axis.extent, per_block), config)
 
 

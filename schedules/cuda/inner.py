@@ -67,7 +67,7 @@ class InnerReduction:
             width //= 2
         results = nest.points(frozenset(nest.kept))
         packets = nest.size // results // length * _Row.of(nest, width).packets
-        unroll = points.unrolling(nest, width, config)
+        unroll = points.unrolling(nest, width, config.in_flight)
 
         team = min(config.threads, ceil_power(ceil_div(packets, unroll)))
         # Teams of a warp need no barrier, and will do if there are results enough.

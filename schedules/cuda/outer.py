@@ -113,7 +113,7 @@ def _width(nest: Nest, config: Config) -> int:
 
 def _configure(nest: Nest, width: int, config: Config, blocks: int) -> OuterReduction:
     packets, length = nest.points(frozenset(nest.kept)) // width, nest.points(nest.reduced)
-    unroll = min(points.unrolling(nest, width, config), length)
+    unroll = min(points.unrolling(nest, width, config.in_flight), length)
     # Short columns need few rows of threads, which leaves more to lie side by side.
     columns = max(config.columns, config.threads // points.ceil_power(ceil_div(length, unroll)))
     if packets < min(2 * columns, config.threads):

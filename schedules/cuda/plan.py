@@ -15,6 +15,7 @@ from te_ops.schedules.cuda.elementwise import Elementwise
 from te_ops.schedules.cuda.fallback import Fallback
 from te_ops.schedules.cuda.fused import Fused
 from te_ops.schedules.cuda.inner import InnerReduction
+from te_ops.schedules.cuda.leading import Recomputed, postpone_counters
 from te_ops.schedules.cuda.nests import schedule_nest
 from te_ops.schedules.cuda.outer import OuterReduction
 from te_ops.schedules.cuda.scatter import Scatter
@@ -45,13 +46,15 @@ def fused_stages(graph: Graph) -> list[Stage]:
 
 def plan(graph: Graph, config: Config, tuned: Tuned | None = None) -> list[Step]:
     """The launches, in order. A group has `config`, with its changes in `tuned`."""
-    inputs = graph.arguments[: len(graph.inputs)]
+    inputs, stages = graph.arguments[: len(graph.inputs)], fused_stages(graph)
+    recomputed = Recomputed(stages if config.exp != 9 else [], graph)
 
     def hoist(nest: Nest, config: Config) -> list[Nest]:
-        return hoist_if_it_pays(nest, inputs, config)
+        nest = recomputed.apply(nest)
+        return hoist_if_it_pays(nest, inputs, config) if nest.writes else [nest]
 
-    settings = settle(fused_stages(graph), hoist, config, OPTIONS, tuned)
-    settings = postpone_updates(settings, graph)
+    settings = settle(stages, hoist, config, OPTIONS, tuned)
+    settings = postpone_updates(postpone_counters(settings, graph), graph)
     steps = [step for step in _plan(list(settings), settings) if step.schedule.tasks]
     return _alternate(steps)
 

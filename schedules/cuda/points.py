@@ -98,10 +98,10 @@ def packet_width(nest: Nest, config: Config) -> int:
     return min(PACKET_BYTES // narrowest, 2 * PACKET_BYTES // max(b.itemsize for b in dense))
 
 
-def unrolling(nest: Nest, width: int, config: Config) -> int:
+def unrolling(nest: Nest, width: int, in_flight: int) -> int:
     """How many packets of each array a thread handles at a time: a power of two."""
     loaded = sum(buffer in nest.reads for buffer, _ in nest.streams)
-    wanted = max(2, config.in_flight // max(loaded, 1))
+    wanted = max(2, in_flight // max(loaded, 1))
     return floor_power(min(wanted, _MAX_OPERATIONS // (width * len(nest.nodes))))
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import itertools
 
 import pytest
 import torch
@@ -82,3 +83,16 @@ def test_more_than_2_to_the_31_elements():
     assert (total.tolist(), squares.tolist()) == ([-1] * 64, [21] * 64)
     del x
     torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["cudnn", "native"])
+@pytest.mark.parametrize("first", range(4))
+def test_batch_norm_lays_its_output_out_as_pytorchs_does(dtype, first):
+    stock, shape = nn.BatchNorm2d(3).cuda(), (2, 3, 4, 5)
+    ours = accelerate(copy.deepcopy(stock))
+    orders = [order for order in itertools.permutations(range(4)) if order[0] == first]
+    views = [torch.empty_permuted(shape, order, dtype=dtype, device="cuda") for order in orders]
+    for x in [view.normal_() for view in views] + [views[0][:1].expand(shape), views[1][..., ::2]]:
+        y, expected = ours(x), stock(x)
+        assert y.stride() == expected.stride(), x.stride()
+        torch.testing.assert_close(y, expected, rtol=2e-2, atol=2e-2)
