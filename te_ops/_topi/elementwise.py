@@ -18,6 +18,7 @@ from te_ops._topi.tensors import (
     compute,
     dtype_of,
     is_infinite,
+    limits,
     number,
     require_float,
     scalar,
@@ -132,7 +133,7 @@ def _clip(stock: Stock, x: Any, low: Any, high: Any) -> Any:
     high = as_number(math.inf if high is None else high)
     dtype = _holding(dtype_of(x), low, high)
     if not is_float(dtype):
-        least, most = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        least, most = limits(dtype)
         # TVM's integers end at the largest int64, and a bound that far out clips nothing.
         low = None if isinstance(low, numbers.Real) and low <= least else _within(low, dtype)
         high = None if isinstance(high, numbers.Real) and high >= most else _within(high, dtype)
@@ -149,7 +150,7 @@ def _clip(stock: Stock, x: Any, low: Any, high: Any) -> Any:
 def _within(value: Any, dtype: str) -> Any:
     """Refuses a number that the integer dtype would wrap."""
     if isinstance(value, numbers.Real) and not is_float(dtype):
-        least, most = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        least, most = limits(dtype)
         if not least <= value <= most:
             raise BadValue(f"{value} is outside the range of {dtype}; cast the tensor first")
     return value
@@ -183,14 +184,14 @@ def _as_tensor(value: Any, dtype: str) -> Any:
 @repairs("arange")
 def _arange(stock: Stock, start: Any, stop: Any, step: Any, dtype: Any) -> Any:
     """TOPI counts and steps in float32 or int32, whatever the dtype."""
-    limits = [as_number(v) for v in ((0, start, step) if stop is None else (start, stop, step))]
-    if not all(isinstance(limit, numbers.Real) for limit in limits):
+    given = [as_number(v) for v in ((0, start, step) if stop is None else (start, stop, step))]
+    if not all(isinstance(value, numbers.Real) for value in given):
         return stock(start, stop, step, dtype)
-    start, stop, step = limits
+    start, stop, step = given
     if step == 0:
         raise BadValue("the step must not be 0")
-    whole = all(isinstance(limit, int) for limit in limits)
-    count = len(range(*limits)) if whole else max(math.ceil((stop - start) / step), 0)
+    whole = all(isinstance(value, int) for value in given)
+    count = len(range(*given)) if whole else max(math.ceil((stop - start) / step), 0)
     exact = "int64" if whole else "float64"
 
     def element(i: Any) -> Any:

@@ -21,6 +21,7 @@ from te_ops._topi.tensors import (
     compute,
     dtype_of,
     index,
+    limits,
     number,
     replaced,
     require_float,
@@ -65,7 +66,7 @@ def _narrowed(x: Any, dtype: str) -> Any:
     if is_float(dtype) or not is_float(dtype_of(x)):
         return cast(x, dtype)
     x = cast(x, "float64") if ITEMSIZE[dtype] > 2 else widen(x)
-    low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    low, high = limits(dtype)
     # The largest 64-bit integer would round up, out of range.
     high = np.nextafter(float(high), 0) if high > 2**53 else high
     low, high = (number(end, dtype_of(x)) for end in (low, high))

@@ -43,7 +43,7 @@ def _dft(stock: Stock, real: Any, imaginary: Any, inverse: Any) -> Any:
     require_float(real)
     require_shape(imaginary, shape, "the imaginary part")
     n, dtype = shape[-1], wide(dtype_of(real))
-    roots = _roots(n, *((1, 1 / max(n, 1)) if as_number(inverse) else (-1, 1)), dtype)
+    roots = _roots(n, 1, 1 / max(n, 1), dtype) if as_number(inverse) else _roots(n, -1, 1, dtype)
 
     def part(first: Any, second: Any, sign: int) -> Any:
         k = axis_over(n)

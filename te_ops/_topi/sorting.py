@@ -17,6 +17,7 @@ from te_ops._topi.tensors import (
     compute,
     dtype_of,
     index,
+    limits,
     number,
     replaced,
     shape_of,
@@ -48,7 +49,7 @@ def _as_positions(order: Any, dtype: Any, highest: int) -> Any:
     if is_float(dtype):
         most = 2 ** (ml_dtypes.finfo(dtype).nmant + 1)
     else:
-        most = 1 if dtype == "bool" else np.iinfo(dtype).max
+        most = limits(dtype)[1]
     if highest > most:
         raise BadValue(f"{dtype} does not hold every position up to {highest}; ask for int64")
     return cast(order, dtype)

@@ -77,6 +77,11 @@ def scalar(value: Any, dtype: str) -> Any:
     return (value() if isinstance(value, te.Tensor) else value).astype(dtype)
 
 
+def limits(dtype: str) -> tuple[Any, Any]:
+    """The least and the greatest integer, or boolean."""
+    return (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+
 def is_infinite(value: Any) -> Any:
     return tirx.EQ(te.abs(value), number(math.inf, dtype_of(value)))
 
