@@ -174,9 +174,9 @@ def _on_floats(op: str, x: Node, *rest: Node) -> Node:
         case "mod":
             return apply("fmod", x, *rest)
         case "floordiv":
-            return _floor_quotient(x, rest[0])
+            return apply("floor", x / rest[0])
         case "floormod":
-            return apply("copysign", _floor_remainder(apply("fmod", x, *rest), rest[0]), rest[0])
+            return _floor_remainder(apply("fmod", x, *rest), rest[0])
         case "pow" if rest[0].op == "const" and rest[0].attr in (1, 2, 3, 4):
             lower = const(rest[0].attr - 1, x.dtype)
             return _on_floats("mul", _on_floats("pow", x, lower), x) if lower.attr else x
@@ -224,15 +224,6 @@ def _signs_differ(remainder: Node, divisor: Node) -> Node:
 
 def _floor_remainder(remainder: Node, divisor: Node) -> Node:
     return select(_signs_differ(remainder, divisor), remainder + divisor, remainder)
-
-
-def _floor_quotient(a: Node, b: Node) -> Node:
-    """The quotient that goes with the exact remainder. `floor(a/b)` is 10 for 1 and 0.1, not 9."""
-    remainder, plain = apply("fmod", a, b), _on_floats("div", a, b)
-    nearly = _on_floats("div", a - remainder, b) - cast(_signs_differ(remainder, b), a.dtype)
-    whole = apply("floor", nearly)
-    whole = select(nearly - whole > 0.5, whole + 1, whole)
-    return select(b.equals(0), plain, apply("copysign", whole, plain))
 
 
 def _convert(value: Node, dtype: str) -> Node:

@@ -26,6 +26,7 @@ from te_ops._topi.tensors import (
     wide,
     widen,
 )
+from te_ops.lang import stop_gradient
 
 
 def _map(name: str, formula: Callable[..., Any], dtype: str, *operands: Any) -> Any:
@@ -49,8 +50,32 @@ def _floor_division(stock: Stock, a: Any, b: Any) -> Any:
     dtype = _promoted(a, b)
     if not is_float(dtype):
         return stock(a, b)
-    node = tirx.FloorMod if stock.__name__ == "floor_mod" else tirx.FloorDiv
-    return _map(stock.__name__, node, dtype, a, b)
+    formula = _remainder if stock.__name__ == "floor_mod" else _quotient
+    return _map(stock.__name__, formula, dtype, a, b)
+
+
+def _overshoots(remainder: Any, b: Any) -> Any:
+    """Whether the truncated quotient lies above the floor."""
+    zero = number(0, dtype_of(b))
+    return te.any(te.all(remainder < zero, b > zero), te.all(remainder > zero, b < zero))
+
+
+def _remainder(a: Any, b: Any) -> Any:
+    zero, remainder = number(0, dtype_of(a)), tirx.Mod(a, b)
+    # A zero with the divisor's sign, and with the remainder's gradient.
+    signed = tirx.Sub(stop_gradient(tirx.copysign(zero, b)), stop_gradient(remainder) - remainder)
+    truncated = tirx.Select(tirx.EQ(remainder, zero), signed, remainder)
+    return tirx.Select(_overshoots(remainder, b), remainder + b, truncated)
+
+
+def _quotient(a: Any, b: Any) -> Any:
+    """The one that goes with the exact remainder: 9 for 1 and 0.1, where `floor(a/b)` is 10."""
+    dtype, remainder, plain = dtype_of(a), tirx.Mod(a, b), tirx.Div(a, b)
+    nearly = tirx.Div(tirx.Sub(a, remainder), b) - _overshoots(remainder, b).astype(dtype)
+    whole = te.floor(nearly)
+    whole = tirx.Select(nearly - whole > number(0.5, dtype), whole + number(1, dtype), whole)
+    by_zero = tirx.EQ(b, number(0, dtype))
+    return stop_gradient(tirx.Select(by_zero, plain, tirx.copysign(whole, plain)))
 
 
 @repairs("log_add_exp")

@@ -1,6 +1,7 @@
 """Functions that only move elements, where TOPI reads out of bounds, wraps or drops some."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from tvm import te, tirx, topi
@@ -10,6 +11,7 @@ from te_ops._topi.routing import Stock, repairs
 from te_ops._topi.tensors import (
     as_number,
     axis_of,
+    cast,
     checked,
     compute,
     dtype_of,
@@ -100,20 +102,40 @@ def _fifo_buffer(stock: Stock, x: Any, buffer: Any, axis: Any) -> Any:
 def _take(stock: Stock, x: Any, indices: Any, axis: Any, batch_dims: Any, mode: str) -> Any:
     """Without an axis, TOPI wraps any index around."""
     if axis is None and mode == "fast" and isinstance(indices, te.Tensor):
-        indices = _in_range(indices, math.prod(shape_of(x)), "take")
+        indices = _in_range(indices, lambda *_: index(math.prod(shape_of(x))), "take")
     return stock(x, indices, axis, batch_dims, mode)
 
 
-def _in_range(indices: Any, extent: int, name: str) -> Any:
+def _in_range(indices: Any, extent_at: Callable[..., Any], name: str) -> Any:
     """As `checked`, without a table as long as the axis."""
     position = checked(1, name)
 
     def element(*at: Any) -> Any:
-        i = indices(*at).astype("int64")
+        i, extent = indices(*at).astype("int64"), extent_at(*at)
         i = tirx.Select(i < 0, i + extent, i)
         return i + position(tirx.Select(te.all(i >= 0, i < extent), index(0), index(1)))
 
     return compute(shape_of(indices), element, name)
+
+
+@repairs("unravel_index")
+def _unravel_index(stock: Stock, indices: Any, shape: Any) -> Any:
+    size = topi.prod(cast(shape, "int64"))
+    inside = _in_range(indices, lambda *_: size(), "unravel_index")
+    return stock(cast(inside, dtype_of(indices)), shape)
+
+
+@repairs("sparse_to_dense")
+def _sparse_to_dense(stock: Stock, indices: Any, shape: Any, *rest: Any) -> Any:
+    """TOPI drops a value whose index is negative or too large."""
+
+    def extent_at(*at: Any) -> Any:
+        extent = index(int(shape[0]))
+        for axis in range(1, len(shape) if indices.ndim == 2 else 0):
+            extent = tirx.Select(at[1] < axis, extent, index(int(shape[axis])))
+        return extent
+
+    return stock(_in_range(indices, extent_at, "sparse_to_dense"), shape, *rest)
 
 
 @repairs("nn.depth_to_space", "nn.space_to_depth")

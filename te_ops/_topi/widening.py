@@ -15,6 +15,7 @@ from te_ops._topi.tensors import (
     dtype_of,
     number,
     require_float,
+    require_shape,
     shape_of,
     wide,
     widen,
@@ -34,7 +35,7 @@ _CONVOLUTIONS = (
 
 @repairs(*(f"nn.{name}" for name in _CONVOLUTIONS))
 @repairs("matmul", "tensordot", "einsum", "nn.matmul", "nn.batch_matmul")
-@repairs("elemwise_sum", "nn.scale_shift_nchw", "nn.scale_shift_nhwc", "nn.scale_shift_nchwc")
+@repairs("elemwise_sum")
 @repairs("nn.simulated_quantize", "nn.simulated_dequantize")
 @repairs("image.grid_sample", "vision.multibox_transform_loc")
 @repairs("vision.roi_align_nchw", "vision.roi_align_nhwc", "vision.roi_pool_nchw")
@@ -66,6 +67,15 @@ def _rounded_like(result: Any, model: Any) -> Any:
     if isinstance(result, te.Tensor):
         return cast(result, dtype_of(model))
     return [_rounded_like(*pair) for pair in zip(result, model, strict=True)]
+
+
+@repairs("nn.scale_shift_nchw", "nn.scale_shift_nhwc", "nn.scale_shift_nchwc")
+def _scale_shift(stock: Stock, x: Any, scale: Any, shift: Any) -> Any:
+    layout = stock.__name__.rpartition("_")[2]
+    channels = [n for n, letter in zip(shape_of(x), layout, strict=True) if letter == "c"]
+    require_shape(scale, channels, "the scale")
+    require_shape(shift, channels, "the shift")
+    return _in_float32(stock, x, scale, shift)
 
 
 @repairs("nn.nll_loss")
@@ -125,4 +135,6 @@ def _scan(stock: Stock, x: Any, axis: Any, dtype: Any, exclusive: Any) -> Any:
     if is_float(dtype) or dtype == "bool" or dtype_of(x) in HALVES:
         x = cast(cast(x, dtype), running)
     axis = None if axis is None else axis_of(x, axis)
+    if 0 in shape_of(x):
+        return compute([0] if axis is None else shape_of(x), lambda *_: number(0, dtype), "scan")
     return cast(stock(x, axis, running, exclusive), dtype)

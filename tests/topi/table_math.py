@@ -72,6 +72,15 @@ case(
     takes=NUMBERS,
     values=("ordinary", "offset", "non-finite"),
 )
+case(
+    "floor_mod by torch",
+    PAIR,
+    (),
+    in_torch(torch.remainder),
+    "element",
+    values=FINITE[:1],
+    gradient=True,
+)
 case("power", PAIR, (), np.power, "element")
 case("atan2", PAIR, (), np.arctan2, "element")
 case("log_add_exp", PAIR, (), in_torch(torch.logaddexp), "largest", takes=NUMBERS, gradient=True)

@@ -5,6 +5,7 @@ import inspect
 import numpy as np
 import pytest
 import torch
+import tvm
 from numpy.testing import assert_allclose, assert_array_equal
 from tvm import te, tirx, topi
 from tvm.topi import log_add_exp
@@ -41,6 +42,14 @@ def test_outside_a_trace_topi_is_stock():
     assert log_add_exp(x, x).op.name == "T_log_add_exp"
     assert str(inspect.signature(softmax)) == "(x, axis=-1)"
     assert list(inspect.signature(log_add_exp).parameters) == ["lhs", "rhs"]
+
+
+def test_stock_tvm_builds_a_repaired_graph():
+    x = te.placeholder((3, 4))
+    outputs = te_ops.op(lambda x: (topi.floor_mod(x, -0.3), topi.floor_divide(x, -0.3)))(x)
+    arrays = [tvm.runtime.tensor(GRID) for _ in range(3)]
+    tvm.compile(te.create_prim_func([x, *outputs]), "llvm")(*arrays)
+    assert_array_equal([y.numpy() for y in arrays[1:]], [GRID % -0.3, GRID // -0.3])
 
 
 def test_sums_go_past_the_range_of_their_dtype():
@@ -156,6 +165,13 @@ def test_what_does_not_fit_is_refused_by_name(message):
             [[1], [-5]],
         ),
         ("index_put", lambda x, i: topi.index_put(x, [_indices(1), i], _part(x, 1)), [3], [4]),
+        ("unravel_index", lambda x, i: topi.unravel_index(i, topi.shape(x)), [11], [12]),
+        (
+            "sparse_to_dense",
+            lambda x, i: topi.sparse_to_dense(i, [3, 4], _part(x, 1), 0.0),
+            [[2, 3]],
+            [[3, 2]],
+        ),
         ("take", lambda x, i: topi.take(x, i), [-12], [12]),
         ("strided_set", lambda x, i: topi.strided_set(x, _part(x, 2, 4), _indices(1), i), [2], [1]),
     ],
