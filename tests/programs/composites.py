@@ -84,7 +84,12 @@ _add(
     lambda t, x, axis: x * (x.square().mean(axis, keepdim=True) + _EPSILON).rsqrt(),
 )
 _add("pool", _pool_in_topi, _pool, _pool_in_torch)
-_add("softplus", lambda x: topi.nn.softplus(x), _softplus, lambda t, x: t.nn.functional.softplus(x))
+_add(
+    "nn.softplus",
+    lambda x: topi.nn.softplus(x),
+    _softplus,
+    lambda t, x: t.nn.functional.softplus(x),
+)
 _add(
     "leaky_relu",
     lambda x: topi.nn.leaky_relu(x, 0.1),
@@ -92,7 +97,7 @@ _add(
     lambda t, x: t.nn.functional.leaky_relu(x, 0.1),
 )
 #: PyTorch's results of these are disturbed, as those of any rounded step are.
-ROUNDED = ("softmax", "log_softmax", "rms_norm", "pool", "softplus", "leaky_relu")
+ROUNDED = ("softmax", "log_softmax", "rms_norm", "pool", "nn.softplus", "leaky_relu")
 
 
 def composite(draft, x):
@@ -104,7 +109,7 @@ def composite(draft, x):
         width = min(draft.pick((2, 3, 5, 11)), value.shape[axis])
         draft.step(name, [x], axis, draft.pick(("avg", "max")), width, draft.pick((1, 2, 3)))
     else:
-        draft.step(name, [x], *([] if name in ("softplus", "leaky_relu") else [axis]))
+        draft.step(name, [x], *([] if name in ("nn.softplus", "leaky_relu") else [axis]))
 
 
 MOVES = (composite, composite)
