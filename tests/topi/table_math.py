@@ -79,6 +79,7 @@ case(
     in_torch(torch.remainder),
     "element",
     values=FINITE[:1],
+    integers=np.nan_to_num,
     gradient=True,
 )
 case("power", PAIR, (), np.power, "element")
