@@ -48,6 +48,8 @@ def _promoted(a: Any, b: Any) -> str:
 def _floor_division(stock: Stock, a: Any, b: Any) -> Any:
     """TOPI rounds a/b first, so its remainder can be negative, or larger than the divisor."""
     dtype = _promoted(a, b)
+    if dtype == "bool":
+        return topi.cast(stock(topi.cast(a, "uint8"), topi.cast(b, "uint8")), dtype)
     if not is_float(dtype):
         return stock(a, b)
     formula = flooring.remainder if stock.__name__ == "floor_mod" else flooring.quotient

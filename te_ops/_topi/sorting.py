@@ -46,10 +46,7 @@ def _keys(x: Any) -> Any:
 
 def _as_positions(order: Any, dtype: Any, highest: int) -> Any:
     dtype = str(dtype)
-    if is_float(dtype):
-        most = 2 ** (ml_dtypes.finfo(dtype).nmant + 1)
-    else:
-        most = limits(dtype)[1]
+    most = 2 ** (ml_dtypes.finfo(dtype).nmant + 1) if is_float(dtype) else limits(dtype)[1]
     if highest > most:
         raise BadValue(f"{dtype} does not hold every position up to {highest}; ask for int64")
     return cast(order, dtype)

@@ -36,7 +36,7 @@ _CONVOLUTIONS = (
 @repairs(*(f"nn.{name}" for name in _CONVOLUTIONS))
 @repairs("matmul", "tensordot", "einsum", "nn.matmul", "nn.batch_matmul")
 @repairs("elemwise_sum")
-@repairs("nn.simulated_quantize", "nn.simulated_dequantize")
+@repairs("nn.simulated_quantize")
 @repairs("image.grid_sample", "vision.multibox_transform_loc")
 @repairs("vision.roi_align_nchw", "vision.roi_align_nhwc", "vision.roi_pool_nchw")
 @repairs("vision.get_valid_counts", "vision.non_max_suppression")
@@ -76,6 +76,14 @@ def _scale_shift(stock: Stock, x: Any, scale: Any, shift: Any) -> Any:
     require_shape(scale, channels, "the scale")
     require_shape(shift, channels, "the shift")
     return _in_float32(stock, x, scale, shift)
+
+
+@repairs("nn.simulated_dequantize")
+def _dequantize(stock: Stock, x: Any, *rest: Any) -> Any:
+    """Taking the zero point from these would wrap."""
+    return _in_float32(
+        stock, cast(x, "float32") if dtype_of(x) in ("uint32", "uint64") else x, *rest
+    )
 
 
 @repairs("nn.nll_loss")
