@@ -13,6 +13,7 @@ from tvm import ir, te, tirx
 
 from te_ops._errors import BadType, BadValue
 from te_ops._spec import ITEMSIZE, is_float
+from te_ops._syntax import flooring
 from te_ops._syntax.operands import (
     Expr,
     call,
@@ -119,7 +120,8 @@ def _rounding_down(stock: Binary, node: Binary, a: Any, b: Any) -> Any:
     is_countable = all(is_number(v) or dtype_of(v) != "bool" for v in (a, b))
     if _is_integer_scalar(a) and _is_integer_scalar(b) and is_countable:
         return stock(a, b)
-    return _as_numbers(stock.__name__, node, a, b)
+    on_floats = flooring.remainder if node is tirx.FloorMod else flooring.quotient
+    return _as_numbers(stock.__name__, on_floats if is_real(a) or is_real(b) else node, a, b)
 
 
 def _power(a: Any, b: Any) -> Any:
