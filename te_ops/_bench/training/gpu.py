@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import multiprocessing
+import os
 import time
 import warnings
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from te_ops._bench.timing import quartiles, rotations
 from te_ops._bench.training import compare
 from te_ops._bench.training.compare import FLOAT, OUR_FLOAT, OUR_QAT, PT2E, QAT, Case
 from te_ops._bench.training.step import Step, random_batch
+from te_ops.runtime.host import usable_cpus
 
 COMPILED_FLOAT = "float_compiled"
 CONTENDERS = (FLOAT, OUR_FLOAT, COMPILED_FLOAT, QAT, OUR_QAT, PT2E)
@@ -34,6 +36,8 @@ _step: Step
 
 def measure(cases: Sequence[Case], contenders: Sequence[str], rounds: int) -> list[dict[str, Any]]:
     """Nothing is timed until all are ready, and then only one runs at a time."""
+    # Each compiled contender has its share of the CPUs for Triton.
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = str(max(1, usable_cpus() // (3 * len(cases))))
     with contextlib.ExitStack() as stack:
         spawn = multiprocessing.get_context("spawn")
         processes = [

@@ -15,6 +15,8 @@ _USAGE = re.compile(
     r" (\d+) bytes spill loads\s+ptxas info\s*: Used (\d+) registers"
 )
 _SIXTEEN_BYTES = r"\.global\.(?:\w+\.)*?(?:v4\.[fbsu]32|v2\.[fbsu]64)\b"
+_EIGHT_BYTES = r"\.global\.(?:\w+\.)*?v2\.[fbsu]32\b"
+_PACKETS = {16: _SIXTEEN_BYTES, 8: f"(?:{_SIXTEEN_BYTES}|{_EIGHT_BYTES})"}
 # ptxas may fuse a multiply and an add unless they name their rounding.
 _INEXACT = re.compile(
     r"\b(?:(?:fma|mad)\.\S*f\d\d|\w+\.(?:approx|full)\S*|\S*\.ftz\S*|(?:add|sub|mul)\.f(?:32|64))"
@@ -36,13 +38,9 @@ class MachineCode:
     def uses_local_memory(self):
         return self.stack_bytes > 0 or ".local" in self.ptx
 
-    @property
-    def wide_loads(self):
-        return len(re.findall(rf"\bld{_SIXTEEN_BYTES}", self.ptx))
-
-    @property
-    def wide_stores(self):
-        return len(re.findall(rf"\bst{_SIXTEEN_BYTES}", self.ptx))
+    def accesses(self, kind, least_bytes=16):
+        """How many of its "ld" or "st" instructions move so many bytes."""
+        return len(re.findall(rf"\b{kind}{_PACKETS[least_bytes]}", self.ptx))
 
     @property
     def inexact_instructions(self):
