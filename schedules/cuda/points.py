@@ -86,10 +86,7 @@ def _nonneg(index: Index) -> Node:
 
 
 def packet_width(nest: Nest, config: Config) -> int:
-    """The neighbouring points that give each big input 16 bytes, and no array more than 32.
-
-    No output gets more than 16: a warp's store would then fill only half of each 32-byte sector.
-    """
+    """The neighbouring points that give each big input 16 bytes, and no array more than 32."""
     if nest.size <= config.threads:
         return 1
     fastest = nest.axes[-1]
@@ -98,10 +95,7 @@ def packet_width(nest: Nest, config: Config) -> int:
     if not dense:
         return 1
     narrowest = min(b.itemsize for b in [b for b in dense if b in nest.reads] or dense)
-    written = max((b.itemsize for b in dense if b in nest.written), default=1)
-    return min(
-        PACKET_BYTES // max(narrowest, written), 2 * PACKET_BYTES // max(b.itemsize for b in dense)
-    )
+    return min(PACKET_BYTES // narrowest, 2 * PACKET_BYTES // max(b.itemsize for b in dense))
 
 
 def unrolling(nest: Nest, width: int, in_flight: int) -> int:

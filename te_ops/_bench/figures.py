@@ -6,6 +6,8 @@ from typing import Any
 OURS = "te-ops"
 #: The fastest loop that moves a case's mix of reads and writes, and the plainest.
 ROOF, PLAIN_LOOP = "roof", "plain_loop"
+#: Set where a peer sat out for lack of time. A lead over the others would flatter te-ops.
+LACKS_A_PEER = "lacks_a_peer"
 #: In CPUs.
 _QUIET_LOAD = 0.25
 _COUNTED = ("ok", "unchecked")
@@ -50,6 +52,8 @@ def right_peers(result: Result) -> list[str]:
 
 
 def fastest_peer(result: Result) -> str | None:
+    if result.get(LACKS_A_PEER):
+        return None
     contenders = result["contenders"]
     timed = (name for name in right_peers(result) if "seconds" in contenders[name])
     return min(timed, key=lambda name: contenders[name]["seconds"], default=None)

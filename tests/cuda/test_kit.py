@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import te_ops
-from te_ops._bench.figures import OURS
+from te_ops._bench.figures import OURS, speedup
 from te_ops._bench.kit import pack, worker
 from te_ops.runtime import artifact
 
@@ -93,6 +93,8 @@ def test_a_rehearsal(needs_emulator, tmp_path, python):
     assert [name.split()[0] for name in late["skipped"]["compile"]] == ["relu"]
     assert [name.split()[0] for name in late["skipped"]["cases"]] == ["fused_batch_norm"]
     assert "compile" not in late["cases"][0]["contenders"]
+    timed = {name: {"status": "ok", "seconds": 1} for name in (OURS, "eager")}
+    assert [speedup(r["cases"][0] | {"contenders": timed}) for r in (plain, late)] == [1, None]
     assert sum(line.startswith("Skipped for lack of time") for line in printed) == 2
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from te_ops._bench import display, summary
-from te_ops._bench.figures import OURS, Result, counts
+from te_ops._bench.figures import LACKS_A_PEER, OURS, Result, counts
 from te_ops._bench.kit import MANIFEST
 from te_ops._bench.kit.worker import Entry, Worker, subject_of
 from te_ops._bench.peers import GPU_PEERS, Compiled
@@ -104,6 +104,8 @@ class Run:
     def _record(self, result: Result) -> None:
         if counts(result) and (failure := self._first_failures.get(_name(result))):
             result["contenders"]["a peer"] = failure
+        if _name(result) in map(_name, self._without_compile):
+            result[LACKS_A_PEER] = True
         self.results.append(result)
         print(self._table.row(result), flush=True)
         self._write()
@@ -157,10 +159,6 @@ class Run:
         }
         configurations = {"configurations": summary.compare_configurations(self.results)}
         summarized = summary.summarize(self.results) | configurations
-        # torch.compile is mostly the fastest peer, so a lead without it would flatter te-ops.
-        contested = [r for r in self.results if _name(r) not in skipped[Compiled.name]]
-        roof = {kind: v for kind, v in summarized["figures"].items() if kind == summary.ROOF}
-        summarized["figures"] = summary.summarize(contested)["figures"] | roof
         report = self._header | {"summary": summarized, "skipped": skipped, "cases": self.results}
         summary.write_json(self._options.json, report)
         return report

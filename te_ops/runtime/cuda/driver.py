@@ -164,9 +164,8 @@ def device(index: int) -> Device:
 def present_device() -> Device | None:
     """This thread's current GPU, else the first. None if there is no driver or no GPU."""
     try:
-        index = c_int(0)
-        load().api.cuCtxGetDevice(byref(index))  # Without a context it fails, and leaves the 0.
-        return device(index.value)
+        query = load().query
+        return device(query("cuCtxGetDevice", c_int) if query("cuCtxGetCurrent", c_void_p) else 0)
     except Error:
         return None
 

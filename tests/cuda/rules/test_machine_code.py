@@ -63,15 +63,14 @@ def waste(kernels):
 def narrow_accesses(built, kernels):
     """Big inputs, and full-size outputs of as wide a dtype, must move 16 bytes at a time.
 
-    16-bit data may move 8 beside a float32 output, or in planes that only such packets divide.
+    16-bit data may move 8 in planes that only such packets divide.
     """
     arguments, count = built.graph.arguments, len(built.graph.inputs)
     big = {i for i, buffer in enumerate(arguments) if buffer.nbytes >= BIG_BYTES}
     full = max(buffer.size for buffer in arguments)
     narrowest = min((arguments[i].itemsize for i in big if i < count), default=0)
-    widens = any(b.size >= full and b.itemsize > narrowest for b in arguments[count:])
     in_planes = any(spec.shape[2:] == (14, 14) for spec in built.graph.inputs)
-    packet = 8 if narrowest == 2 and (widens or in_planes) else 16
+    packet = 8 if narrowest == 2 and in_planes else 16
     for launch, kernel in zip(built.launches, kernels, strict=True):
         # A launch of a few blocks only samples the data, as for batch norm's pivot.
         used = big.intersection(launch.buffers) if launch.grid[0] > 16 else set()
