@@ -103,7 +103,7 @@ def source_digest() -> str:
     root = Path(__file__).parent
     digest = hashlib.sha256(VERSION.encode())
     # In a checkout, schedules is a link, which a glob does not follow.
-    patterns = ("*.py", "*.ll", "*.cuh")
+    patterns = ("*.py", "*.ll", "*.cuh", "*.in")
     files = {f for top in (root, root / "schedules") for kind in patterns for f in top.rglob(kind)}
     for path in sorted(filter(Path.is_file, files)):
         digest.update(f"{path.relative_to(root)}\0".encode() + path.read_bytes())

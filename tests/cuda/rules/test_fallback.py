@@ -5,6 +5,7 @@ import pytest
 from tvm import te, tirx, topi
 
 import te_ops
+from tests.cuda import emulator
 from tests.cuda.rules.harness import Built, check, integers
 
 pytestmark = pytest.mark.usefixtures("needs_device")
@@ -80,3 +81,12 @@ def _copy_first(inputs, outputs):
 def test_what_cannot_run_is_refused_with_the_reason(function, dtype, message):
     with pytest.raises(te_ops.Error, match=f"te.extern stage.*CUDA.*{message}"):
         Built(function, te_ops.Spec((4, 6), dtype))
+
+
+def test_a_scatter_counts_from_the_end_and_traps_beyond_it(needs_emulator):
+    data, updates = np.zeros(4, "float32"), np.float32([5, 6])
+    built = Built(lambda *x: topi.scatter_elements(*x, 0), data, np.int32([0, 0]), updates)
+    assert built(data, np.int32([-1, 0]), updates)[0].tolist() == [6, 0, 0, 5]
+    for index in (4, -5):
+        with pytest.raises(emulator.Fault, match="trap"):
+            built(data, np.int32([index, 0]), updates)
