@@ -66,16 +66,7 @@ class CudaExecutable(Executable):
         launch, unsafe = self.launcher(device), self.unsafe_outputs(inputs, given)
         with framework.on_device(device):
             sources = [self._source(framework, inputs, p) for p in range(len(inputs))]
-            targets = [
-                array.value
-                if array
-                and position not in unsafe
-                and self.is_usable(array, len(inputs) + position)
-                else spec and framework.allocator(spec)()
-                for position, (array, spec) in enumerate(
-                    zip(given, self.signature.outputs, strict=True)
-                )
-            ]
+            targets = [self._target(framework, given, p, unsafe) for p in range(len(given))]
             workspace = framework.allocator(Spec((launch.workspace_bytes,), "uint8"))()
             addresses = [
                 0 if arrays.is_scalar(value) else framework.address(value)
@@ -99,6 +90,14 @@ class CudaExecutable(Executable):
         copy = framework.allocator(spec)()
         framework.copy(copy, array.value)
         return copy
+
+    def _target(self, framework: Framework, given: Arrays, position: int, unsafe: set[int]) -> Any:
+        """The array in `out=` itself, or a new one that the kernel can write."""
+        array, spec = given[position], self.signature.outputs[position]
+        among_all = len(self.signature.inputs) + position
+        if array and position not in unsafe and self.is_usable(array, among_all):
+            return array.value
+        return spec and framework.allocator(spec)()
 
     def _load(self, device: driver.Device) -> Launcher:
         built_for = binary.architecture(self.artifact)
