@@ -8,9 +8,9 @@ No multiply fuses with an add, so a value is the same in every pass that recompu
 import math
 from typing import NamedTuple
 
+from te_ops._ir import expr
+from te_ops._ir.expr import Node, apply, bitcast, cast, const, select
 from te_ops._spec import ITEMSIZE, is_float
-from te_ops.fusion import expr
-from te_ops.fusion.expr import Node, apply, bitcast, cast, const, select
 from te_ops.schedules import vector_math
 
 _HALVES = ("float16", "bfloat16")

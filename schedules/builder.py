@@ -7,8 +7,8 @@ from typing import Any
 
 from tvm import ir, tirx
 
+from te_ops._ir.index import Index
 from te_ops._spec import is_float
-from te_ops.fusion.index import Index
 
 # Only TIR's node constructors are used here and beside: its operators fold floats unsafely.
 

@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from te_ops.fusion.index import Axis, Index
-from te_ops.fusion.nest import LOOKAHEAD, Nest, Stage
+from te_ops._ir.index import Axis, Index
+from te_ops._ir.nest import LOOKAHEAD, Nest, Stage
 from te_ops.runtime.records import describe
 from te_ops.schedules.step import Step
 

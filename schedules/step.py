@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from te_ops.fusion.nest import Stage
+from te_ops._ir.nest import Stage
 
 
 class Schedule(Protocol):

@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from te_ops.fusion.expr import Node, apply, bitcast, cast, const, select
+from te_ops._ir.expr import Node, apply, bitcast, cast, const, select
 
 # log 2 in two parts; the first has so few bits that its product with an exponent is exact.
 _LOG2_HIGH = round(math.log(2) * 2**12) / 2**12

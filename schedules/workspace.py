@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from te_ops.fusion.expr import Buffer
-from te_ops.fusion.graph import Graph
+from te_ops._ir.expr import Buffer
+from te_ops._lower.graph import Graph
 from te_ops.schedules.step import Step
 
 ALIGNMENT = 64

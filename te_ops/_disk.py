@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from te_ops._definition import Definition
 from te_ops._errors import BadValue, Error
+from te_ops._frontend.definition import Definition
 from te_ops._guards.check import NO_GUARDS
 from te_ops._guards.recorder import Follow, record
 from te_ops._spec import Spec
@@ -34,13 +34,13 @@ def load_or_build(
 
     def trace_afresh(*follow: Follow) -> Any:
         libraries.import_compiler()
-        from te_ops._build.trace import trace
+        from te_ops._pipeline.trace import trace
 
         return trace(definition, specs, attributes, *follow)
 
     def recompile() -> tuple[str, Any]:
         traced = trace_afresh()
-        from te_ops._build.package import source_and_tir
+        from te_ops._pipeline.package import source_and_tir
 
         return _build(source_and_tir, traced, target, tuned)
 
@@ -62,7 +62,7 @@ def load_or_build(
         executable = executable_of(artifact.decode(cache.read(name) or b""), named_tuple)
     if executable is None:
         traced = trace()
-        from te_ops._build.package import build
+        from te_ops._pipeline.package import build
 
         built = _build(build, traced, target, tuned)
         cache.write(name, artifact.encode(built))
@@ -75,7 +75,7 @@ def _group_keys(name: str, trace: Callable[[], Any], target: Target) -> list[str
     """They have an entry of their own, so that a kernel's records are found without tracing."""
     if (content := cache.read(name)) is None:
         traced = trace()
-        from te_ops._build.package import group_keys
+        from te_ops._pipeline.package import group_keys
 
         content = " ".join(group_keys(traced, target)).encode()
         cache.write(name, content)

@@ -10,11 +10,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from te_ops._definition import Definition
 from te_ops._errors import BadType, BadValue, naming
+from te_ops._frontend.definition import Definition
+from te_ops._frontend.tape import Tape, apply, fresh_copies, outputs_of, recording, zeros_like
 from te_ops._op import Op
 from te_ops._spec import is_float
-from te_ops._trace import Tape, apply, fresh_copies, outputs_of, recording, zeros_like
 from te_ops.lang import const, te
 
 Positions = tuple[int, ...] | None
@@ -140,8 +140,8 @@ class _Run:
     def gradients(
         self, cotangents: Sequence[Any], wrt: Positions, tape: Tape
     ) -> tuple[te.Tensor, ...]:
-        from te_ops.autodiff.backward import backward
-        from te_ops.autodiff.bprop import check_cotangent
+        from te_ops._autodiff.backward import backward
+        from te_ops._autodiff.bprop import check_cotangent
 
         seeds = list(zip(_floats(self.outputs), cotangents, strict=True))
         for position, (output, cotangent) in enumerate(seeds):

@@ -7,8 +7,9 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from te_ops import _attributes, _disk
-from te_ops._definition import Definition
+from te_ops import _disk
+from te_ops._frontend import attribute_values
+from te_ops._frontend.definition import Definition
 from te_ops._guards.check import Guards
 from te_ops._spec import Spec
 from te_ops._target import Target
@@ -67,7 +68,7 @@ def set_rule(definition: Definition, rule: Callable[..., Any]) -> None:
 def goes_by_name(definition: Definition, attributes: Mapping[str, Any]) -> bool:
     """Whether the op's identity and attributes say all about its maths, in any process."""
     has_identity = bool(definition.identity) and _identities_hold
-    return has_identity and _attributes.is_plain([*attributes.values()])
+    return has_identity and attribute_values.is_plain([*attributes.values()])
 
 
 def forget_all() -> None:
@@ -106,7 +107,7 @@ def find(
 ) -> Executable:
     """`attributes` are those that were given, normalised."""
     wanted = Wanted(definition, memory, tuple(specs), attributes, target)
-    key = (wanted.specs, _attributes.key(attributes), target)
+    key = (wanted.specs, attribute_values.key(attributes), target)
     executable = _find(key, wanted)
     for found in _recordings:
         found[definition, key] = wanted

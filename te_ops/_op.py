@@ -7,10 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from marshal import dumps
 from typing import Any
 
-from te_ops import _attributes, _lookup
-from te_ops._attributes import MARSHAL_VERSION
-from te_ops._definition import Definition, star_hint
+from te_ops import _lookup
 from te_ops._errors import BadType, naming
+from te_ops._frontend import attribute_values
+from te_ops._frontend.attribute_values import MARSHAL_VERSION
+from te_ops._frontend.definition import Definition, star_hint
 from te_ops._kernel import Kernel
 from te_ops._spec import Spec
 from te_ops._target import parse_target, target_of
@@ -26,7 +27,7 @@ class Op:
         self.__name__ = definition.name
         self._definition = definition
         self._attributes = dict(attributes or {})
-        self._key = _attributes.key(self._attributes)
+        self._key = attribute_values.key(self._attributes)
         if definition.memory is None:
             definition.memory = _lookup.Memory()
         self._memory: _lookup.Memory = definition.memory
@@ -52,7 +53,7 @@ class Op:
         with naming(self._definition.name):
             if any(map(_is_symbolic, tensors)):
                 return self._compose(tensors, out, attributes)
-            if not _attributes.is_plain([*attributes.values()]):
+            if not attribute_values.is_plain([*attributes.values()]):
                 return self.bind(**attributes)(*tensors, out=out)
             return self._run(tensors, out, attributes, key)
 
@@ -81,7 +82,7 @@ class Op:
         return rule
 
     def __repr__(self) -> str:
-        bound = f" with {_attributes.describe(self._attributes)}" if self._attributes else ""
+        bound = f" with {attribute_values.describe(self._attributes)}" if self._attributes else ""
         return f"<te_ops.Op {self._definition.name}{bound}>"
 
     def __deepcopy__(self, memo: Any) -> "Op":
@@ -100,10 +101,10 @@ class Op:
 
     def _with(self, attributes: Mapping[str, Any]) -> dict[str, Any]:
         self._definition.check_attribute_names(attributes)
-        return self._attributes | _attributes.normalise_all(attributes)
+        return self._attributes | attribute_values.normalise_all(attributes)
 
     def _compose(self, tensors: Sequence[Any], out: Any, attributes: Mapping[str, Any]) -> Any:
-        from te_ops._trace import apply
+        from te_ops._frontend.tape import apply
 
         if out is not None:
             raise BadType("`out` is for arrays; on TE tensors, use what the op returns")

@@ -12,9 +12,9 @@ import math
 import numbers
 from typing import TYPE_CHECKING, Any
 
-from te_ops import _markers
 from te_ops._errors import BadType, BadValue
-from te_ops._results import flatten, is_sequence, unflatten
+from te_ops._frontend import markers
+from te_ops._frontend.results import flatten, is_sequence, unflatten
 from te_ops._spec import dtype_name, is_float
 
 __all__ = [
@@ -102,7 +102,7 @@ def exact(value: Any) -> Any:
 
     It is a tensor, a scalar expression or a tuple of them.
     """
-    return _mark(_markers.EXACT, value)
+    return _mark(markers.EXACT, value)
 
 
 def stop_gradient(value: Any) -> Any:
@@ -110,7 +110,7 @@ def stop_gradient(value: Any) -> Any:
 
     It is a tensor, a scalar expression or a tuple of them.
     """
-    return _mark(_markers.STOP_GRADIENT, value)
+    return _mark(markers.STOP_GRADIENT, value)
 
 
 def log1p(x: Any) -> Any:
@@ -150,7 +150,7 @@ def _stable() -> Any:
     from te_ops.runtime.libraries import import_compiler
 
     import_compiler()
-    from te_ops._syntax import stable
+    from te_ops._frontend.syntax import stable
 
     return stable
 
@@ -230,7 +230,7 @@ def _mark(marker: str, value: Any) -> Any:
     if isinstance(value, te.Tensor):
         return te.compute(value.shape, lambda *index: _mark(marker, value(*index)), name)
     scalar = _as_scalar(value, f"{name}: `value`")
-    from te_ops._intrinsics import mark
+    from te_ops._frontend.intrinsics import mark
 
     return mark(marker, scalar)
 

@@ -6,8 +6,8 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from te_ops._build.objects import llvm_module
-from te_ops._build.packed import packed_function
+from te_ops._codegen.cpu.objects import llvm_module
+from te_ops._codegen.cpu.packed import packed_function
 from te_ops._errors import BadType, BadValue, Unsupported, naming
 from te_ops._kernel import Kernel, refuse_attributes
 from te_ops._op import Op

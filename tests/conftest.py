@@ -50,7 +50,7 @@ def cache_dir(tmp_path, monkeypatch):
 @pytest.fixture
 def builds(monkeypatch):
     """The names of the ops that the compiler has generated code for during the test."""
-    from te_ops._build import package
+    from te_ops._pipeline import package
 
     names, build = [], package.build
 

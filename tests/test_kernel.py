@@ -131,7 +131,7 @@ def test_a_kernel_for_another_machine_compiles_and_will_not_run():
 
 @on_x86_linux
 def test_the_host_target_leaves_out_what_the_system_withholds(monkeypatch):
-    from te_ops._build import target
+    from te_ops._codegen.cpu import llvm_target as target
     from te_ops._target import HOST
 
     assert set(target.required_features(target.tvm_target(HOST))) == host.features()

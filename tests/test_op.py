@@ -12,7 +12,8 @@ import torch
 from numpy.testing import assert_array_equal
 
 import te_ops
-from te_ops import _attributes, _lookup
+from te_ops import _lookup
+from te_ops._frontend import attribute_values
 from te_ops.lang import const, te, topi
 from tests.runtime.small_ops import Summary, add, ramp, summarise
 
@@ -57,7 +58,7 @@ def test_attributes_that_compare_equal_are_told_apart():
     for value in values + values:
         record.bind(value=value).compile(X)
     assert list(map(repr, seen)) == list(map(repr, values))
-    assert len({_attributes.key({"value": value}) for value in values}) == len(values)
+    assert len({attribute_values.key({"value": value}) for value in values}) == len(values)
 
 
 def test_a_warm_call_tells_the_zeros_apart():

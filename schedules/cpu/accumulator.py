@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from te_ops.fusion import expr
-from te_ops.fusion.expr import Buffer, Node
-from te_ops.fusion.index import Axis, Index
-from te_ops.fusion.nest import Write
-from te_ops.fusion.reducer import Reducer, named
+from te_ops._ir import expr
+from te_ops._ir.expr import Buffer, Node
+from te_ops._ir.index import Axis, Index
+from te_ops._ir.nest import Write
+from te_ops._ir.reducer import Reducer, named
 from te_ops.schedules.cpu import vectors
 from te_ops.schedules.cpu.builder import Builder
 from te_ops.schedules.cpu.stack import aligned_address

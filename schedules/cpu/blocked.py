@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from te_ops.fusion import blocks
-from te_ops.fusion.blocks import Chain
-from te_ops.fusion.expr import Buffer
-from te_ops.fusion.index import Axis, Index
-from te_ops.fusion.nest import Nest, Stage
-from te_ops.schedules.cpu import sweep
+from te_ops._fusion import blocks
+from te_ops._fusion.blocks import Chain
+from te_ops._ir.expr import Buffer
+from te_ops._ir.index import Axis, Index
+from te_ops._ir.nest import Nest, Stage
+from te_ops.schedules.cpu import nest_rule
 from te_ops.schedules.cpu.builder import Builder
 from te_ops.schedules.cpu.config import Config
 from te_ops.schedules.cpu.flow import Flow
@@ -77,7 +77,11 @@ def match(
 ) -> tuple[list[Stage], Step, list[Stage]] | None:
     """The stages to run first, a blocked step that includes the first stage, and the rest."""
     first = stages[0]
-    if not isinstance(first, Nest) or not config.block or not sweep.is_worth_threads(first, config):
+    if (
+        not isinstance(first, Nest)
+        or not config.block
+        or not nest_rule.is_worth_threads(first, config)
+    ):
         return None
     chains = blocks.chains(stages)
     sized = [(chain, n) for chain in chains if (n := _slices_per_block(chain, config.block))]
@@ -104,7 +108,7 @@ def match(
             parts.append(blocks.restrict(nest, axis, start, count * per_slice))
         parts, kept = keep_costly(parts)
         # Memory would idle during the sweeps that find their data in the cache.
-        longest = max(reversed(parts), key=sweep.cost)
+        longest = max(reversed(parts), key=nest_rule.cost)
         steps = []
         for part in parts:
             next_block = block if overlap and part is longest else None

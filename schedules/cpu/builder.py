@@ -8,8 +8,8 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from te_ops.fusion.expr import Buffer
-from te_ops.fusion.index import Axis, Index
+from te_ops._ir.expr import Buffer
+from te_ops._ir.index import Axis, Index
 from te_ops.schedules.arithmetic import Arithmetic, storage_dtype
 from te_ops.schedules.builder import floor_divide, integer, pointer, sequence
 from te_ops.schedules.cpu.machine import Machine

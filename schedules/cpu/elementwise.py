@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar
 
-from te_ops.fusion.index import Axis, Index
-from te_ops.fusion.nest import Nest
+from te_ops._ir.index import Axis, Index
+from te_ops._ir.nest import Nest
 from te_ops.schedules.builder import digits
-from te_ops.schedules.cpu import sweep
+from te_ops.schedules.cpu import nest_rule
 from te_ops.schedules.cpu.builder import Builder
 from te_ops.schedules.cpu.config import Config
 from te_ops.schedules.cpu.flow import Flow
@@ -37,8 +37,8 @@ class Elementwise:
     def default(
         nest: Nest, machine: Machine, config: Config, flow: Flow, *, parallel: bool
     ) -> "Elementwise":
-        tile = sweep.tile_for(nest, machine, config)
-        tasks = sweep.task_count(nest, config) if parallel else 1
+        tile = nest_rule.tile_for(nest, machine, config)
+        tasks = nest_rule.task_count(nest, config) if parallel else 1
         rows = math.prod(axis.extent for axis in tile.outer(nest))
         run, longest = math.ceil(tile.count / math.ceil(tasks / rows)), nest.size // tasks
         if _crossing(nest, tile):
@@ -61,7 +61,7 @@ class Elementwise:
         runs = math.ceil(tile.count / self.run)
         extents = [*(axis.extent for axis in outer), runs, *(axis.extent for axis in across)]
         with builder.loop(self.tasks, parallel=True) as task:
-            work = sweep.Sweep(builder, nest, tile, self.flow, self.together)
+            work = nest_rule.Sweep(builder, nest, tile, self.flow, self.together)
             first = task * self.share
             with builder.loop(self.share, limit=Index((), math.prod(extents)) - first) as piece:
                 position = digits(first + piece, extents)

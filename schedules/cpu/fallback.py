@@ -7,8 +7,8 @@ import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
-from te_ops.fusion.index import Index
-from te_ops.fusion.nest import Opaque
+from te_ops._ir.index import Index
+from te_ops._ir.nest import Opaque
 from te_ops.schedules.builder import integer, pointer
 from te_ops.schedules.cpu.bounds import with_checked_loads, with_checked_stores
 from te_ops.schedules.cpu.builder import Builder

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from te_ops.fusion.expr import Buffer
-from te_ops.fusion.index import Axis, Index
-from te_ops.fusion.nest import Nest
-from te_ops.schedules.cpu.bypass import MIN_RUN_BYTES
+from te_ops._ir.expr import Buffer
+from te_ops._ir.index import Axis, Index
+from te_ops._ir.nest import Nest
 from te_ops.schedules.cpu.config import Config
 from te_ops.schedules.cpu.machine import CACHE_BYTES, Machine
+from te_ops.schedules.cpu.nontemporal import MIN_RUN_BYTES
 
 _PREFETCH_FROM_BYTES = 1 << 20
 

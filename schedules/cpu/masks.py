@@ -1,6 +1,6 @@
 """Arithmetic for CPUs without mask registers, where a condition is a vector of 0 or all ones."""
 
-from te_ops.fusion.expr import Node, apply, bitcast, const, select, walk
+from te_ops._ir.expr import Node, apply, bitcast, const, select, walk
 from te_ops.schedules.arithmetic import Arithmetic
 
 _LOGIC = ("and", "or", "not")

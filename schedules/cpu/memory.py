@@ -5,8 +5,8 @@ from typing import Any
 
 from tvm import tirx
 
-from te_ops.fusion.expr import Buffer
-from te_ops.fusion.index import Index
+from te_ops._ir.expr import Buffer
+from te_ops._ir.index import Index
 from te_ops.schedules.arithmetic import storage_dtype
 from te_ops.schedules.builder import constant, integer, integers, shuffle, typed
 from te_ops.schedules.cpu.builder import Builder

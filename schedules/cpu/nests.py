@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-from te_ops.fusion.blocks import with_partials
-from te_ops.fusion.nest import Nest
+from te_ops._fusion.blocks import with_partials
+from te_ops._ir.nest import Nest
 from te_ops.schedules.cpu.config import DEFAULT, Config
 from te_ops.schedules.cpu.elementwise import Elementwise
 from te_ops.schedules.cpu.flow import Flow
-from te_ops.schedules.cpu.jam import copies, jam
 from te_ops.schedules.cpu.machine import Machine
 from te_ops.schedules.cpu.reduction import Reduction
+from te_ops.schedules.cpu.unroll_and_jam import copies, jam
 from te_ops.schedules.step import Step
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from te_ops.fusion.expr import Buffer
-from te_ops.fusion.index import Axis, Index, flatten
-from te_ops.fusion.nest import Nest
+from te_ops._ir.expr import Buffer
+from te_ops._ir.index import Axis, Index, flatten
+from te_ops._ir.nest import Nest
 from te_ops.schedules.cpu import memory
 from te_ops.schedules.cpu.builder import Builder
 from te_ops.schedules.cpu.flow import Flow, dense_axes

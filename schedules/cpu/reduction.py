@@ -17,10 +17,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
-from te_ops.fusion.index import Axis, Index
-from te_ops.fusion.nest import Nest
+from te_ops._ir.index import Axis, Index
+from te_ops._ir.nest import Nest
 from te_ops.schedules.builder import digits
-from te_ops.schedules.cpu import sweep
+from te_ops.schedules.cpu import nest_rule
 from te_ops.schedules.cpu.accumulator import Accumulator, Slots
 from te_ops.schedules.cpu.builder import Builder
 from te_ops.schedules.cpu.config import Config
@@ -95,7 +95,7 @@ class Reduction:
     def default(
         nest: Nest, machine: Machine, config: Config, flow: Flow, *, parallel: bool
     ) -> "Reduction":
-        tile = sweep.tile_for(nest, machine, config)
+        tile = nest_rule.tile_for(nest, machine, config)
         kept, reduced = _Loops.kept_and_reduced(nest, tile)
         accumulators = sum(len(write.values) for write in nest.writes if write.reducer)
         run, block, parts = min(reduced.extents()[-1], _MAX_RUN), 1, 1
@@ -108,7 +108,7 @@ class Reduction:
             block = max(1, min(kept.extents()[-1], room, enough))
 
         if parallel:
-            wanted = sweep.task_count(nest, config)
+            wanted = nest_rule.task_count(nest, config)
             part_bytes = 4 * accumulators * nest.points(frozenset(nest.kept))
             runs = reduced.groups(run)
             most_parts = max(1, min(runs, int(nest.traffic * PARTIAL_SHARE / part_bytes)))
@@ -161,7 +161,7 @@ class _Task:
             for write in rule.nest.writes
             if write.reducer
         ]
-        self._sweep = sweep.Sweep(builder, rule.nest, rule.tile, rule.flow, rule.together)
+        self._sweep = nest_rule.Sweep(builder, rule.nest, rule.tile, rule.flow, rule.together)
         self._sweep.prepare({})
 
     def emit(self) -> None:

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from te_ops.fusion import expr
-from te_ops.fusion.expr import Buffer, Node
-from te_ops.fusion.index import flatten
-from te_ops.fusion.nest import Nest, Write
+from te_ops._ir import expr
+from te_ops._ir.expr import Buffer, Node
+from te_ops._ir.index import flatten
+from te_ops._ir.nest import Nest, Write
 from te_ops.schedules.arithmetic import Arithmetic
 from te_ops.schedules.cpu.vectors import library_calls
 

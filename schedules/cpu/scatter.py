@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from te_ops.fusion import expr
-from te_ops.fusion.nest import ScatterRows
+from te_ops._ir import expr
+from te_ops._ir.nest import ScatterRows
 from te_ops.schedules.cpu import vectors
 from te_ops.schedules.cpu.builder import Builder
 from te_ops.schedules.cpu.machine import PARALLEL_BYTES

@@ -9,11 +9,11 @@ from typing import Any
 
 from tvm import ir, tirx
 
+from te_ops._ir import expr, reducer
+from te_ops._ir.expr import Buffer, Node
+from te_ops._ir.index import Index
+from te_ops._ir.nest import SelectLargest
 from te_ops._spec import ITEMSIZE, is_float
-from te_ops.fusion import expr, reducer
-from te_ops.fusion.expr import Buffer, Node
-from te_ops.fusion.index import Index
-from te_ops.fusion.nest import SelectLargest
 from te_ops.schedules.builder import integer
 from te_ops.schedules.cpu import memory
 from te_ops.schedules.cpu.builder import Builder

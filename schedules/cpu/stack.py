@@ -4,7 +4,7 @@ from typing import Any
 
 from tvm import tirx
 
-from te_ops.fusion.index import Index
+from te_ops._ir.index import Index
 from te_ops.schedules.builder import integer
 from te_ops.schedules.cpu.builder import Builder
 from te_ops.schedules.cpu.machine import CACHE_LINE

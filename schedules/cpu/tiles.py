@@ -13,8 +13,8 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from te_ops.fusion.index import Axis, Index
-from te_ops.fusion.nest import Nest
+from te_ops._ir.index import Axis, Index
+from te_ops._ir.nest import Nest
 from te_ops.schedules.cpu.builder import Builder
 
 Point = tuple[int, ...]

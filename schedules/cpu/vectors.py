@@ -8,9 +8,9 @@ from typing import Any
 from tvm import ir, tirx
 from tvm.target import codegen
 
-from te_ops.fusion import expr
-from te_ops.fusion.expr import NO_SHIFT, Buffer, Node
-from te_ops.fusion.index import Index, Quotient
+from te_ops._ir import expr
+from te_ops._ir.expr import NO_SHIFT, Buffer, Node
+from te_ops._ir.index import Index, Quotient
 from te_ops.schedules.builder import (
     OPERATORS,
     constant,

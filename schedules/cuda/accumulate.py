@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
-from te_ops.fusion import expr
-from te_ops.fusion.expr import Node
-from te_ops.fusion.index import Index
-from te_ops.fusion.nest import Nest, Write
-from te_ops.fusion.reducer import Reducer, named
+from te_ops._ir import expr
+from te_ops._ir.expr import Node
+from te_ops._ir.index import Index
+from te_ops._ir.nest import Nest, Write
+from te_ops._ir.reducer import Reducer, named
 from te_ops.schedules.cuda.points import Point, ceil_div
 from te_ops.schedules.cuda.thread import Thread, Variable
 

@@ -9,7 +9,7 @@ from typing import Any
 from tvm import ir, tirx
 
 from te_ops._errors import Unsupported
-from te_ops.fusion.index import Axis, Index, Quotient
+from te_ops._ir.index import Axis, Index, Quotient
 from te_ops.schedules.builder import integer, sequence
 from te_ops.schedules.cuda.scalars import convert
 

@@ -8,7 +8,7 @@ that is a whole number of rows they hold the same channels, whose values are the
 import math
 from dataclasses import dataclass
 
-from te_ops.fusion.nest import Nest
+from te_ops._ir.nest import Nest
 from te_ops.schedules.cuda import points
 from te_ops.schedules.cuda.config import WARP, Config
 from te_ops.schedules.cuda.points import Point, ceil_div

@@ -13,8 +13,8 @@ import tvm_ffi
 from tvm import ir, s_tir, tirx
 
 from te_ops._errors import Unsupported
+from te_ops._ir.nest import Opaque
 from te_ops._spec import ITEMSIZE
-from te_ops.fusion.nest import Opaque
 from te_ops.schedules.builder import digits, pointer
 from te_ops.schedules.cuda import scalars
 from te_ops.schedules.cuda.config import Config

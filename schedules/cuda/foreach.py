@@ -6,10 +6,10 @@ The nest covers one chunk. foreach.cuh.in finds each block's chunk, and this is 
 from collections.abc import Sequence
 
 from te_ops._errors import Unsupported
-from te_ops.fusion import expr
-from te_ops.fusion.expr import Node
-from te_ops.fusion.index import Index
-from te_ops.fusion.nest import Nest, Stage
+from te_ops._ir import expr
+from te_ops._ir.expr import Node
+from te_ops._ir.index import Index
+from te_ops._ir.nest import Nest, Stage
 from te_ops.schedules.cuda import points
 from te_ops.schedules.cuda.config import DEFAULT
 from te_ops.schedules.cuda.elementwise import Elementwise

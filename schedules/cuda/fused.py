@@ -7,11 +7,11 @@ And small steps, as from batch norm's partial sums to its scale and shift, save 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
-from te_ops.fusion import blocks
-from te_ops.fusion.blocks import Chain, own_stride
-from te_ops.fusion.expr import NO_SHIFT, TRUE, Buffer
-from te_ops.fusion.index import Axis, Index
-from te_ops.fusion.nest import LOOKAHEAD, Nest, Stage
+from te_ops._fusion import blocks
+from te_ops._fusion.blocks import Chain, own_stride
+from te_ops._ir.expr import NO_SHIFT, TRUE, Buffer
+from te_ops._ir.index import Axis, Index
+from te_ops._ir.nest import LOOKAHEAD, Nest, Stage
 from te_ops.schedules.cuda.config import MULTIPROCESSORS, PACKET_BYTES, Config
 from te_ops.schedules.cuda.inner import InnerReduction
 from te_ops.schedules.cuda.nests import NestRule, schedule_nest

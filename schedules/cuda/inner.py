@@ -9,9 +9,9 @@ not start on a packet's boundary, as with 7x7, has its two edges done point by p
 import math
 from dataclasses import dataclass, replace
 
-from te_ops.fusion.index import Axis, Index
-from te_ops.fusion.nest import Nest
-from te_ops.schedules.cuda import parts, points, teams
+from te_ops._ir.index import Axis, Index
+from te_ops._ir.nest import Nest
+from te_ops.schedules.cuda import partial_results, points, teams
 from te_ops.schedules.cuda.accumulate import (
     LONG_RUN,
     SHORT_RUN,
@@ -75,7 +75,7 @@ class InnerReduction:
             team //= 2
         unroll = min(unroll, ceil_div(packets, team))
         tasks = ceil_div(results * team, config.threads)
-        count = parts.count_parts(ceil_div(packets, team * unroll), tasks, blocks)
+        count = partial_results.count_parts(ceil_div(packets, team * unroll), tasks, blocks)
         run = LONG_RUN if blocks > 1 else SHORT_RUN
         return InnerReduction(nest, config.threads, width, unroll, team, count, run)
 
@@ -83,7 +83,7 @@ class InnerReduction:
         """This reduction as it runs, and the nest that combines its parts if it has several."""
         if self.parts == 1:
             return self, None
-        partial, finish = parts.split(self.nest, self.parts)
+        partial, finish = partial_results.split(self.nest, self.parts)
         return replace(self, nest=partial), finish
 
     @property
@@ -107,7 +107,7 @@ class InnerReduction:
         nest, per_block = self.nest, self.results_per_block
         with thread.blocks(self.tasks, self.threads) as task:
             group, part = thread.divide(task, self.parts)
-            part = thread.define(parts.part_axis(self.parts), part)
+            part = thread.define(partial_results.part_axis(self.parts), part)
             column, member = thread.divide(thread.number, self.team)
             result = group * per_block + column
             origin = Point.counted(thread, nest.kept, result)

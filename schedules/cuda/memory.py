@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 from tvm import ir, tirx
 
-from te_ops.fusion.expr import Buffer
-from te_ops.fusion.index import Index
+from te_ops._ir.expr import Buffer
+from te_ops._ir.index import Index
 from te_ops.schedules.arithmetic import storage_dtype
 from te_ops.schedules.builder import integer, shuffle, typed
 from te_ops.schedules.cuda import scalars

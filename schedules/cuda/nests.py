@@ -1,6 +1,6 @@
 """Chooses the rule for one nest."""
 
-from te_ops.fusion.nest import Nest
+from te_ops._ir.nest import Nest
 from te_ops.schedules.cuda.config import Config
 from te_ops.schedules.cuda.elementwise import Elementwise
 from te_ops.schedules.cuda.inner import InnerReduction

@@ -10,11 +10,11 @@ results are partial ones, and the launch that combines the parts combines those 
 import math
 from dataclasses import dataclass, replace
 
+from te_ops._ir import axes
+from te_ops._ir.index import Index
+from te_ops._ir.nest import Nest
 from te_ops._spec import ITEMSIZE
-from te_ops.fusion import axes
-from te_ops.fusion.index import Index
-from te_ops.fusion.nest import Nest
-from te_ops.schedules.cuda import parts, points, teams
+from te_ops.schedules.cuda import partial_results, points, teams
 from te_ops.schedules.cuda.accumulate import LONG_RUN, SHORT_RUN, Tile, accumulate, reductions
 from te_ops.schedules.cuda.config import Config
 from te_ops.schedules.cuda.points import Point, ceil_div
@@ -52,7 +52,7 @@ class OuterReduction:
         """This reduction as it runs, and the nest that combines its parts if it has several."""
         if self.parts * self.fold == 1:
             return self, None
-        partial, finish = parts.split(self.nest, self.parts)
+        partial, finish = partial_results.split(self.nest, self.parts)
         return replace(self, nest=partial), finish
 
     @property
@@ -86,7 +86,7 @@ class OuterReduction:
         nest, width, rows = self.nest, self.width, self.rows
         with thread.blocks(self.tasks, self.threads) as task:
             part, group = thread.divide(task, self.tasks // self.parts)
-            part = thread.define(parts.part_axis(self.parts), part)
+            part = thread.define(partial_results.part_axis(self.parts), part)
             row, column = thread.divide(thread.number, self.columns)
             packet, busy = group * self.columns + column, below(row, rows)
             inside = busy & below(packet, self._packets)
@@ -123,4 +123,4 @@ def _configure(nest: Nest, width: int, config: Config, blocks: int) -> OuterRedu
     whole = replace(whole, unroll=min(unroll, ceil_div(length, whole.rows)))
     # Its running results take so many registers that often only three blocks fit where four would.
     resident = ceil_div(3 * blocks, 4)
-    return replace(whole, parts=parts.count_parts(whole._steps, whole.tasks, resident))
+    return replace(whole, parts=partial_results.count_parts(whole._steps, whole.tasks, resident))

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
 
-from te_ops.fusion import expr
-from te_ops.fusion.expr import TRUE, Node
-from te_ops.fusion.index import Axis, Index
-from te_ops.fusion.nest import Nest
+from te_ops._ir import expr
+from te_ops._ir.expr import TRUE, Node
+from te_ops._ir.index import Axis, Index
+from te_ops._ir.nest import Nest
 from te_ops.schedules.builder import digits
 from te_ops.schedules.cuda.config import PACKET_BYTES, Config
 from te_ops.schedules.cuda.thread import Store, Thread, below

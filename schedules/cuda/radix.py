@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import NamedTuple
 
+from te_ops._ir import expr
+from te_ops._ir.expr import TRUE, Buffer, Node
+from te_ops._ir.index import Index
 from te_ops._spec import ITEMSIZE, is_float
-from te_ops.fusion import expr
-from te_ops.fusion.expr import TRUE, Buffer, Node
-from te_ops.fusion.index import Index
 from te_ops.schedules.cuda import scans
 from te_ops.schedules.cuda.config import WARP
 from te_ops.schedules.cuda.thread import Store, Thread, Variable, below

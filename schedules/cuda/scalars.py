@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from tvm import tirx
 
+from te_ops._ir import expr
+from te_ops._ir.expr import Node
 from te_ops._spec import ITEMSIZE, is_float
-from te_ops.fusion import expr
-from te_ops.fusion.expr import Node
 from te_ops.schedules import builder, vector_math
 from te_ops.schedules.arithmetic import Arithmetic
 

@@ -1,8 +1,8 @@
 """Running totals of one integer from each thread."""
 
-from te_ops.fusion import expr
-from te_ops.fusion.expr import Node
-from te_ops.fusion.reducer import named
+from te_ops._ir import expr
+from te_ops._ir.expr import Node
+from te_ops._ir.reducer import named
 from te_ops.schedules.cuda.config import WARP
 from te_ops.schedules.cuda.teams import across_lanes
 from te_ops.schedules.cuda.thread import Store, Thread, below

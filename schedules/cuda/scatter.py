@@ -7,10 +7,10 @@ Values at the same position add up in their order: in each round only the first 
 import math
 from dataclasses import dataclass
 
-from te_ops.fusion import expr
-from te_ops.fusion.expr import TRUE, Buffer, Node
-from te_ops.fusion.index import Index
-from te_ops.fusion.nest import ScatterRows
+from te_ops._ir import expr
+from te_ops._ir.expr import TRUE, Buffer, Node
+from te_ops._ir.index import Index
+from te_ops._ir.nest import ScatterRows
 from te_ops.schedules.cuda.config import PACKET_BYTES
 from te_ops.schedules.cuda.points import ceil_div
 from te_ops.schedules.cuda.thread import Store, Thread, Variable, below

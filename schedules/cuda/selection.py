@@ -7,10 +7,10 @@ positions, make a much shorter row with the same answer.
 import math
 from dataclasses import dataclass, replace
 
-from te_ops.fusion import expr
-from te_ops.fusion.expr import Buffer
-from te_ops.fusion.index import Index
-from te_ops.fusion.nest import SelectLargest
+from te_ops._ir import expr
+from te_ops._ir.expr import Buffer
+from te_ops._ir.index import Index
+from te_ops._ir.nest import SelectLargest
 from te_ops.schedules.cuda import radix, sorting
 from te_ops.schedules.cuda.config import MULTIPROCESSORS, PACKET_BYTES, WARP, Config
 from te_ops.schedules.cuda.points import ceil_div, ceil_power

@@ -3,9 +3,9 @@
 Every comparison points the same way, so any length works: missing entries would stay at the end.
 """
 
-from te_ops.fusion import expr
-from te_ops.fusion.expr import TRUE, Buffer
-from te_ops.fusion.index import Index
+from te_ops._ir import expr
+from te_ops._ir.expr import TRUE, Buffer
+from te_ops._ir.index import Index
 from te_ops.schedules.cuda.points import ceil_div, ceil_power
 from te_ops.schedules.cuda.thread import Store, Thread, Variable
 

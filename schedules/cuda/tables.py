@@ -2,9 +2,9 @@
 
 from collections.abc import Collection
 
-from te_ops.fusion.expr import Buffer
-from te_ops.fusion.hoist import hoist
-from te_ops.fusion.nest import Nest
+from te_ops._fusion.hoist import hoist
+from te_ops._ir.expr import Buffer
+from te_ops._ir.nest import Nest
 from te_ops.schedules.cuda.config import Config
 
 # Roughly, in instructions.

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from te_ops.fusion import expr
-from te_ops.fusion.expr import Node
-from te_ops.fusion.index import Index
-from te_ops.fusion.nest import Nest, Write
-from te_ops.fusion.reducer import Reducer
+from te_ops._ir import expr
+from te_ops._ir.expr import Node
+from te_ops._ir.index import Index
+from te_ops._ir.nest import Nest, Write
+from te_ops._ir.reducer import Reducer
 from te_ops.schedules.cuda.accumulate import Values, combine_all, masked
 from te_ops.schedules.cuda.config import WARP
 from te_ops.schedules.cuda.points import Point, ceil_div, floor_power

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from tvm import tirx
 
+from te_ops._ir import expr
+from te_ops._ir.expr import FALSE, NO_SHIFT, TRUE, Buffer, Node
+from te_ops._ir.index import Index
 from te_ops._spec import ITEMSIZE
-from te_ops.fusion import expr
-from te_ops.fusion.expr import FALSE, NO_SHIFT, TRUE, Buffer, Node
-from te_ops.fusion.index import Index
 from te_ops.schedules.builder import integer
 from te_ops.schedules.cuda import memory, scalars
 from te_ops.schedules.cuda.checks import Trap

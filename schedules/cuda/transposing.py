@@ -8,8 +8,8 @@ import itertools
 import math
 from dataclasses import dataclass
 
-from te_ops.fusion.index import Axis
-from te_ops.fusion.nest import Nest
+from te_ops._ir.index import Axis
+from te_ops._ir.nest import Nest
 from te_ops.schedules.cuda import points
 from te_ops.schedules.cuda.config import Config
 from te_ops.schedules.cuda.points import Point, ceil_div, ceil_power

@@ -10,10 +10,10 @@ import itertools
 from collections.abc import Mapping
 from dataclasses import replace
 
-from te_ops.fusion import expr
-from te_ops.fusion.expr import Buffer
-from te_ops.fusion.graph import Graph
-from te_ops.fusion.nest import LOOKAHEAD, Nest, Stage, Write
+from te_ops._ir import expr
+from te_ops._ir.expr import Buffer
+from te_ops._ir.nest import LOOKAHEAD, Nest, Stage, Write
+from te_ops._lower.graph import Graph
 from te_ops.schedules.groups import Setting
 
 

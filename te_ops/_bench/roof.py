@@ -15,7 +15,7 @@ import numpy as np
 
 from te_ops._bench import machine
 from te_ops._bench.timing import interleave
-from te_ops._build.objects import assemble
+from te_ops._codegen.cpu.objects import assemble
 from te_ops.runtime import cache, host, libraries, places, threads
 
 #: What a thread takes from each stream at a time.

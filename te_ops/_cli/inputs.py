@@ -14,8 +14,8 @@ from te_ops._bench import subjects
 from te_ops._bench.subjects import Subject
 from te_ops._cli import array_files, parsing
 from te_ops._cli.terminal import as_typed
-from te_ops._definition import Definition
 from te_ops._errors import BadValue
+from te_ops._frontend.definition import Definition
 from te_ops._spec import Spec, is_float
 from te_ops._spelling import suggestion
 from te_ops.ops._record import Record

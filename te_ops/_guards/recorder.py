@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Any, TypeVar
 
-from te_ops._definition import Definition
+from te_ops._frontend.definition import Definition
 from te_ops._guards import frames, hooks
 from te_ops._guards.calls import Calls
 from te_ops._guards.check import Guards

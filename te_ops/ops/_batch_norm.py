@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from te_ops._trace import nonzero
+from te_ops._frontend.tape import nonzero
 from te_ops.ops import _batch_norm_reference as formula
 from te_ops.ops._batch_norm_pieces import (
     Normalised,

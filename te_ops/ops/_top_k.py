@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from te_ops._errors import BadValue
-from te_ops._rows import scatter_rows, select_largest
+from te_ops._frontend.primitives import scatter_rows, select_largest
 from te_ops.lang import te
 from te_ops.ops._checks import (
     FLOATS,

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from te_ops._errors import BadValue, naming
+from te_ops._frontend.results import flatten
 from te_ops._op import Op
-from te_ops._results import flatten
 from te_ops._spec import is_float
 from te_ops.runtime.libraries import import_compiler
 from te_ops.testing._values import Mismatch, as_numpy, map_array, root_mean_square, widened
@@ -74,7 +74,7 @@ def _loses_precision(op: Op, values: Sequence[Any]) -> bool:
     """Whether the op rounds a float64 to a narrower float anywhere."""
     specs = op.compile(*values)._signature.inputs
     import_compiler()
-    from te_ops._build.trace import trace
+    from te_ops._pipeline.trace import trace
 
     graph = trace(op._definition, specs, op._definition.complete_attributes(op._attributes)).graph
     nodes = [node for stage in graph.stages for node in getattr(stage, "nodes", ())]

@@ -128,8 +128,8 @@ def _launcher(
     with LOCK:
         if not (source := cache.read(name)):
             libraries.import_compiler()
-            from te_ops._build.foreach import compile_foreach
-            from te_ops._build.trace import trace
+            from te_ops._codegen.cuda.foreach import compile_foreach
+            from te_ops._pipeline.trace import trace
 
             source = compile_foreach(trace(definition, specs, attributes).graph).encode()
             cache.write(name, source)

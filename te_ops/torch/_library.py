@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from te_ops._errors import naming
+from te_ops._frontend.results import flatten
 from te_ops._op import Op
-from te_ops._results import flatten
 from te_ops._spec import Spec
 from te_ops.runtime.executable import Executable
 from te_ops.torch import _tensors

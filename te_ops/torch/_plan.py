@@ -8,8 +8,8 @@ from torch import Tensor
 
 from te_ops import _lookup
 from te_ops._errors import BadValue, naming
+from te_ops._frontend.results import flatten
 from te_ops._op import Op
-from te_ops._results import flatten
 from te_ops._spec import is_c_order
 from te_ops.runtime.lock import LOCK
 from te_ops.torch import _split, _tensors

@@ -11,14 +11,14 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from te_ops import _disk, _lookup
-from te_ops._definition import Definition
 from te_ops._errors import BadValue
+from te_ops._frontend.definition import Definition
+from te_ops._frontend.results import flatten, is_sequence, unflatten
+from te_ops._frontend.tape import apply, outputs_of, recording
 from te_ops._guards.check import NO_GUARDS, Guards
 from te_ops._guards.recorder import record
 from te_ops._op import Op
-from te_ops._results import flatten, is_sequence, unflatten
 from te_ops._spec import Spec, is_float
-from te_ops._trace import apply, outputs_of, recording
 from te_ops.runtime import cache, libraries
 from te_ops.runtime.executable import _find_named_tuple
 
@@ -101,7 +101,7 @@ def forward_op(op: Op, split: Split, input_count: int) -> Op:
         return *outputs_of(apply(definition, tensors, attributes)), *(tensors[n] for n in extras)
 
     def with_intermediates(*tensors: Any, **attributes: Any) -> tuple[Any, ...]:
-        from te_ops.autodiff.saving import Forward
+        from te_ops._autodiff.saving import Forward
 
         with recording() as tape:
             run = _unchanged(Forward(definition, tensors, attributes, tape), count)
@@ -123,7 +123,7 @@ def backward_op(op: Op, split: Split, specs: Specs, wanted: tuple[int, ...], ski
     definition, numbers, count = op._definition, split.kept + split.extras, split.count
 
     def function(*tensors: Any, **attributes: Any) -> tuple[Any, ...]:
-        from te_ops.autodiff.saving import Forward
+        from te_ops._autodiff.saving import Forward
 
         saved, cotangents = tensors[skipped:][: len(numbers)], tensors[skipped + len(numbers) :]
         given = {n: tensor for n, tensor in zip(numbers, saved, strict=True) if tensor is not None}
@@ -148,16 +148,16 @@ def _unchanged(run: Any, count: int) -> Any:
 
 
 def _placeholders(definition: Definition, specs: Specs) -> list[Any]:
-    from te_ops.autodiff.saving import placeholder
+    from te_ops._autodiff.saving import placeholder
 
     named = zip(definition.tensor_names(len(specs)), specs, strict=True)
     return [spec and placeholder(spec.shape, spec.dtype, name) for name, spec in named]
 
 
 def _analyse(op: Op, specs: Specs, wanted: tuple[int, ...]) -> Split:
-    from te_ops._build.trace import as_our_error
-    from te_ops.autodiff.saving import Forward, placeholder
-    from te_ops.fusion.tensors import key_of, spec_of
+    from te_ops._autodiff.saving import Forward, placeholder
+    from te_ops._lower.tensors import key_of, spec_of
+    from te_ops._pipeline.trace import as_our_error
 
     definition = op._definition
     with recording() as tape:

@@ -49,7 +49,7 @@ class Job:
 
     @functools.cached_property
     def traced(self) -> Any:
-        from te_ops._build.trace import trace
+        from te_ops._pipeline.trace import trace
 
         definition, _, specs, attributes, _ = self.wanted
         with LOCK, naming(self.name):

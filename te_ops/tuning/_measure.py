@@ -13,8 +13,8 @@ from typing import Any
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
-from te_ops._build import package
-from te_ops._build.trace import Traced
+from te_ops._pipeline import package
+from te_ops._pipeline.trace import Traced
 from te_ops.runtime import artifact
 from te_ops.runtime.lock import LOCK
 from te_ops.schedules.groups import Tuned

@@ -17,7 +17,7 @@ import tvm_ffi
 from tvm import rpc, tirx
 from tvm.rpc.server import PopenRPCServerState
 
-from te_ops._build.target import host_options
+from te_ops._codegen.cpu.llvm_target import host_options
 from te_ops._errors import BadValue, Error
 from te_ops._target import Target, parse_target
 from te_ops._version import VERSION

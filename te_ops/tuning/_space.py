@@ -5,15 +5,15 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from te_ops._build.target import tvm_target
+from te_ops._codegen.cpu.llvm_target import tvm_target
+from te_ops._ir.nest import Call, Nest
+from te_ops._lower.graph import Graph
 from te_ops._target import Target
-from te_ops.fusion.graph import Graph
-from te_ops.fusion.nest import Call, Nest
 from te_ops.schedules.cpu import config as cpu_config
-from te_ops.schedules.cpu import plan as cpu_plan
+from te_ops.schedules.cpu import scheduler as cpu_plan
 from te_ops.schedules.cpu.machine import Machine
 from te_ops.schedules.cuda import config as cuda_config
-from te_ops.schedules.cuda import plan as cuda_plan
+from te_ops.schedules.cuda import scheduler as cuda_plan
 from te_ops.schedules.groups import Changes, Options, Tuned
 from te_ops.schedules.step import Step
 

@@ -26,7 +26,7 @@ PATIENCE_SECONDS = 280
 def serve():
     """Run the scenario that each line of input names, and print its exit status."""
     libraries.import_compiler()
-    importlib.import_module("te_ops._build.package")
+    importlib.import_module("te_ops._pipeline.package")
     for line in sys.stdin:
         print(status_of(start(_run_scenario, *json.loads(line))), flush=True)
 

@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from te_ops.fusion.index import Axis, Index, flatten, make_axes
+from te_ops._ir.index import Axis, Index, flatten, make_axes
 
 AXES = make_axes([4, 6, 5])
 POINTS = [dict(zip(AXES, p, strict=True)) for p in itertools.product(range(4), range(6), range(5))]

@@ -10,13 +10,13 @@ from numpy.testing import assert_array_equal
 from tvm import te, topi
 
 import te_ops
-from te_ops import _limits
-from te_ops._build.trace import trace
-from te_ops.fusion.nest import Nest
+from te_ops._frontend import limits
+from te_ops._ir.nest import Nest
+from te_ops._pipeline.trace import trace
 from te_ops.schedules.cpu import entry
-from te_ops.schedules.cpu import plan as cpu
+from te_ops.schedules.cpu import scheduler as cpu
 from te_ops.schedules.cpu.machine import Machine
-from te_ops.schedules.cuda import plan as cuda
+from te_ops.schedules.cuda import scheduler as cuda
 from te_ops.schedules.cuda.config import DEFAULT
 
 X = np.random.default_rng(0).integers(-9, 10, (30, 14)).astype("float32")
@@ -146,11 +146,11 @@ def test_the_highest_rank():
 
 def test_too_deep_an_expression_is_refused():
     with pytest.raises(te_ops.Error, match="nested deeper, and the limit is 2,000"):
-        nested(_limits.MAX_NESTING + 1)(X)
+        nested(limits.MAX_NESTING + 1)(X)
 
 
 def test_too_many_stages_are_refused_before_differentiating(monkeypatch):
-    monkeypatch.setattr(_limits, "MAX_STAGES", 100)
+    monkeypatch.setattr(limits, "MAX_STAGES", 100)
     wide = te_ops.op(lambda x: [x + float(k) for k in range(1, 102)])
     with pytest.raises(te_ops.Error, match="101 stages, and the limit is 100"):
         wide(X)

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import te_ops
-from te_ops.autodiff.derivatives import DERIVATIVES
-from te_ops.fusion import expr, inliner, reader
+from te_ops._autodiff.derivatives import DERIVATIVES
+from te_ops._ir import expr
+from te_ops._lower import inliner, reader
 from tests.programs.cpu import Cpu
 from tests.programs.program import Input, Program
 from tests.programs.ranges import Range

@@ -5,7 +5,7 @@ import tvm
 from tvm import relax
 
 import te_ops.relax
-from te_ops._results import flatten
+from te_ops._frontend.results import flatten
 from te_ops.lang import te, topi
 
 HOST = {"kind": "llvm", "mcpu": tvm.target.codegen.llvm_get_system_cpu()}

@@ -11,7 +11,7 @@ from tvm import relax
 
 import te_ops
 from te_ops import Spec, ops
-from te_ops._results import flatten
+from te_ops._frontend.results import flatten
 from te_ops.relax import call, link
 from te_ops.testing import assert_close
 from tests.interop.support import (

@@ -12,7 +12,7 @@ from tvm import te
 
 import te_ops
 from te_ops import lang, ops
-from te_ops._results import flatten
+from te_ops._frontend.results import flatten
 from te_ops._spec import is_float
 from te_ops.lang import exact, stop_gradient
 from te_ops.ops._record import RECORDS

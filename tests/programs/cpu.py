@@ -9,12 +9,12 @@ import numpy as np
 from hypothesis import strategies as st
 
 import te_ops
-from te_ops._build.package import build, group_keys
-from te_ops._build.trace import trace
+from te_ops._pipeline.package import build, group_keys
+from te_ops._pipeline.trace import trace
 from te_ops._target import parse_target
 from te_ops.runtime.arrays import read
 from te_ops.runtime.executable import executable_of
-from te_ops.schedules.cpu import blocked, entry, flow, jam, memory, reduction, sweep
+from te_ops.schedules.cpu import blocked, entry, flow, memory, nest_rule, reduction, unroll_and_jam
 from te_ops.schedules.cpu.config import OPTIONS, Config
 from te_ops.schedules.cpu.machine import Machine
 from tests.guard_pages import MiddleRow, fenced, fenced_bytes
@@ -72,14 +72,14 @@ class Cpu:
             # LLVM may drop a mask when it splits an access, which no real target asks it to.
             yield memory, "_pieces", _in_narrow_registers(memory._pieces)
         if self.toy:
-            yield sweep, "PARALLEL_BYTES", 1
+            yield nest_rule, "PARALLEL_BYTES", 1
             yield flow, "_PREFETCH_FROM_BYTES", 1
             yield flow, "CACHE_BYTES", 1
             yield flow, "MIN_RUN_BYTES", 1
             yield entry, "_STEPS_IN_A_FUNCTION", 1 + self.toy % 3
-            yield jam, "_MIN_POINTS", 1
+            yield unroll_and_jam, "_MIN_POINTS", 1
             yield blocked, "_MIN_RUN_BYTES", 1
-            yield sweep, "_TASK_BYTES", 16 * self.toy
+            yield nest_rule, "_TASK_BYTES", 16 * self.toy
             yield reduction, "_MAX_RUN", 1 + self.toy % 5
             for module in (blocked, reduction):
                 yield module, "CORES", 3

@@ -72,7 +72,7 @@ succeed:
 @functools.cache
 def build(triple=None):
     tvm = libraries.import_compiler()
-    from te_ops._build.package import glue
+    from te_ops._pipeline.package import glue
 
     triple = triple or tvm.target.codegen.llvm_get_system_triple()
     with tempfile.TemporaryDirectory() as folder:

@@ -14,7 +14,7 @@ import torch
 from tvm import te, tirx
 
 import te_ops
-from te_ops._build.trace import trace
+from te_ops._pipeline.trace import trace
 from te_ops._spec import is_float
 from tests.topi import table_arrays, table_images, table_layers, table_math  # noqa: F401
 from tests.topi.cases import ALL, CASES, flat, mismatch

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 
 import te_ops
-from te_ops._build.package import group_keys
+from te_ops._pipeline.package import group_keys
 from te_ops.lang import topi
 from te_ops.runtime import records
 from te_ops.schedules.cpu.config import DEFAULT, OPTIONS

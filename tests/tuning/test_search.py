@@ -2,7 +2,7 @@ import itertools
 import math
 from types import SimpleNamespace
 
-from te_ops._build import package
+from te_ops._pipeline import package
 from te_ops._target import HOST
 from te_ops.runtime import artifact
 from te_ops.tuning._jobs import Job

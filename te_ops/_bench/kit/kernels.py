@@ -23,8 +23,8 @@ def configurations(case: Subject) -> dict[str, Artifact]:
 
 def _build_all(case: Subject) -> Iterator[tuple[str, Artifact]]:
     libraries.import_compiler()
-    from te_ops._build import package
-    from te_ops._build.trace import trace
+    from te_ops._pipeline import package
+    from te_ops._pipeline.trace import trace
     from te_ops.schedules.cuda.config import CONFIGS, DEFAULT
 
     ours = dataclasses.replace(case, target=f"cuda:{_TARGET.options}").compile()

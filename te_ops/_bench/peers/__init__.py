@@ -17,7 +17,7 @@ import numpy as np
 
 from te_ops._bench.peers import abs_max, affine, batch_norm, fold, min_max, resnet, tensor
 from te_ops._bench.peers.arrays import Array, Arrays
-from te_ops._results import flatten
+from te_ops._frontend.results import flatten
 from te_ops.ops._record import Record
 from te_ops.ops._samples import Case
 from te_ops.runtime import threads

@@ -12,7 +12,7 @@ import numpy as np
 from te_ops._bench.peers import Peer
 from te_ops._bench.peers.arrays import Array
 from te_ops._errors import Unsupported
-from te_ops._trace import apply, outputs_of
+from te_ops._frontend.tape import apply, outputs_of
 from te_ops.ops._record import Record
 from te_ops.ops._samples import Case
 from te_ops.runtime import libraries, threads
@@ -40,7 +40,7 @@ class Unscheduled(Peer):
         return record.bandwidth_bound
 
     def prepare(self, record: Record, case: Case) -> Callable[[], Any]:
-        from te_ops.fusion.opaque import _unmarked
+        from te_ops._lower.opaque import _unmarked
 
         tvm, definition = self._tvm, record.op._definition
         arrays = [np.asarray(value, order="C") for value in case.inputs]

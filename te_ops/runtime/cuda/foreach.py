@@ -20,7 +20,7 @@ def rows_per_launch(columns: int) -> int:
 
 
 class ForeachLauncher:
-    """Of the source that `_build.foreach` writes."""
+    """Of the source that `_codegen.cuda.foreach` writes."""
 
     def __init__(self, device: Device, source: str) -> None:
         cubin = compiler.compile_cubin(source, device.arch, device.driver.version[0])

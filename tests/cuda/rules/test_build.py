@@ -5,7 +5,7 @@ import os
 import tvm_ffi
 
 from te_ops import Spec
-from te_ops._build.cuda import compile_graph, explain_graph
+from te_ops._codegen.cuda.generate import compile_graph, explain_graph
 from tests.cuda.rules.harness import Built
 
 SPEC = Spec((1_000, 3), "float32")

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from te_ops import _rows
+from te_ops._frontend import primitives
 from tests.cuda import emulator
 from tests.cuda.rules.harness import Built, assert_same, check, integers
 
@@ -17,7 +17,7 @@ def select(x, k, *, by_rank):
     falling = ~x if x.dtype.kind in "iu" else np.where(is_number, -x.astype("float64"), 0)
     positions = np.lexsort((falling, is_number))[..., :k].astype("int32")
     positions = positions if by_rank else np.sort(positions)
-    built = Built(lambda x: _rows.select_largest(x, k, by_rank=by_rank), x)
+    built = Built(lambda x: primitives.select_largest(x, k, by_rank=by_rank), x)
     values, found = built(x)
     assert_same([found], [positions])
     assert values.tobytes() == np.take_along_axis(x, positions, -1).tobytes()
@@ -82,12 +82,12 @@ def test_a_scatter_adds_repeated_positions_in_order(dtype, rows, n, k):
     expected = np.zeros((rows, n), dtype)
     for j in range(k):
         expected[np.arange(rows), positions[:, j]] += values[:, j]
-    check(lambda v, p: (_rows.scatter_rows(v, p, n),), (expected,), values, positions)
+    check(lambda v, p: (primitives.scatter_rows(v, p, n),), (expected,), values, positions)
 
 
 @pytest.mark.parametrize("n", [0, 4])
 def test_a_scatter_traps_on_a_position_outside_the_row(needs_emulator, n):
     values, positions = np.float32([[1, 2], [3, 4]]), np.int32([[3, 0], [1, 4]])
-    built = Built(lambda v, p: _rows.scatter_rows(v, p, n), values, positions)
+    built = Built(lambda v, p: primitives.scatter_rows(v, p, n), values, positions)
     with pytest.raises(emulator.Fault, match="trap"):
         built(values, positions)

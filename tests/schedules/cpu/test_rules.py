@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tvm import topi
 
 import te_ops
-from te_ops import _rows
+from te_ops._frontend import primitives
 from tests.guard_pages import fenced
 from tests.targets import TARGETS, target_name
 
@@ -104,12 +104,12 @@ def test_selection(dtype, n, k, by_rank):
     x = np.random.default_rng(0).integers(-99, 99, (5, n)).astype(dtype)
     positions = np.argsort(-x, kind="stable")[:, :k].astype("int32")
     positions = positions if by_rank else np.sort(positions)
-    kernel = te_ops.op(lambda x: _rows.select_largest(x, k, by_rank=by_rank)).compile(x)
+    kernel = te_ops.op(lambda x: primitives.select_largest(x, k, by_rank=by_rank)).compile(x)
     run_fenced(kernel, (np.take_along_axis(x, positions, 1), positions), x)
 
 
 def test_a_scatter_refuses_a_position_outside_the_row():
-    scatter = te_ops.op(lambda values, positions: _rows.scatter_rows(values, positions, 4))
+    scatter = te_ops.op(lambda values, positions: primitives.scatter_rows(values, positions, 4))
     values = np.array([[1, 2], [3, 4]], "float32")
     assert_array_equal(scatter(values, np.int32([[3, 0], [1, 1]])), [[2, 0, 0, 1], [0, 7, 0, 0]])
     with pytest.raises(te_ops.Error, match="out of bounds"):

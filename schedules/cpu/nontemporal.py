@@ -1,0 +1,52 @@
+"""Stores that bypass the caches. `nontemporal.ll` does the work, and explains how."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from tvm import tirx
+
+from te_ops._ir.expr import Buffer
+from te_ops._ir.index import Index
+from te_ops.schedules.builder import integer
+from te_ops.schedules.cpu.builder import Builder
+from te_ops.schedules.cpu.machine import CACHE_LINE
+from te_ops.schedules.cpu.stack import aligned_address
+
+#: The two ends of a run take ordinary stores, which shorter runs do not make up for.
+MIN_RUN_BYTES = 2 << 10
+# A longer burst of stores would hold up the loads.
+_BATCH_BYTES = 384
+
+
+class Bypass:
+    """One task's stores to one array, at most `size` neighbouring elements at a time."""
+
+    def __init__(self, builder: Builder, array: Buffer, size: int) -> None:
+        self._builder, self._array, self._size = builder, array, size
+        room = _BATCH_BYTES + size * array.itemsize + CACHE_LINE
+        self._stage = aligned_address(builder, room)
+        self._stream = builder.address(builder.local("int64", 3), Index())
+        builder.imports.add(Path(__file__).with_suffix(".ll").read_text())
+        self._call("open", self._stream)
+
+    @contextmanager
+    def staged(self, start: Index, count: int) -> Iterator[Buffer]:
+        """A buffer whose first `count` elements go to the array, from `start` on."""
+        builder, window = self._builder, Buffer(self._array.dtype, self._size)
+        arguments = self._stream, self._stage, builder.address(self._array, start)
+        builder.declare(
+            window, tirx.call_extern("handle", "te_ops_bypass_reserve", *arguments), "staged"
+        )
+        yield window
+        sizes = integer(count * self._array.itemsize), integer(_BATCH_BYTES)
+        self._call("commit", self._stream, self._stage, *sizes)
+
+    def close(self) -> None:
+        self._call("close", self._stream, self._stage)
+
+    def _call(self, name: str, *arguments: Any) -> None:
+        self._builder.emit(
+            tirx.Evaluate(tirx.call_extern("void", f"te_ops_bypass_{name}", *arguments))
+        )

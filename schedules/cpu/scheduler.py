@@ -1,0 +1,62 @@
+"""Chooses a rule for each stage."""
+
+from collections.abc import Sequence
+
+from te_ops._fusion.fuse import fuse
+from te_ops._fusion.hoist import hoist
+from te_ops._ir.nest import Nest, Opaque, ScatterRows, SelectLargest, Stage
+from te_ops._lower.graph import Graph
+from te_ops.schedules.cpu import blocked, nest_rule
+from te_ops.schedules.cpu.config import DEFAULT, OPTIONS, Config
+from te_ops.schedules.cpu.fallback import Fallback
+from te_ops.schedules.cpu.machine import Machine
+from te_ops.schedules.cpu.nests import schedule_nest
+from te_ops.schedules.cpu.scatter import Scatter
+from te_ops.schedules.cpu.selection import Selection
+from te_ops.schedules.groups import Setting, Tuned, settle
+from te_ops.schedules.step import Schedule, Step
+
+
+def fused_stages(graph: Graph) -> list[Stage]:
+    """What the groups are found in. Hoisting comes later."""
+    return fuse(graph, lambda nest: [nest])
+
+
+def plan(
+    stages: Sequence[Stage], machine: Machine, config: Config = DEFAULT, tuned: Tuned | None = None
+) -> list[Step]:
+    """The steps for the `fused_stages`. A group has `config`, with its changes in `tuned`."""
+    settings = settle(stages, lambda nest, _: hoist(nest), config, OPTIONS, tuned)
+
+    def schedule(pending: list[Stage]) -> list[Step]:
+        steps: list[Step] = []
+        while pending:
+            setting = settings.get(pending[0], Setting(config))
+            if found := blocked.match(pending, machine, setting.config):
+                before, step, pending = found
+                steps += [*schedule(before), *setting.mark([step])]
+            else:
+                steps += setting.mark(_schedule(pending[0], machine, setting.config))
+                pending = pending[1:]
+        return steps
+
+    return schedule(list(settings))
+
+
+def choices(rule: Schedule) -> Sequence[str]:
+    """The fields of the configuration that a rule reads."""
+    return getattr(rule, "CHOICES", ())
+
+
+def _schedule(stage: Stage, machine: Machine, config: Config) -> list[Step]:
+    if isinstance(stage, Nest):
+        return schedule_nest(
+            stage, machine, config, parallel=nest_rule.is_worth_threads(stage, config)
+        )
+    if isinstance(stage, SelectLargest):
+        selection = Selection.default(stage)
+        return [Step((selection.stage,), selection)]
+    if isinstance(stage, ScatterRows):
+        return [Step((stage,), Scatter(stage, machine.lanes))]
+    assert isinstance(stage, Opaque)
+    return [Step((stage,), Fallback(stage))]

@@ -1,0 +1,23 @@
+"""Names the parts of a nest that are not vectorised, so that no slow path is silent."""
+
+from collections.abc import Iterator, Mapping
+
+from te_ops._ir.expr import Buffer
+from te_ops._ir.nest import Nest
+from te_ops.schedules.arithmetic import Arithmetic
+from te_ops.schedules.cpu.memory import SHUFFLE_REACH
+from te_ops.schedules.cpu.vectors import library_calls
+
+
+def slow_parts(nest: Nest, names: Mapping[Buffer, str]) -> Iterator[str]:
+    fastest = nest.axes[-1]
+    for load in nest.loads:
+        divided = any(fastest in quotient.dividend.axes for quotient in load.index.quotients())
+        far_apart = abs(load.index.coefficient(fastest)) > SHUFFLE_REACH
+        if divided or far_apart or fastest in load.args[1].axes:
+            yield f"{names[load.attr]} is read one element at a time"
+    for write in nest.writes:
+        if not write.reducer and write.offset.coefficient(fastest) != 1:
+            yield f"{names[write.buffers[0]]} is written one element at a time"
+    for function in library_calls(list(map(Arithmetic().value, nest.values))):
+        yield f"{function} is a scalar library call"

@@ -1,0 +1,136 @@
+"""Chooses a rule for each stage."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from te_ops._fusion.fuse import fuse
+from te_ops._ir.expr import Buffer
+from te_ops._ir.nest import Call, Nest, Opaque, ScatterRows, SelectLargest, Stage
+from te_ops._lower.graph import Graph
+from te_ops.schedules import aliasing
+from te_ops.schedules.cuda import fused
+from te_ops.schedules.cuda.checks import with_traps
+from te_ops.schedules.cuda.config import OPTIONS, Config
+from te_ops.schedules.cuda.elementwise import Elementwise
+from te_ops.schedules.cuda.fallback import Fallback
+from te_ops.schedules.cuda.fused import Fused
+from te_ops.schedules.cuda.inner import InnerReduction
+from te_ops.schedules.cuda.leading import Recomputed, postpone_counters
+from te_ops.schedules.cuda.nests import schedule_nest
+from te_ops.schedules.cuda.outer import OuterReduction
+from te_ops.schedules.cuda.scatter import Scatter
+from te_ops.schedules.cuda.selection import Selection, selections
+from te_ops.schedules.cuda.tables import hoist_if_it_pays
+from te_ops.schedules.cuda.transposing import Transposing
+from te_ops.schedules.cuda.updates import postpone_updates
+from te_ops.schedules.groups import Setting, Tuned, settle
+from te_ops.schedules.step import Schedule, Step
+
+_ANY_NEST = ("threads", "in_flight", "blocks", "merged_points", "launch_instructions")
+_CHOICES: dict[type, tuple[str, ...]] = {
+    Elementwise: _ANY_NEST,
+    Transposing: ("threads", "launch_instructions"),
+    InnerReduction: _ANY_NEST,
+    OuterReduction: (*_ANY_NEST, "columns"),
+    Fused: (*_ANY_NEST, "columns", "cached_bytes"),
+    Selection: ("in_flight",),
+    Scatter: ("threads",),
+    Fallback: ("threads",),
+}
+
+
+def fused_stages(graph: Graph) -> list[Stage]:
+    """What the groups are found in. Hoisting comes later, and depends on the configuration."""
+    return fuse(with_traps(graph), lambda nest: [nest])
+
+
+def plan(graph: Graph, config: Config, tuned: Tuned | None = None) -> list[Step]:
+    """The launches, in order. A group has `config`, with its changes in `tuned`."""
+    inputs, stages = graph.arguments[: len(graph.inputs)], fused_stages(graph)
+    recomputed = Recomputed(stages, graph)
+
+    def hoist(nest: Nest, config: Config) -> list[Nest]:
+        nest = recomputed.apply(nest)
+        return hoist_if_it_pays(nest, inputs, config) if nest.writes else [nest]
+
+    settings = settle(stages, hoist, config, OPTIONS, tuned)
+    settings = postpone_updates(postpone_counters(settings, graph), graph)
+    steps = [step for step in _plan(list(settings), settings) if step.schedule.tasks]
+    return _alternate(steps)
+
+
+def choices(rule: Schedule) -> Sequence[str]:
+    """The fields of the configuration that shape a rule's launch."""
+    return _CHOICES[type(rule)]
+
+
+def _plan(stages: Sequence[Stage], settings: Mapping[Stage, Setting]) -> list[Step]:
+    steps: list[Step] = []
+    pending = list(stages)
+    while pending:
+        first = pending[0]
+        config = settings[first].config
+        if not isinstance(first, Nest):
+            made, pending = _call(first, config), pending[1:]
+        elif first.size > config.merged_points and (found := fused.match_sweeps(pending, config)):
+            chain, rule = found
+            rule, pending = rule.extended(chain.after)
+            steps += _plan(chain.before, settings)
+            made = [Step(tuple(rule.members), rule)]
+        else:
+            made, pending = _nest(first, pending[1:], config)
+        steps += settings[first].mark(made)
+    return steps
+
+
+def _alternate(steps: Sequence[Step]) -> list[Step]:
+    """An elementwise sweep starts where the sweep before it ended, whose data is still in L2."""
+    turned, recent = [], set[Buffer]()
+    largest = max((step.size for step in steps), default=0)
+    for step in steps:
+        rule = step.schedule
+        if step.size == largest:
+            streams = {b for s in step.stages if isinstance(s, Nest) for b, _ in s.streams}
+            if isinstance(rule, Elementwise) and recent & streams:
+                step, streams = replace(step, schedule=replace(rule, backwards=True)), set()
+            recent = streams
+        turned.append(step)
+    return turned
+
+
+def _nest(nest: Nest, rest: list[Stage], config: Config) -> tuple[list[Step], list[Stage]]:
+    """The steps for a nest and for any small ones that join it, and the stages that are left."""
+    is_small = nest.size <= config.merged_points
+    rule, finish = schedule_nest(nest, config, 1 if is_small and nest.reduced else config.blocks)
+    alone = Step((rule.nest,), rule)
+    if finish:
+        group, rest = fused.start_small(finish, config).extended(rest)
+        return [alone, Step(tuple(group.members), group)], rest
+    if is_small:
+        group, left = fused.start_small(nest, config).extended(rest)
+    elif isinstance(rule, InnerReduction | OuterReduction) and len(nest.kept) == 1:
+        group, left = fused.start_with(rule, config).extended(rest)
+    else:
+        return [alone], rest
+    return [Step(tuple(group.members), group) if len(group.members) > 1 else alone], left
+
+
+def _call(stage: Call, config: Config) -> list[Step]:
+    if isinstance(stage, SelectLargest):
+        return [Step((rule.stage,), rule) for rule in selections(stage, config)]
+    if isinstance(stage, ScatterRows):
+        return [Step((stage,), Scatter(stage, config.threads))]
+    assert isinstance(stage, Opaque)
+    return [Step((stage,), Fallback.default(stage, config))]
+
+
+def in_place_pairs(graph: Graph, steps: Sequence[Step]) -> frozenset[tuple[int, int]]:
+    """The nests of a launch count as steps of their own, where blocks keep to their slices."""
+    apart = [Step((stage,), step.schedule) for step in steps for stage in step.stages]
+    rules = [step.schedule for step in steps if isinstance(step.schedule, Fused)]
+    outputs = graph.arguments[len(graph.inputs) :]
+    return frozenset(
+        (o, i)
+        for o, i in aliasing.in_place_pairs(graph, apart)
+        if all(rule.may_overwrite(outputs[o], graph.arguments[i]) for rule in rules)
+    )

@@ -1,0 +1,25 @@
+"""Names the parts of a nest that do not stream, so that no slow path is silent."""
+
+from collections.abc import Iterator, Mapping
+
+from te_ops._ir.expr import Buffer
+from te_ops._ir.nest import Nest
+from te_ops.schedules.cuda.config import DEFAULT
+from te_ops.schedules.cuda.transposing import Transposing
+
+# Neighbouring threads still share a cache line when their elements are this far apart.
+_NEAR = 4
+
+
+def slow_parts(nest: Nest, names: Mapping[Buffer, str]) -> Iterator[str]:
+    fastest = nest.axes[-1]
+    turned = not nest.reduced and Transposing.match(nest, DEFAULT)
+    directions = [fastest, turned.across.axis] if turned else [fastest]
+    for load in nest.loads:
+        far_apart = all(abs(load.index.coefficient(axis)) > _NEAR for axis in directions)
+        if far_apart or fastest in load.args[1].axes:
+            yield f"{names[load.attr]} is read one element at a time"
+    for write in nest.writes:
+        scattered = all(write.offset.coefficient(axis) != 1 for axis in directions)
+        if scattered and write.offset.terms and not write.reducer:
+            yield f"{names[write.buffers[0]]} is written one element at a time"

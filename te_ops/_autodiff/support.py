@@ -1,0 +1,190 @@
+"""Find where a cotangent is masked, once a sum or a registered rule has taken its guards.
+
+In `where(keep, x / length, 0)` the cotangent of a row's length is `Σ [keep] ...`. No guard of its
+terms holds for the sum, but it is masked all the same unless `any(keep)`, which is its support.
+Without that, the next step would divide its 0 by the length of a row of zeros.
+
+The support is read off the stages that compute the cotangent, and costs a kernel nothing unless the
+cotangent goes on to meet a factor.
+"""
+
+from collections.abc import Iterable
+
+from tvm import te, tirx
+
+from te_ops._autodiff import expressions as ex
+from te_ops._autodiff.cotangent import Masked, nest
+from te_ops._autodiff.expressions import Domain, Expr, key_of
+from te_ops._autodiff.stage import reducer_of
+from te_ops._frontend import markers
+
+#: The tag of a stage that holds a support which a cotangent's guards may not imply.
+SUPPORT = "te_ops.support"
+
+#: Where a value may be other than 0: a condition, True for everywhere or False for nowhere. It is
+#: None for a factor, which owes nothing to a cotangent, and whose zeros are no masks.
+Support = Expr | bool | None
+
+
+class Supports:
+    """The support of each tensor of a backward graph, as a function of its stage's axes."""
+
+    def __init__(self, seeds: Iterable[te.Tensor], factors: Iterable[te.Tensor]) -> None:
+        self._known: dict[object, Support] = dict.fromkeys(map(key_of, factors))
+        self._known.update(dict.fromkeys(map(key_of, seeds), True))
+
+    def confine(self, term: Masked, cotangent: Expr) -> Masked:
+        """A term that a stage has made of a load from its cotangent, and 0 where that is masked."""
+        if _has_factors(term.value, cotangent) and is_support(support := self._of_load(cotangent)):
+            return Masked(nest((support,), term.value), term.guards)
+        return term
+
+    def after_rule(self, gradient: te.Tensor, cotangents: Iterable[te.Tensor]) -> te.Tensor:
+        """A rule's gradient, and 0 where all that it took from the cotangents was masked."""
+        if not _is_condition(support := self._of_tensor(gradient)):
+            return gradient
+        axes = _axes(gradient)
+        support = self._known[key_of(gradient)] = _tagged(support, axes)
+        if not any(_is_condition(self._of_tensor(cotangent)) for cotangent in cotangents):
+            return gradient  # The masks are the rule's own, and it has applied them.
+        return ex.compute(axes, nest((support,), gradient(*axes)), gradient.op.name)
+
+    def _of_tensor(self, tensor: te.Tensor) -> Support:
+        def unknown_sources(of: te.Tensor) -> list[te.Tensor]:
+            return [] if key_of(of) in self._known else list(of.op.input_tensors)
+
+        for stage in ex.postorder([tensor], unknown_sources, key_of):
+            if key_of(stage) not in self._known:
+                self._known[key_of(stage)] = self._of_stage(stage)
+        return self._known[key_of(tensor)]
+
+    def _of_load(self, load: Expr) -> Support:
+        tensor = load.args[0]
+        support = self._of_tensor(tensor)
+        if not _is_condition(support):
+            return support
+        point = dict(zip(_axes(tensor), ex.operands(load), strict=True))
+        return ex.substitute([support], point)[0]
+
+    def _of_stage(self, tensor: te.Tensor) -> Support:
+        op = tensor.op
+        body = op.body[tensor.value_index] if isinstance(op, te.ComputeOp) else None
+        if body is not None and not isinstance(body, tirx.Reduce):
+            support = self._of_expression(body)
+        elif body is not None and _is_plain_sum(body):
+            support = self._of_sum(body, _axes(tensor))
+        else:
+            return _unknown([self._known[key_of(source)] for source in op.input_tensors])
+        if not _is_condition(support) or is_support(support):
+            return support
+        if any(map(is_support, ex.nodes(support))):
+            return _tagged(support, _axes(tensor))
+        return ex.tabulate(support, _axes(tensor), "mask")
+
+    def _of_sum(self, total: Expr, kept: Domain) -> Support:
+        support = self._of_expression(total.source[total.value_index])
+        if support is None or support is False:
+            return support
+        if not (isinstance(total.condition, tirx.IntImm) and total.condition.value):
+            support = _under(total.condition, support)
+        if support is True:
+            return True
+        summed = ex.restrict({axis.var: int(axis.dom.extent) for axis in total.axis}, support)
+        return anywhere(support, summed, kept) if summed else support
+
+    def _of_expression(self, root: Expr) -> Support:
+        found: dict[int, Support] = {}
+        for node in ex.nodes(root):
+            operands = ex.operands(node)
+            found[ex.key(node)] = self._of_node(node, [found[ex.key(o)] for o in operands])
+        return found[ex.key(root)]
+
+    def _of_node(self, node: Expr, operands: list[Support]) -> Support:
+        if not ex.is_real(node):
+            return None
+        match ex.kind(node), operands:
+            case "FloatImm", []:
+                return False if node.value == 0 else None
+            case ex.LOAD, _:
+                return self._of_load(node)
+            case "Cast" | markers.EXACT | markers.STOP_GRADIENT, [value]:
+                return value
+            case "Add" | "Sub", [a, b]:
+                return _either(a, b)
+            case "Mul", [a, b] if _carries(a) or _carries(b):
+                return b if _is_condition(b) or not _carries(a) else a
+            case "Div", [a, _] if _carries(a):
+                return a
+            case "Select" | "if_then_else", [_, a, b] if _carries(a) or _carries(b):
+                condition = ex.operands(node)[0]
+                return _either(_under(condition, a), _under(tirx.Not(condition), b))
+        return _unknown(operands)
+
+
+def _has_factors(term: Expr, cotangent: Expr) -> bool:
+    """Whether more than constants went into a term beside the cotangent: 0 may be NaN by now."""
+
+    def operands(node: Expr) -> list[Expr]:
+        return [] if node.same_as(cotangent) else ex.operands(node)
+
+    others = (n for n in ex.postorder([term], operands, ex.key) if not n.same_as(cotangent))
+    return any(ex.kind(node) in (ex.LOAD, "Var") for node in others)
+
+
+def anywhere(support: Expr, summed: Domain, kept: Domain) -> Expr:
+    """Whether it holds for some term of a sum. A count, as that can share the sum's loop."""
+    axes, along = ex.restrict(kept, support), ex.restrict(summed, support)
+    one, zero = (tirx.const(n, "float32") for n in (1, 0))
+    count = ex.compute(axes, tirx.Select(support, one, zero), "count", summed=along)
+    return _tagged(tirx.GT(count(*axes), zero), axes)
+
+
+def is_support(expr: Expr) -> bool:
+    return _is_condition(expr) and ex.kind(expr) == ex.LOAD and expr.args[0].op.tag == SUPPORT
+
+
+def _is_condition(support: Support) -> bool:
+    return support is not None and not isinstance(support, bool)
+
+
+def _carries(support: Support) -> bool:
+    """Whether a cotangent went into the value."""
+    return support is not None and support is not False
+
+
+def _unknown(operands: list[Support]) -> Support:
+    return True if any(map(_carries, operands)) else None
+
+
+def _either(a: Support, b: Support) -> Support:
+    if a is False or b is False:
+        return b if a is False else a
+    return tirx.Or(a, b) if _is_condition(a) and _is_condition(b) else _unknown([a, b])
+
+
+def _under(guard: Expr, support: Support) -> Support:
+    if support is False:
+        return False
+    # A value under its support has no smaller one, but for guards that it still has.
+    return nest((guard,), support) if _is_condition(support) and not is_support(guard) else guard
+
+
+def _is_plain_sum(total: Expr) -> bool:
+    """From 0, over axes that run from 0 to a constant."""
+    start = total.combiner.identity_element[total.value_index]
+    numbers = [start, *(bound for axis in total.axis for bound in (axis.dom.min, axis.dom.extent))]
+    return (
+        reducer_of(total) == "Add"
+        and not total.init
+        and all(isinstance(number, tirx.IntImm | tirx.FloatImm) for number in numbers)
+        and not any(number.value for number in [start, *numbers[1::2]])
+    )
+
+
+def _axes(tensor: te.Tensor) -> Domain:
+    return dict(zip((axis.var for axis in tensor.op.axis), ex.shape_of(tensor), strict=True))
+
+
+def _tagged(support: Expr, domain: Domain) -> Expr:
+    used = ex.restrict(domain, support)
+    return ex.compute(used, support, "support", SUPPORT)(*used)

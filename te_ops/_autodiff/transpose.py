@@ -1,0 +1,116 @@
+"""Transpose a load: turn `cotangent[indices(point)] += term(point)` into a gather."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from tvm import tirx
+
+from te_ops._autodiff import expressions as ex
+from te_ops._autodiff.affine import Affine
+from te_ops._autodiff.cotangent import Masked
+from te_ops._autodiff.expressions import Domain, Expr, Var
+from te_ops._autodiff.indices import Equations, solve
+from te_ops._autodiff.sums import sum_over
+
+#: A gather may try this many candidates for each point and element, and a few in any case.
+_MAX_WASTE = 64
+_NEGLIGIBLE_WORK = 1 << 20
+
+
+def transpose(
+    term: Masked, domain: Domain, indices: Sequence[Expr], target: Domain
+) -> Iterator[Masked]:
+    """What each element of `target` gets from the points of `domain` whose indices name it."""
+    if 0 in domain.values() or 0 in target.values():
+        return
+    for guards, case in _cases(list(indices), domain):
+        gathered = _gather(Masked(term.value, term.guards + guards), domain, case, target)
+        if gathered is not None:
+            yield gathered
+
+
+def _cases(indices: list[Expr], domain: Domain) -> Iterator[tuple[tuple[Expr, ...], list[Expr]]]:
+    """Split indices at their selects, minima and maxima, as a mirror pad's: (guards, indices)."""
+    unread = [i for i in indices if Equations(domain).read(i) is None and not ex.loaded_tensors(i)]
+    for node in reversed(ex.nodes(*unread)):
+        if branches := _branches(node):
+            condition, if_true, if_false = branches
+            for guard, branch in (condition, if_true), (tirx.Not(condition), if_false):
+                for guards, case in _cases(ex.substitute(indices, {node: branch}), domain):
+                    yield (guard, *guards), case
+            return
+    yield (), indices
+
+
+def _branches(node: Expr) -> tuple[Expr, Expr, Expr] | None:
+    match ex.kind(node), ex.operands(node):
+        case "Select" | "if_then_else", [condition, if_true, if_false]:
+            return condition, if_true, if_false
+        case "Min", [a, b]:
+            return tirx.LE(a, b), a, b
+        case "Max", [a, b]:
+            return tirx.GE(a, b), a, b
+    return None
+
+
+def _gather(term: Masked, domain: Domain, indices: list[Expr], target: Domain) -> Masked | None:
+    equations = Equations(domain)
+    # The work is done on the box of elements that the indices can reach, and padded afterwards.
+    box: Domain = {}
+    offsets: dict[Var, Expr] = {}
+    in_box: list[Expr] = []
+    lookups: list[tuple[Expr, Affine, int]] = []
+    for (element, extent), index in zip(target.items(), indices, strict=True):
+        form = equations.read(index)
+        low, high = (0, extent - 1) if form is None else (form.low, form.high)
+        low, high = max(low, 0), min(high, extent - 1)
+        if low > high:
+            return None
+        offset = ex.new_variable("j")
+        box[offset], offsets[offset] = high - low + 1, element - ex.index(low)
+        in_box += Affine.ranging(0, extent - 1, element).within(low, high)
+        position = Affine.ranging(0, high - low, offset) + Affine(low)
+        if form is None:
+            lookups.append((index, position, extent))
+        else:
+            equations.zeros.append(form - position)
+
+    solution = solve(equations.zeros)
+    values = solution.of(equations.unknowns)
+    broadcast = {var: extent for var, extent in domain.items() if var not in values}
+    summed = solution.candidates | broadcast
+    # An index that is looked up, as in x[i, label[i]], is compared with each position on its axis.
+    # A guard that the sum forgets may be all that excuses an index out of range.
+    is_checked = all(ex.variables(guard).isdisjoint(broadcast) for guard in term.guards)
+    matches = [
+        tirx.EQ(_checked(index, extent) if is_checked else ex.cast(index, "int64"), position.expr())
+        for index, position, extent in lookups
+    ]
+    if not ex.variables(*ex.substitute(matches, values)).isdisjoint(summed):
+        raise ex.cannot_differentiate("a gather by indices that are data, or are not affine")
+
+    if solution.candidates:
+        _refuse_waste(box | summed, domain, target)
+        term = Masked(term.value, (*term.guards, *matches))
+        term = sum_over(term.substitute(values).under(solution.guards), summed, box)
+    else:
+        # The sum comes first, so that the gaps of a strided slice do not repeat it.
+        read = {var: extent for var, extent in domain.items() if var in values}
+        term = sum_over(term, broadcast, read)
+        term = Masked(term.value, (*term.guards, *matches))
+        term = term.substitute(values).under(solution.guards)
+    return term.substitute(offsets).under(in_box)
+
+
+def _checked(index: Expr, extent: int) -> Expr:
+    """The index, read from a table so that one out of range is refused, as the forward op does."""
+    position = ex.new_variable("j")
+    return ex.compute({position: extent}, position, "positions")(ex.cast(index, "int64"))
+
+
+def _refuse_waste(tried: Domain, domain: Domain, target: Domain) -> None:
+    work, points, elements = (math.prod(axes.values()) for axes in (tried, domain, target))
+    if work > _MAX_WASTE * (points + elements) + _NEGLIGIBLE_WORK:
+        raise ex.cannot_differentiate(
+            f"a load whose transpose would try {work} candidates to find {points} terms"
+        )

@@ -1,0 +1,1 @@
+"""Object code for a CPU, and the glue in LLVM IR that calls it."""

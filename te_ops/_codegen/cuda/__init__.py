@@ -1,0 +1,1 @@
+"""CUDA C++, and the launches that run it."""

@@ -1,0 +1,58 @@
+"""Compiles an elementwise op to one CUDA kernel that takes many arrays, of any sizes."""
+
+import string
+from importlib import resources
+
+from tvm import tirx
+
+from te_ops._codegen.cuda import generate
+from te_ops._ir.expr import Buffer
+from te_ops._lower.graph import Graph
+from te_ops.runtime.cuda.foreach import CHUNK, KERNEL, THREADS, rows_per_launch
+from te_ops.schedules.arithmetic import storage_dtype
+from te_ops.schedules.cuda import foreach
+from te_ops.schedules.cuda.points import floor_power
+from te_ops.schedules.cuda.scheduler import fused_stages
+from te_ops.schedules.cuda.thread import Thread, register
+
+_C_TYPES = {"float32": "float", "float64": "double"} | {
+    f"{sign}int{bits}": name if bits < 64 else f"{sign}int64_t"
+    for bits, plain in ((8, "char"), (16, "short"), (32, "int"), (64, ""))
+    for sign, name in (("", f"signed {plain}"), ("u", f"unsigned {plain}"))
+}
+
+
+def compile_foreach(graph: Graph) -> str:
+    """Each of the graph's arguments has CHUNK elements, or is a 0-d input."""
+    names = {buffer: f"array{i}" for i, buffer in enumerate(graph.arguments)}
+    scalars = [buffer for buffer in graph.arguments if buffer.size == 1]
+    arrays = [buffer for buffer in graph.arguments if buffer.size > 1]
+    thread, extra = Thread(names, scalars), [tirx.Var("count", "int64"), tirx.Var("fits", "bool")]
+    for buffer in graph.arguments:
+        thread.arrays.pointer(buffer)
+    foreach.emit(thread, foreach.only_nest(fused_stages(graph)), THREADS, *map(register, extra))
+    function = generate.function_of(thread, arrays + scalars, *extra)
+    body = generate.print_function(function, "chunk", "sm_80").partition(" chunk(")[2]
+
+    pointers = [
+        f"({_c_type(buffer)}*)table.rows[row].addresses[{column}] + start"
+        for column, buffer in enumerate(arrays)
+    ]
+    passed = [(f"{_c_type(b)}*", names[b]) for b in scalars]
+    passed += [(_c_type(b), f"{names[b]}_value") for b in scalars]
+    template = resources.files("te_ops.schedules.cuda").joinpath("foreach.cuh.in").read_text()
+    kernel = string.Template(template).substitute(
+        name=KERNEL,
+        threads=THREADS,
+        chunk=CHUNK,
+        columns=len(arrays),
+        rows=rows_per_launch(len(arrays)),
+        first_step=floor_power(rows_per_launch(len(arrays))),
+        scalars="".join(f", {kind} {name}" for kind, name in passed),
+        arguments=", ".join(pointers + [name for _, name in passed]),
+    )
+    return f"{generate.prelude()}\n__device__ inline void chunk({body}{kernel}"
+
+
+def _c_type(buffer: Buffer) -> str:
+    return _C_TYPES[storage_dtype(buffer.dtype)]

@@ -1,0 +1,39 @@
+"""The scalar markers as intrinsics of TVM's, so that it can also build a graph that has them."""
+
+from typing import Any
+
+from tvm import ir, tirx
+from tvm.tirx.op import register_intrin_lowering
+
+from te_ops._frontend import markers
+from te_ops._spec import is_float
+
+
+def mark(marker: str, value: Any, *others: Any) -> Any:
+    return ir.Call(_name(marker), [value, *others], ret_ty=value.ty)
+
+
+def unmark(call: Any) -> Any:
+    """The value behind a marker. Any other call stays as it is."""
+    return call.args[0] if call.op.name in _NAMES else call
+
+
+def _name(marker: str) -> str:
+    return f"tirx.{marker}"
+
+
+def _fence(call: Any) -> Any:
+    value = call.args[0]
+    if not is_float(str(value.ty)):
+        return value
+    return tirx.call_llvm_pure_intrin(value.ty, "llvm.arithmetic.fence", value)
+
+
+_NAMES = tuple(map(_name, (markers.EXACT, markers.STOP_GRADIENT, markers.WITH_SLOPE_OF)))
+
+for _op in _NAMES:
+    ir.register_op_attr(_op, "TCallEffectKind", tirx.CallEffectKind.Pure.value)
+    ir.register_op_attr(_op, "TVectorizable", True)
+    ir.register_op_attr(_op, "TScriptPrinterName", _op.removeprefix("tirx."))
+    register_intrin_lowering(_op, "default", f=unmark)
+register_intrin_lowering(_name(markers.EXACT), "llvm", f=_fence)

@@ -1,0 +1,164 @@
+"""Comparisons, which are of elements, and truth, which only a constant has.
+
+Python's containers find an item by asking for the truth of `==`. Only they get an answer: whether
+the two are the same tensor.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+from tvm import te, tirx
+
+from te_ops._errors import BadType, Error
+from te_ops._frontend import scope
+from te_ops._frontend.definition import star_hint
+from te_ops._frontend.syntax.operands import (
+    Expr,
+    Incomparable,
+    cast,
+    dtype_of,
+    elementwise,
+    is_number,
+    is_real,
+    known,
+    not_traced,
+    operand,
+    rounded,
+    shape_of,
+    working_dtype,
+)
+from te_ops._spec import is_float
+
+Relation = Callable[[Any, Any], Any]
+
+_NODES: dict[Relation, Relation] = {
+    operator.lt: tirx.LT,
+    operator.le: tirx.LE,
+    operator.gt: tirx.GT,
+    operator.ge: tirx.GE,
+    operator.eq: tirx.EQ,
+    operator.ne: tirx.NE,
+}
+_MIRRORED: dict[Relation, Relation] = {
+    operator.lt: operator.gt,
+    operator.le: operator.ge,
+    operator.gt: operator.lt,
+    operator.ge: operator.le,
+}
+
+#: For the last `==`: the id of its result, the step that made it, and what a container is told.
+_lookup: ContextVar[tuple[int, object, bool] | None] = ContextVar("lookup", default=None)
+
+
+def _compare(relation: Relation, left: Any, right: Any) -> Any:
+    a, b = operand(left), operand(right)
+    if b is None:
+        if isinstance(right, list | tuple) and isinstance(a, te.Tensor):
+            raise not_traced(right)
+        return NotImplemented
+    return elementwise(relation.__name__, functools.partial(_of_scalars, relation), a, b)
+
+
+def _of_scalars(relation: Relation, a: Expr, b: Any) -> Expr:
+    if is_number(known(a)) and is_number(known(b)):
+        return cast(relation(known(a), known(b)), "bool")
+    if is_number(known(a)):
+        return _of_scalars(_MIRRORED.get(relation, relation), b, a)
+    if not is_real(a) and is_number(known(b)):
+        return _with_bound(relation, a, known(b))
+    if not is_real(a) and a.same_as(b):
+        return cast(relation(0, 0), "bool")
+    if is_number(b) or isinstance(b, tirx.IntImm):
+        # The number takes the dtype of the floats, so that 0.1 finds itself among them.
+        dtype = dtype_of(a) if math.isfinite(rounded(known(b), dtype_of(a))) else "float64"
+        b = cast(known(b), dtype if math.isfinite(known(b)) else dtype_of(a))
+    dtypes = {dtype_of(a), dtype_of(b)}
+    if len(dtypes) > 1:
+        dtypes = {working_dtype(dtype) if is_float(dtype) else dtype for dtype in dtypes}
+    common = np.result_type(*dtypes).name
+    if is_float(common) and not (is_real(a) or is_real(b)):
+        return _of_both_signs(relation, a, b)
+    return _NODES[relation](cast(a, common), cast(b, common))
+
+
+def _with_bound(relation: Relation, x: Expr, bound: float) -> Expr:
+    """An integer against any number, exactly and in its own dtype: `x < 2.5` is `x < 3`."""
+    dtype = dtype_of(x)
+    low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    if not low <= bound <= high or (relation not in _MIRRORED and bound != int(bound)):
+        return cast(relation(low, bound), "bool")
+    whole = math.ceil(bound) if relation in (operator.lt, operator.ge) else math.floor(bound)
+    return _NODES[relation](x, cast(whole, dtype))
+
+
+def _of_both_signs(relation: Relation, a: Expr, b: Expr) -> Expr:
+    """A uint64 and a signed integer, which no dtype holds."""
+    if dtype_of(a) == "uint64":
+        return _of_both_signs(_MIRRORED.get(relation, relation), b, a)
+    return tirx.Select(a < 0, cast(relation(-1, 0), "bool"), _NODES[relation](cast(a, "uint64"), b))
+
+
+def _equality(relation: Relation, left: Any, right: Any) -> Any:
+    if isinstance(right, str) and (hint := _attribute_hint(left)):
+        raise BadType(f"a tensor cannot be compared with the string {right!r}{hint}")
+    try:
+        result = _compare(relation, left, right)
+    except Error as error:
+        result = Incomparable(error)
+    if result is NotImplemented:
+        return relation is operator.ne
+    is_same = _identity(left, right) if relation is operator.eq else None
+    _lookup.set(None if is_same is None else (id(result), scope.step(), is_same))
+    return result
+
+
+def _identity(a: Any, b: Any) -> bool | None:
+    """Whether the two are one; None where a search such as `i in (0, 3)` is about values."""
+    sizes = [math.prod(shape_of(value)) for value in (a, b) if isinstance(value, te.Tensor)]
+    are_tensors = len(sizes) == 2
+    if are_tensors and (a.op, a.value_index) == (b.op, b.value_index):
+        return True
+    if scope.may_be_an_if():
+        return None
+    # NumPy gives such a comparison no truth, so no code means one.
+    has_many = any(size != 1 for size in sizes)
+    are_axes = isinstance(a, tirx.IterVar) and isinstance(b, tirx.IterVar)
+    return False if has_many or are_axes or (are_tensors and a.ndim + b.ndim) else None
+
+
+def truth(value: Any) -> bool:
+    match _lookup.get():
+        case (result, step, is_same) if result == id(value) and step == scope.step():
+            return is_same
+    if is_number(number := known(operand(value))):
+        return bool(number)
+    choice = "topi.where" if isinstance(value, te.Tensor) else "te.if_then_else"
+    raise BadType(
+        "the value of a tensor, an element or an index is not known while tracing, so Python "
+        f"cannot test it: write {choice} for `if`, `&`, `|` and `~` for `and`, `or`, `not` and "
+        "`in`, and topi.maximum or te.max for `max`" + _attribute_hint(value)
+    )
+
+
+def _attribute_hint(value: Any) -> str:
+    """A 0-d input that is tested as a Python value has probably lost its `*`."""
+    if not isinstance(value, te.Tensor):
+        return ""
+    scalars = scope.scalars.get() or {}
+    names = [scalars[t.op] for t in (value, *value.op.input_tensors) if t.op in scalars]
+    return f"; `{names[0]}` is a tensor: {star_hint(names[0])}" if names else ""
+
+
+def contains(tensor: te.Tensor, item: Any) -> bool:
+    raise BadType("`in` cannot search a tensor while tracing; write topi.any(x == value)")
+
+
+COMPARISONS: dict[str, Relation] = {
+    relation.__name__: functools.partial(_compare if relation in _MIRRORED else _equality, relation)
+    for relation in _NODES
+}

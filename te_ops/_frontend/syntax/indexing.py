@@ -1,0 +1,136 @@
+"""Subscripts: NumPy's basic indexing, and the elements that a `te.compute` reads."""
+
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import tvm_ffi
+from tvm import ir, te
+
+from te_ops._errors import BadType, BadValue
+from te_ops._frontend.syntax.operands import Expr, extents, is_real, known, operand, shape_of
+
+_WHOLE = ("tirx.floor", "tirx.ceil", "tirx.round", "tirx.nearbyint", "tirx.trunc")
+
+
+def subscript(tensor: te.Tensor, key: Any) -> Any:
+    """A tensor, or an element if each axis has an index or any index is a `te.compute`'s own."""
+    parts = [_part(part) for part in (key if isinstance(key, tuple) else (key,))]
+    used = sum(part is not None and part is not ... for part in parts)
+    if used > tensor.ndim:
+        raise BadValue(f"`{tensor.name}` has {tensor.ndim} axes, got {used} indices")
+    ellipses = [position for position, part in enumerate(parts) if part is ...]
+    if len(ellipses) > 1:
+        raise BadValue("a subscript can have only one `...`")
+    indices = [part for part in parts if _is_index(part)]
+    is_element = len(indices) == len(parts) == tensor.ndim
+    if is_element or any(map(_has_variable, indices)):
+        leading = parts[: len(indices)] if not ellipses or used < tensor.ndim else indices
+        if not all(map(_is_index, leading)) or len(parts) - len(ellipses) > len(indices):
+            raise BadValue(
+                "inside te.compute a subscript reads one element, so each axis needs an index; "
+                "slice the tensor before it"
+            )
+        return te.TensorSlice(tensor, tuple(map(_from_the_start, indices, tensor.shape)))
+    at = ellipses[0] if ellipses else len(parts)
+    parts[at : at + 1] = [slice(None)] * (tensor.ndim - used)
+    return _view(tensor, parts)
+
+
+def further_subscript(partial: te.TensorSlice, key: Any) -> Any:
+    return subscript(partial.tensor, partial.indices + (key if isinstance(key, tuple) else (key,)))
+
+
+def element(tensor: te.Tensor, *indices: Any) -> Expr:
+    """`x(i, j)` is `x[i, j]`."""
+    if len(indices) != tensor.ndim:
+        raise BadValue(f"`{tensor.name}` has {tensor.ndim} axes, got {len(indices)} indices")
+    return operand(subscript(tensor, indices))
+
+
+def length(tensor: te.Tensor) -> int:
+    if not tensor.ndim:
+        raise BadType(f"`{tensor.name}` has no axes, so it has no length and no rows")
+    return int(tensor.shape[0])
+
+
+def rows(tensor: te.Tensor) -> Iterator[Any]:
+    return (subscript(tensor, row) for row in range(length(tensor)))
+
+
+def further_rows(partial: te.TensorSlice) -> Iterator[Any]:
+    if len(partial.indices) == partial.tensor.ndim:
+        raise BadType(f"an element of `{partial.tensor.name}` has no rows")
+    count = int(partial.tensor.shape[len(partial.indices)])
+    return (further_subscript(partial, row) for row in range(count))
+
+
+def _is_index(part: Any) -> bool:
+    return part is not None and part is not ... and not isinstance(part, slice)
+
+
+def _part(part: Any) -> Any:
+    if not _is_index(part):
+        return part
+    index = operand(part)
+    if isinstance(index, te.Tensor) and not index.ndim and index.dtype != "bool":
+        index = index()
+    if index is None or isinstance(index, te.Tensor | bool):
+        raise BadType(
+            f"a subscript takes integers, slices, None and `...`, got {type(part).__name__}; "
+            "gather with topi.take, and mask with topi.where"
+        )
+    if is_real(index) and not (isinstance(index, ir.Call) and index.op.name in _WHOLE):
+        raise BadType("an index must be an integer, got a float; divide with `//`, or use astype")
+    return index
+
+
+def _has_variable(index: Any) -> bool:
+    found: list[Expr] = []
+    if not isinstance(index, int):
+        tvm_ffi.structural_walk(index, (ir.Var, found.append))
+    return bool(found)
+
+
+def _from_the_start(index: Any, extent: Expr) -> Any:
+    """A constant may count from the end. Fusion checks the bounds, since it knows the branch."""
+    position = known(index)
+    return extent + position if isinstance(position, int) and position < 0 else index
+
+
+def _view(tensor: te.Tensor, parts: Sequence[Any]) -> te.Tensor:
+    """`parts` has an index or a slice for each axis, and a None for each new one."""
+    shape: list[int] = []
+    sources: list[tuple[Any, int, int | None]] = []
+    axes = enumerate(shape_of(tensor))
+    for part in parts:
+        if part is None:
+            shape.append(1)
+            continue
+        axis, extent = next(axes)
+        if isinstance(part, slice):
+            taken = _range(part, extent)
+            sources.append((taken.start, taken.step if len(taken) > 1 else 0, len(shape)))
+            shape.append(len(taken))
+        elif isinstance(known(part), int) and not -extent <= known(part) < extent:
+            raise BadValue(
+                f"index {known(part)} is outside axis {axis} of `{tensor.name}`, which has {extent}"
+            )
+        else:
+            sources.append((_from_the_start(part, extent), 0, None))
+
+    def read(*at: Expr) -> Expr:
+        return tensor(*(i if axis is None else at[axis] * step + i for i, step, axis in sources))
+
+    return te.compute(extents(shape), read, "subscript")
+
+
+def _range(part: slice, extent: int) -> range:
+    try:
+        limits = (known(limit) for limit in (part.start, part.stop, part.step))
+        return range(extent)[slice(*(n if n is None else operator.index(n) for n in limits))]
+    except TypeError:
+        raise BadType(
+            "a slice's limits must be integers that are known while tracing; make them attributes, "
+            "or read the elements in a te.compute"
+        ) from None

@@ -1,0 +1,103 @@
+"""Puts the gates on TVM's classes, when imported."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from tvm import ir, te, tirx
+
+from te_ops._frontend.scope import is_called_by_op
+from te_ops._frontend.syntax import arithmetic, comparisons, indexing, methods, properties
+from te_ops._frontend.syntax.operands import Incomparable, is_operand
+
+Method = Callable[..., Any]
+
+
+def _gate_method(kind: type, name: str, ours: Method, missing: Method | None = None) -> None:
+    """`missing` does what Python does for a class without the method."""
+
+    def refuse(value: Any, *_: Any) -> Any:
+        raise TypeError(f"{type(value).__name__!r} object does not support {name}")
+
+    # Not getattr, which would find `type.__or__` for a class that has no `|`.
+    stock = next((vars(k)[name] for k in kind.__mro__ if name in vars(k)), missing or refuse)
+
+    def method(value: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        # An expression may also be a buffer, a tuple or a value of Relax.
+        if is_called_by_op() and is_operand(value):
+            result = ours(value, *arguments, **keywords)
+            if result is not NotImplemented:
+                return result
+        return stock(value, *arguments, **keywords)
+
+    setattr(kind, name, method)
+
+
+def _gate_attribute(kind: type, name: str, ours: Method) -> None:
+    stock = inspect.getattr_static(kind, name, None)
+
+    def get(value: Any) -> Any:
+        if is_called_by_op() and is_operand(value):
+            return ours(value)
+        if stock is None:
+            raise AttributeError(f"{type(value).__name__!r} object has no attribute {name!r}")
+        return stock.__get__(value)
+
+    setattr(kind, name, property(get, doc=stock and stock.__doc__))
+
+
+def _declined(*_: Any) -> Any:
+    return NotImplemented
+
+
+def _reflected(function: Method) -> Method:
+    return lambda right, left: function(left, right)
+
+
+def _subscripts_forever(value: Any) -> Any:
+    return map(value.__getitem__, range(sys.maxsize))
+
+
+def _as_numpy_does(_: Any, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
+    return function._implementation(*arguments, **keywords)
+
+
+_function: Method
+for _kind in (te.Tensor, te.TensorSlice, ir.expr.ExprWithOp, tirx.IterVar, Incomparable):
+    for _name, _function in arithmetic.BINARY.items():
+        _gate_method(_kind, f"__{_name}__", _function, _declined)
+        _gate_method(_kind, f"__r{_name}__", _reflected(_function), _declined)
+    for _name, _function in arithmetic.UNARY.items():
+        _gate_method(_kind, f"__{_name}__", _function)
+    for _name, _function in comparisons.COMPARISONS.items():
+        _gate_method(_kind, f"__{_name}__", _function)
+    _gate_method(_kind, "__bool__", comparisons.truth)
+    _gate_method(_kind, "astype", methods.astype)
+
+# It overrides these two.
+for _name in ("eq", "ne"):
+    _gate_method(tirx.IntImm, f"__{_name}__", comparisons.COMPARISONS[_name])
+_gate_method(tirx.IntImm, "__index__", int)
+
+for _kind in (te.Tensor, te.TensorSlice, ir.expr.ExprWithOp, ir.Var, tirx.IterVar):
+    _gate_attribute(_kind, "dtype", properties.dtype)
+
+_gate_method(te.Tensor, "__getitem__", indexing.subscript)
+_gate_method(te.TensorSlice, "__getitem__", indexing.further_subscript)
+_gate_method(te.Tensor, "__call__", indexing.element)
+_gate_method(te.Tensor, "__len__", indexing.length)
+_gate_method(te.Tensor, "__iter__", indexing.rows, _subscripts_forever)
+_gate_method(te.TensorSlice, "__iter__", indexing.further_rows, _subscripts_forever)
+_gate_method(te.Tensor, "__contains__", comparisons.contains, lambda x, item: item in iter(x))
+
+_gate_attribute(te.Tensor, "shape", properties.shape)
+_gate_attribute(te.Tensor, "size", properties.size)
+_gate_attribute(te.Tensor, "T", methods.transpose)
+for _name, _function in methods.METHODS.items():
+    _gate_attribute(te.Tensor, _name, _function.__get__)
+
+# NumPy leaves `np.float32(2) * x` to the tensor, and does not take it for a sequence.
+_gate_attribute(te.Tensor, "__array_priority__", lambda _: 1000)
+_gate_attribute(te.Tensor, "__array__", methods.as_object.__get__)
+_gate_method(te.Tensor, "__array_function__", methods.numpy_function, _as_numpy_does)

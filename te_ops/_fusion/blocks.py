@@ -1,0 +1,167 @@
+"""Finds sweeps over the same data that can take turns on one block while it is in cache.
+
+Softmax takes a maximum, a sum and a quotient, each over all the data. But row i of each needs only
+row i of the one before, so the three can run on a few rows, and then on the next few.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from te_ops._ir import axes, expr
+from te_ops._ir.expr import NO_SHIFT, Buffer
+from te_ops._ir.index import Axis, Index, flatten, make_axes
+from te_ops._ir.nest import LOOKAHEAD, Nest, Stage, Write
+from te_ops._spec import ITEMSIZE
+
+
+@dataclass(frozen=True)
+class Chain:
+    """Nests that split into `slices` independent parts, each along an axis of its own."""
+
+    slices: int
+    members: dict[Nest, Axis]
+    #: Of the stages that the chain was picked from, those that run before it and after it.
+    before: list[Stage]
+    after: list[Stage]
+
+    @property
+    def sweeps(self) -> list[Nest]:
+        size = next(iter(self.members)).size
+        return [nest for nest in self.members if nest.size == size]
+
+    @property
+    def slice_bytes(self) -> int:
+        """The bytes of one slice, over all the arrays that stream through."""
+        buffers = {buffer for nest in self.sweeps for buffer, _ in nest.streams}
+        return sum(b.itemsize for b in buffers) * self.sweeps[0].size // self.slices
+
+    @property
+    def run_bytes(self) -> int:
+        """The bytes of a slice that lie side by side, in the array where they are fewest."""
+        return min(
+            abs(_slice_stride(offset, self.members[nest], self.slices)) * buffer.itemsize
+            for nest in self.sweeps
+            for buffer, offset in nest.streams
+        )
+
+
+def chains(stages: Sequence[Stage]) -> Iterator[Chain]:
+    """Every way to start a chain of two or more sweeps at the first stage."""
+    first = stages[0]
+    if not isinstance(first, Nest) or not first.streams:
+        return
+    near, far = stages[:LOOKAHEAD], stages[LOOKAHEAD:]
+    extents = {
+        a.extent for s in near if isinstance(s, Nest) and s.size == first.size for a in s.axes
+    }
+    for axis in first.axes:
+        for slices in sorted((n for n in extents if axis.extent % n == 0), reverse=True):
+            chain = _grow(first, axis, slices, near[1:])
+            if len(chain.sweeps) > 1:
+                chain.after.extend(far)
+                yield chain
+
+
+def _slice_stride(offset: Index, axis: Axis, slices: int) -> int:
+    return offset.coefficient(axis) * (axis.extent // slices)
+
+
+def own_stride(offset: Index, axis: Axis, slices: int) -> int | None:
+    """The s for which slice i touches only elements `i·s` to `i·s + s − 1`, if there is one."""
+    stride = _slice_stride(offset, axis, slices)
+    if stride <= 0 or any(offset.quotients()):
+        return None
+    first_slice = offset.substitute({axis: Index.of(Axis(axis.position, axis.extent // slices))})
+    return stride if first_slice.within(stride) else None
+
+
+def _grow(first: Nest, axis: Axis, slices: int, rest: Sequence[Stage]) -> Chain:
+    chain = Chain(slices, {}, [], [])
+    streams = {(buffer, _slice_stride(offset, axis, slices)) for buffer, offset in first.streams}
+    # What the chain and the stages after it write; None where a slice's part is not known.
+    made: dict[Buffer, int | None] = {}
+
+    def fits(nest: Nest, axis: Axis) -> bool:
+        if axis.extent % slices or nest.size > first.size:
+            return False
+        if nest.size == first.size:
+            strides = {(b, _slice_stride(offset, axis, slices)) for b, offset in nest.streams}
+            if not strides & streams:
+                return False
+        elif axis in nest.reduced:
+            return False
+        return all(
+            load.args[1] is NO_SHIFT
+            and made[load.attr] is not None
+            and made[load.attr] == own_stride(load.index, axis, slices)
+            for load in nest.loads
+            if load.attr in made
+        )
+
+    def join(nest: Nest, axis: Axis) -> None:
+        chain.members[nest] = axis
+        made.update({b: own_stride(w.offset, axis, slices) for w in nest.writes for b in w.buffers})
+
+    join(first, axis)
+    for stage in rest:
+        if stage.size < first.size and not made.keys() & stage.reads:
+            chain.before.append(stage)
+        elif isinstance(stage, Nest) and (along := [a for a in stage.axes if fits(stage, a)]):
+            join(stage, along[0])
+        else:
+            chain.after.append(stage)
+            made.update(dict.fromkeys(stage.written))
+    _release_unneeded(chain)
+    return chain
+
+
+def _release_unneeded(chain: Chain) -> None:
+    """Small nests that no sweep of the chain waits for run faster whole, after it."""
+    sweeps = chain.sweeps
+    wanted: set[Buffer] = set()
+    for nest in reversed(list(chain.members)):
+        if nest in sweeps or wanted & nest.written.keys():
+            wanted.update(nest.reads)
+        else:
+            del chain.members[nest]
+            chain.after.insert(0, nest)
+
+
+def partial_bytes(chain: Chain) -> int:
+    """The workspace that each block needs for the reductions that run across blocks."""
+    return sum(
+        nest.points(frozenset(nest.kept)) * ITEMSIZE[dtype]
+        for nest, axis in chain.members.items()
+        for write in nest.writes
+        if write.reducer and axis in nest.reduced
+        for dtype in write.reducer.dtypes
+    )
+
+
+def with_partials(nest: Nest, part: Axis) -> tuple[Nest, Nest]:
+    """Make each value of the outside axis `part` reduce into its own row; and sum the rows up."""
+    kept = flatten(nest.kept)
+    width = nest.points(frozenset(nest.kept))
+    finish_axes = make_axes([part.extent, *(axis.extent for axis in nest.kept)])
+    renamed = {old: Index.of(new) for old, new in zip(nest.kept, finish_axes[1:], strict=True)}
+    writes, finishes = [], []
+    for write in nest.writes:
+        if write.reducer:
+            rows = tuple(Buffer(dtype, part.extent * width) for dtype in write.reducer.dtypes)
+            loads = tuple(expr.load(row, flatten(finish_axes)) for row in rows)
+            finishes.append(
+                Write(write.buffers, write.offset.substitute(renamed), loads, write.reducer)
+            )
+            write = replace(write, buffers=rows, offset=Index.of(part) * width + kept)
+        writes.append(write)
+    # A rule may keep more axes apart than the results have.
+    finish = Nest(finish_axes, tuple(finishes), frozenset(finish_axes) - finishes[0].offset.axes)
+    return replace(nest, writes=tuple(writes)), axes.normalise(finish)
+
+
+def restrict(nest: Nest, axis: Axis, start: Index, extent: int) -> Nest:
+    """The part of a nest where `axis` runs over `extent` values from `start`."""
+    part = Axis(axis.position, extent)
+    mapping = {a: Index.of(a) for a in nest.axes} | {axis: start + Index.of(part)}
+    block = nest.reindexed([part if a == axis else a for a in nest.axes], mapping)
+    return axes.collapse(axes.split(block, {}))

@@ -1,0 +1,45 @@
+"""Moves work that varies along few axes out of a big nest, into a table.
+
+y[m, c] = x[m, c] * (gamma[c] / sqrt(v[c]))   ->   t[c] = gamma[c] / sqrt(v[c])
+                                                   y[m, c] = x[m, c] * t[c]
+"""
+
+from te_ops._ir import axes, expr
+from te_ops._ir.expr import Buffer, Node
+from te_ops._ir.index import Axis, flatten
+from te_ops._ir.nest import Nest, Write
+
+# A table must save this many evaluations per entry, which also keeps it small.
+_MIN_REUSE = 16
+
+
+def hoist(nest: Nest) -> list[Nest]:
+    """The nests that fill the tables, then the nest that reads them."""
+
+    def is_reused(node: Node) -> bool:
+        return nest.points(node.axes) * _MIN_REUSE <= nest.size
+
+    tables: dict[frozenset[Axis], list[Write]] = {}
+    lookups: dict[Node, Node] = {}
+    worthy = _worth_a_table(nest)
+    for node in expr.walk(nest.values, enter=lambda node: not is_reused(node)):
+        if is_reused(node) and node in worthy:
+            table = Buffer(node.dtype, nest.points(node.axes))
+            offset = flatten(axis for axis in nest.axes if axis in node.axes)
+            tables.setdefault(node.axes, []).append(Write((table,), offset, (node,)))
+            lookups[node] = expr.load(table, offset)
+    fills = [
+        axes.normalise(Nest(tuple(a for a in nest.axes if a in along), tuple(writes)))
+        for along, writes in tables.items()
+    ]
+    rest = axes.collapse(nest.map_values(lambda values: expr.replace(values, lookups)))
+    return [*(part for fill in fills for part in hoist(fill)), rest]
+
+
+def _worth_a_table(nest: Nest) -> set[Node]:
+    """What is computed from loads. Arithmetic on indices and constants is cheaper than a load."""
+    found: set[Node] = set()
+    for node in nest.nodes:
+        if node.op != "load" and any(arg.op == "load" or arg in found for arg in node.args):
+            found.add(node)
+    return found

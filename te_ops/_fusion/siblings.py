@@ -1,0 +1,70 @@
+"""Orders the stages, and merges the nests that can share one sweep."""
+
+import bisect
+import graphlib
+from collections.abc import Sequence
+
+from te_ops._ir import axes
+from te_ops._ir.expr import Buffer
+from te_ops._ir.nest import LOOKAHEAD, Nest, Stage
+
+
+def merge_siblings(stages: Sequence[Stage]) -> list[Stage]:
+    """The smallest ready stage runs first, so that the big ones become ready together."""
+    needs = _dependencies(stages)
+    _postpone_to_shared_reads(needs)
+    order = graphlib.TopologicalSorter(needs)
+    order.prepare()
+    ranks = {stage: (*_priority(stage), position) for position, stage in enumerate(stages)}
+    merged: list[Stage] = []
+    ready: list[Stage] = []
+    while order.is_active():
+        for stage in order.get_ready():
+            bisect.insort(ready, stage, key=ranks.__getitem__)
+        group, members = ready[0], [ready[0]]
+        for other in ready[1:LOOKAHEAD]:
+            if isinstance(group, Nest) and isinstance(other, Nest) and other.size == group.size:
+                both = axes.merge(group, other)
+                if both:
+                    group = both
+                    members.append(other)
+        merged.append(group)
+        order.done(*members)
+        ready[:LOOKAHEAD] = [stage for stage in ready[:LOOKAHEAD] if stage not in members]
+    return merged
+
+
+def _priority(stage: Stage) -> tuple[int, bool]:
+    return stage.size, not (isinstance(stage, Nest) and stage.reduced)
+
+
+def _dependencies(stages: Sequence[Stage]) -> dict[Stage, set[Stage]]:
+    writer: dict[Buffer, Stage] = {buffer: stage for stage in stages for buffer in stage.written}
+    return {stage: {writer[b] for b in stage.reads if b in writer} for stage in stages}
+
+
+def _postpone_to_shared_reads(needs: dict[Stage, set[Stage]]) -> None:
+    """Make a big nest wait for a later sweep that reads its data anyway, if nothing else must wait.
+
+    In batch norm's gradient, Σdy could run beside Σx, but it is free beside Σdy·(x − mean).
+    """
+    size = max((stage.size for stage in needs), default=0)
+    level: dict[Stage, int] = {}
+    for stage, sources in needs.items():
+        level[stage] = max((level[s] for s in sources), default=0) + (stage.size == size)
+    big = [stage for stage in needs if isinstance(stage, Nest) and stage.size == size]
+    places = {nest: place for place, nest in enumerate(big)}
+    data = {nest: {b for b, _ in nest.streams if b in nest.reads} for nest in big}
+
+    latest = dict.fromkeys(needs, max(level.values(), default=0))
+    for stage in reversed(needs):
+        if isinstance(stage, Nest) and stage in data:
+            for host in big[max(0, places[stage] - LOOKAHEAD) : places[stage] + LOOKAHEAD]:
+                in_time = level[stage] < level[host] <= latest[stage]
+                if in_time and data[stage] <= data[host] and axes.merge(stage, host):
+                    needs[stage] |= needs[host]
+                    level[stage] = level[host]
+                    break
+            latest[stage] = level[stage]
+        for source in needs[stage]:
+            latest[source] = min(latest[source], latest[stage] - (stage.size == size))

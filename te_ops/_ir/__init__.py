@@ -1,0 +1,1 @@
+"""The types that the compiler's passes share: expressions, indices, loop nests and graphs."""

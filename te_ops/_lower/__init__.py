@@ -1,0 +1,1 @@
+"""From a TE graph to loop nests."""

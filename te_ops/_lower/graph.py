@@ -1,0 +1,111 @@
+"""An op's TE graph, read into stages."""
+
+import hashlib
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+import tvm_ffi
+from tvm import tirx
+
+from te_ops._frontend.limits import producers_first
+from te_ops._ir import expr
+from te_ops._ir.expr import Buffer, Node
+from te_ops._ir.nest import Stage
+from te_ops._lower import inline_limits
+from te_ops._lower.inliner import Inliner
+from te_ops._lower.tensors import Home, Tensor, key_of, spec_of
+from te_ops._lower.topi_checks import check_stage
+from te_ops._spec import Spec
+
+
+@dataclass(frozen=True)
+class Graph:
+    """An op's work for given inputs: stages in an order that they can run in."""
+
+    inputs: tuple[Spec, ...]
+    outputs: tuple[Spec, ...]
+    #: The inputs, then the outputs.
+    arguments: tuple[Buffer, ...]
+    stages: tuple[Stage, ...]
+    #: Booleans that the stages set when an index is out of bounds, each with its stage's name.
+    faults: dict[Buffer, str]
+
+    def fingerprint(self) -> str:
+        """A digest of everything but names, the same in every process."""
+        numbers: dict[Any, int] = {buffer: i for i, buffer in enumerate(self.arguments)}
+        digest = hashlib.sha256(repr((self.inputs, self.outputs)).encode())
+
+        def spell(item: Any) -> Any:
+            if isinstance(item, Buffer):
+                return numbers.setdefault(item, len(numbers)), item.dtype, item.size
+            if isinstance(item, Node):
+                for new in expr.walk([item], enter=lambda node: node not in numbers):
+                    if new not in numbers:
+                        parts = new.op, new.dtype, spell(new.attr), new.index
+                        digest.update(repr((parts, [numbers[a] for a in new.args])).encode())
+                        numbers[new] = len(numbers)
+                return numbers[item]
+            if isinstance(item, tirx.PrimFunc):
+                return tvm_ffi.structural_hash(item)
+            if isinstance(item, tuple | frozenset):
+                return [spell(part) for part in (item if isinstance(item, tuple) else sorted(item))]
+            if hasattr(item, "__dataclass_fields__"):
+                return type(item).__name__, [spell(getattr(item, f.name)) for f in fields(item)]
+            return item
+
+        digest.update(repr(spell((self.stages, tuple(self.faults)))).encode())
+        return digest.hexdigest()
+
+
+def read_graph(inputs: Sequence[tuple[Any, Spec]], outputs: Sequence[Any]) -> Graph:
+    """Read the TE tensors `outputs`, given the placeholders that they are computed from."""
+    input_specs = tuple(spec for _, spec in inputs)
+    output_specs = tuple(_output_spec(tensor, input_specs) for tensor in outputs)
+    homes = [Home.of(spec) for spec in input_specs + output_specs]
+    output_homes = list(zip(outputs, homes[len(inputs) :], strict=True))
+
+    largest = max((home.buffer.size for home in homes), default=0)
+    inliner = Inliner({key_of(tensor): home for tensor, home in reversed(output_homes)}, largest)
+    for (tensor, _), home in zip(inputs, homes, strict=False):
+        inliner.tensors[key_of(tensor)] = Tensor.stored_in(home)
+    ops = producers_first([tensor.op for tensor in outputs])
+    uses = Counter(key_of(tensor) for sources in ops.values() for tensor in sources)
+    uses.update(map(key_of, outputs))
+    sweeps, cuts = inline_limits.count_sweeps(ops, outputs), inline_limits.cuts(ops)
+    for op in ops:
+        check_stage(op)
+    for op in ops:
+        inliner.read(op)
+        for tensor in map(op.output, range(op.num_outputs)):
+            if op in cuts:
+                inliner.cut(tensor)
+            if uses[key_of(tensor)] > 1:
+                inliner.share(tensor, sweeps[op])
+    for tensor, home in output_homes:
+        inliner.store(inliner.tensors[key_of(tensor)], home)
+
+    arguments = tuple(home.buffer for home in homes)
+    stages = _needed(inliner.stages, {*arguments[len(inputs) :], *inliner.faults})
+    return Graph(input_specs, output_specs, arguments, stages, inliner.faults)
+
+
+def _output_spec(tensor: Any, inputs: Sequence[Spec]) -> Spec:
+    """An output lies as the first input of its shape does, or as the input that it pads."""
+    shape = spec_of(tensor).shape
+    alike = [spec for spec in inputs if spec.shape == shape]
+    largest = max(inputs, key=lambda spec: math.prod(spec.shape), default=None)
+    if largest and len(largest.shape) == len(shape) and all(map(int.__ge__, shape, largest.shape)):
+        alike.append(largest)
+    return spec_of(tensor, alike[0].order if alike else None)
+
+
+def _needed(stages: Sequence[Stage], wanted: set[Buffer]) -> tuple[Stage, ...]:
+    kept = []
+    for stage in reversed(stages):
+        if stage.size and wanted.intersection(stage.written):
+            wanted.update(stage.reads)
+            kept.append(stage)
+    return tuple(reversed(kept))

@@ -1,0 +1,103 @@
+"""Recognises the TE expressions that are exact integer arithmetic on a stage's axes."""
+
+from typing import Any
+
+from tvm import ir, tirx
+
+from te_ops._ir.index import Index
+
+BINARY = {
+    tirx.Add: "add",
+    tirx.Sub: "sub",
+    tirx.Mul: "mul",
+    tirx.Div: "div",
+    tirx.Mod: "mod",
+    tirx.FloorDiv: "floordiv",
+    tirx.FloorMod: "floormod",
+    tirx.Min: "min",
+    tirx.Max: "max",
+    tirx.LShift: "shl",
+    tirx.RShift: "shr",
+    tirx.BitwiseXor: "xor",
+}
+
+
+class IndexReader:
+    def __init__(self) -> None:
+        self.axes: dict[Any, Index] = {}
+        #: Indices that are never negative, as the remainders read so far have shown.
+        self.facts: list[Index] = []
+        self._known: dict[Any, Index | None] = {}
+
+    def read(self, root: Any) -> Index | None:
+        """The expression as an index, if it is one. Operands go first, so nothing recurses far."""
+        if not _is_integer(root):
+            return None
+        stack = [root]
+        while stack:
+            e = stack[-1]
+            if e in self._known:
+                stack.pop()
+            elif unread := [o for o in _operands(e) if _is_integer(o) and o not in self._known]:
+                stack += reversed(unread)
+            else:
+                self._known[e] = self._combine(e)
+        return self._known[root]
+
+    def _combine(self, e: Any) -> Index | None:
+        kind = type(e)
+        if kind is tirx.IntImm:
+            return Index((), e.value)
+        if kind is ir.Var:
+            return self.axes.get(e)
+        if kind is tirx.Select:
+            return self._read_rounding_up(e)
+        if kind is tirx.Cast:
+            inner = self.read(e.value)
+            fits = inner and (str(e.ty.dtype) == "int64" or (inner + 2**31).within(2**32))
+            return inner if fits else None
+        if kind not in BINARY or not (a := self.read(e.a)) or not (b := self.read(e.b)):
+            return None
+        op = BINARY[kind]
+        if op in ("add", "sub"):
+            return a + b if op == "add" else a - b
+        if op == "mul" and not (a.terms and b.terms):
+            return a * b.constant if a.terms else b * a.constant
+        if op in ("min", "max"):
+            low, high = (a - b).bounds
+            if low >= 0 or high <= 0:
+                return a if (low >= 0) == (op == "max") else b
+        if b.terms or b.constant <= 0:
+            return None
+        rounds_down = op in ("floordiv", "floormod") or a.lower_bound(self.facts) >= 0
+        if op in ("floordiv", "div") and rounds_down:
+            return a // b.constant
+        if op in ("floormod", "mod") and rounds_down:
+            remainder = a % b.constant
+            self.facts += [remainder, b - 1 - remainder]
+            return remainder
+        return None
+
+    def _read_rounding_up(self, e: Any) -> Index | None:
+        """TOPI's adaptive pools write `ceil(a / n)` as `a // n if a % n == 0 else a // n + 1`."""
+        test, then, otherwise = e.condition, self.read(e.true_value), self.read(e.false_value)
+        if type(test) is tirx.IntImm:
+            return then if test.value else otherwise
+        if type(test) is not tirx.EQ or type(test.a) is not tirx.FloorMod:
+            return None
+        a, n = self.read(test.a.a), self.read(test.a.b)
+        if not a or not n or n.terms or n.constant <= 0 or self.read(test.b) != Index():
+            return None
+        if (then, otherwise) != (a // n.constant, a // n.constant + 1):
+            return None
+        return (a + (n.constant - 1)) // n.constant
+
+
+def _is_integer(e: Any) -> bool:
+    return str(e.ty.dtype) in ("int32", "int64")
+
+
+def _operands(e: Any) -> tuple[Any, ...]:
+    if type(e) is tirx.Select:
+        return e.true_value, e.false_value
+    return (e.a, e.b) if type(e) in BINARY else (e.value,) if type(e) is tirx.Cast else ()

@@ -1,0 +1,254 @@
+"""Reads TE stages one by one, and stores only the tensors that must be stored."""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from tvm import te, tirx
+
+from te_ops._errors import BadValue, Unsupported
+from te_ops._frontend import markers
+from te_ops._ir import expr, reducer
+from te_ops._ir.axes import memory_order, normalise
+from te_ops._ir.expr import FALSE, TRUE, Buffer, Node
+from te_ops._ir.index import Axis, Index, make_axes
+from te_ops._ir.nest import Nest, Opaque, ScatterRows, SelectLargest, Stage, Write
+from te_ops._lower import inline_limits, opaque
+from te_ops._lower.combiners import read_combiner, widen
+from te_ops._lower.reader import Reader, Unreadable, refuse_small_floats
+from te_ops._lower.tensors import Home, Tensor, key_of, spec_of
+
+# A reduction of so few terms is written out, and so inlined, if its result is full-size.
+_UNROLL_LIMIT = 9
+
+
+class Inliner:
+    def __init__(self, output_homes: dict[tuple[Any, int], Home], largest: int) -> None:
+        self.tensors: dict[tuple[Any, int], Tensor] = {}
+        self.stages: list[Stage] = []
+        self.faults: dict[Buffer, str] = {}
+        self._output_homes = output_homes
+        self._largest = largest
+        self._reductions: dict[tuple[Any, ...], tuple[Buffer, ...]] = {}
+
+    def read(self, op: Any) -> None:
+        if isinstance(op, te.PlaceholderOp):
+            if (op, 0) not in self.tensors:
+                raise BadValue(f"it uses the placeholder {op.name!r}, which is not an argument")
+        elif isinstance(op, te.ComputeOp):
+            try:
+                self._read_compute(op)
+            except Unreadable as reason:
+                self._read_call(op, f"{op.name}: {reason}")
+        else:
+            self._read_call(op, f"{op.name} is a te.extern stage")
+
+    def store(self, tensor: Tensor, home: Home) -> None:
+        if tensor.home is not home:
+            write = Write((home.buffer,), home.offset, (tensor.element,))
+            self.stages.append(Nest(make_axes(tensor.shape), (write,)))
+
+    def share(self, source: Any, sweeps: int) -> None:
+        """Store a tensor with several readers, if that is better than repeating its work."""
+        tensor = self.tensors[key_of(source)]
+        size = math.prod(tensor.shape)
+        if not (
+            tensor.home
+            or inline_limits.may_be_repeated(tensor.element, size, self._largest, sweeps)
+        ):
+            self._materialise(source)
+
+    def cut(self, source: Any) -> None:
+        """Store a tensor, if it ends a long chain."""
+        tensor = self.tensors[key_of(source)]
+        if not tensor.home and inline_limits.is_long(tensor.element):
+            self._materialise(source)
+
+    def _fetch(self, source: Any, indices: Sequence[Index | Node], mask: Node) -> Node:
+        tensor = self.tensors[key_of(source)]
+        axes = make_axes(tensor.shape)
+        if tensor.home is None and inline_limits.may_be_extended(tensor.element):
+            if mask is TRUE and list(indices) == [Index.of(axis) for axis in axes]:
+                return tensor.element
+            key = (*indices, mask)
+            if key in tensor.copies:
+                return tensor.copies[key]
+            mapping = {a: i for a, i in zip(axes, indices, strict=True) if isinstance(i, Index)}
+            if len(mapping) == len(axes) and inline_limits.may_be_copied(tensor.element):
+                (tensor.copies[key],) = expr.reindex([tensor.element], mapping, mask)
+                return tensor.copies[key]
+        return (tensor.home or self._materialise(source)).load(indices, mask)
+
+    def _materialise(self, source: Any) -> Home:
+        tensor = self.tensors[key_of(source)]
+        home = self._home_for(source, make_axes(tensor.shape), [tensor.element])
+        self.store(tensor, home)
+        tensor.home = home
+        return home
+
+    def _home_for(self, tensor: Any, axes: tuple[Axis, ...], values: Sequence[Node]) -> Home:
+        """An output's own array, or workspace laid out as the data that it is computed from."""
+        if key_of(tensor) in self._output_homes:
+            return self._output_homes[key_of(tensor)]
+        probe = Nest(axes, (Write((Buffer("bool", 1),), Index(), tuple(values)),))
+        order = [axis.position for axis in memory_order(probe) if axis.position < tensor.ndim]
+        return Home.of(spec_of(tensor, order))
+
+    def _read_compute(self, op: Any) -> None:
+        shape = spec_of(op.output(0)).shape
+        reader = Reader(op.name, self._fetch)
+        axes = make_axes(shape)
+        reader.indices.axes.update(
+            (v.var, Index.of(axis)) for v, axis in zip(op.axis, axes, strict=True)
+        )
+        if 0 in shape:
+            elements = [expr.const(0, spec_of(op.output(i)).dtype) for i in range(op.num_outputs)]
+        elif isinstance(op.body[0], tirx.Reduce):
+            self._read_reduction(op, reader, axes)
+            return
+        else:
+            elements = [reader.value(body) for body in op.body]
+            self._check_at_run_time(op, reader, axes)
+        for i, element in enumerate(elements):
+            self.tensors[op, i] = Tensor(shape, element)
+
+    def _read_reduction(self, op: Any, reader: Reader, kept: tuple[Axis, ...]) -> None:
+        body, axes, guard = op.body[0], kept, TRUE
+        for variable in body.axis:
+            start, extent = map(reader.indices.read, (variable.dom.min, variable.dom.extent))
+            if start is None or extent is None:
+                raise Unreadable("the range of its reduction is not fixed")
+            axes += (Axis(len(axes), max(extent.highest(), 0)),)
+            reader.indices.axes[variable.var] = start + Index.of(axes[-1])
+            guard &= expr.nonneg(extent - 1 - Index.of(axes[-1]))
+        guard &= reader.value(body.condition, guard)
+        reduced = frozenset(axis for axis in axes[len(kept) :] if axis.extent > 1)
+        empty = any(axis.extent == 0 for axis in axes)
+
+        for how, positions in read_combiner(body.combiner, reader):
+            outputs = [op.output(i) for i in positions]
+            if empty and how.kind.endswith(("max", "min")):
+                raise BadValue(f"stage {op.name!r} takes the {how.kind} of no elements")
+            results = list(how.identity)
+            if not empty:
+                terms = widen([reader.value(body.source[i], guard) for i in positions])
+                results = [expr.select(guard, *pair) for pair in zip(terms, results, strict=True)]
+            homes: Sequence[Home | None] = [None] * len(outputs)
+            initial = widen([reader.value(body.init[i]) for i in positions if len(body.init)])
+            if [value.attr for value in initial] == [value.attr for value in how.identity]:
+                initial = ()
+            if not empty and self._is_small_window(kept, reduced):
+                results = _unroll(how, results, sorted(reduced))
+            elif reduced and not empty:
+                homes = self._reduce(outputs, how, results, axes, reduced, final=not initial)
+                results = [Tensor.stored_in(home).element for home in homes]
+            if initial:
+                results, homes = how.combine(initial, widen(results)), [None] * len(outputs)
+            for tensor, result, home in zip(outputs, results, homes, strict=True):
+                spec = spec_of(tensor)
+                self.tensors[key_of(tensor)] = Tensor(
+                    spec.shape, expr.cast(result, spec.dtype), home
+                )
+        if not empty:
+            self._check_at_run_time(op, reader, axes)
+
+    def _is_small_window(self, kept: tuple[Axis, ...], reduced: frozenset[Axis]) -> bool:
+        size, terms = (math.prod(axis.extent for axis in axes) for axes in (kept, reduced))
+        return terms <= _UNROLL_LIMIT and 2 * size > self._largest
+
+    def _reduce(
+        self,
+        outputs: Sequence[Any],
+        how: reducer.Reducer,
+        terms: Sequence[Node],
+        axes: tuple[Axis, ...],
+        reduced: frozenset[Axis],
+        *,
+        final: bool,
+    ) -> list[Home]:
+        # The members of a tuple share one offset, and an initial value is added afterwards.
+        if len(outputs) > 1 or not final:
+            homes = [Home.of(spec_of(tensor)) for tensor in outputs]
+        else:
+            homes = [self._home_for(outputs[0], axes, terms)]
+        write = Write(tuple(home.buffer for home in homes), homes[0].offset, tuple(terms), how)
+        nest = normalise(Nest(axes, (write,), reduced))
+        # A gradient often asks for the same sum twice, with and without keepdims.
+        (write,) = nest.writes
+        key = (
+            nest.axes,
+            nest.reduced,
+            write.offset,
+            write.values,
+            how,
+            *(h.spec.dtype for h in homes),
+        )
+        if key in self._reductions:
+            return [
+                Home(buffer, home.spec)
+                for buffer, home in zip(self._reductions[key], homes, strict=True)
+            ]
+        self._reductions[key] = write.buffers
+        self.stages.append(nest)
+        return homes
+
+    def _check_at_run_time(self, op: Any, reader: Reader, axes: tuple[Axis, ...]) -> None:
+        if reader.fault is FALSE:
+            return
+        flag = Buffer("bool", 1)
+        axes = tuple(axis for axis in axes if axis in reader.fault.axes)
+        how = reducer.named("max", "bool") if axes else None
+        self.stages.append(
+            Nest(axes, (Write((flag,), Index(), (reader.fault,), how),), frozenset(axes))
+        )
+        self.faults[flag] = op.name
+
+    def _read_call(self, op: Any, reason: str) -> None:
+        refuse_small_floats(op)
+        sources = list(op.input_tensors)
+        inputs = tuple(self._in_c_order(source) for source in sources)
+        results = [op.output(i) for i in range(op.num_outputs)]
+        homes = [
+            self._c_order_home(tensor, self._output_homes.get(key_of(tensor))) for tensor in results
+        ]
+        outputs = tuple(home.buffer for home in homes)
+        if op.tag in (markers.SELECT_LARGEST, markers.SCATTER_ROWS):
+            given, made = int(sources[0].shape[-1]), int(results[0].shape[-1])
+            if op.tag == markers.SELECT_LARGEST:
+                by_rank = bool(op.attrs["by_rank"])
+                self.stages.append(SelectLargest(inputs, outputs, given, made, by_rank))
+            else:
+                self.stages.append(ScatterRows(inputs, outputs, made, given))
+                self._check_positions(op, inputs[1], made)
+        elif any(buffer.dtype == "bfloat16" for buffer in inputs + outputs):
+            raise Unsupported(f"{reason}, and TVM gets those wrong in bfloat16; cast to float32")
+        else:
+            self.stages.append(Opaque(inputs, outputs, opaque.prim_func(op), reason))
+        for tensor, home in zip(results, homes, strict=True):
+            self.tensors[key_of(tensor)] = Tensor.stored_in(home)
+
+    def _check_positions(self, op: Any, positions: Buffer, width: int) -> None:
+        if positions.size:
+            reader, axis = Reader(op.name, self._fetch), Axis(0, positions.size)
+            position = expr.cast(expr.load(positions, Index.of(axis)), "int64")
+            reader.fault = (position < 0) | (position >= width)
+            self._check_at_run_time(op, reader, (axis,))
+
+    def _in_c_order(self, source: Any) -> Buffer:
+        tensor = self.tensors[key_of(source)]
+        home = self._c_order_home(source, tensor.home)
+        self.store(tensor, home)
+        return home.buffer
+
+    @staticmethod
+    def _c_order_home(tensor: Any, preferred: Home | None) -> Home:
+        fresh = Home.of(spec_of(tensor))
+        return preferred if preferred and preferred.offset == fresh.offset else fresh
+
+
+def _unroll(how: reducer.Reducer, terms: list[Node], axes: Sequence[Axis]) -> list[Node]:
+    points = itertools.product(*(range(axis.extent) for axis in axes))
+    places = ({a: Index((), i) for a, i in zip(axes, point, strict=True)} for point in points)
+    return functools.reduce(how.combine, (expr.reindex(terms, place) for place in places))

@@ -1,0 +1,72 @@
+"""A TE tensor as fusion sees it: an expression, and perhaps a place in memory."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tvm import tirx
+
+from te_ops._errors import BadValue, Unsupported
+from te_ops._ir import expr
+from te_ops._ir.expr import NO_SHIFT, Buffer, Node
+from te_ops._ir.index import Index, dot, make_axes
+from te_ops._spec import ITEMSIZE, MAX_RANK, Spec, dense_strides
+
+
+def key_of(tensor: Any) -> tuple[Any, int]:
+    """Tensors overload `==`, so they cannot be keys themselves."""
+    return tensor.op, tensor.value_index
+
+
+def spec_of(tensor: Any, order: Sequence[int] | None = None) -> Spec:
+    if str(tensor.dtype) not in ITEMSIZE:
+        raise Unsupported(f"tensor {tensor.name!r} has the unsupported dtype {tensor.dtype}")
+    if tensor.ndim > MAX_RANK:
+        raise BadValue(
+            f"tensor {tensor.name!r} has {tensor.ndim} axes, and the limit is {MAX_RANK}"
+        )
+    if not all(isinstance(n, tirx.IntImm) and n.value >= 0 for n in tensor.shape):
+        raise BadValue(f"tensor {tensor.name!r} needs fixed sizes of 0 or more, got {tensor.shape}")
+    return Spec(tuple(n.value for n in tensor.shape), str(tensor.dtype), order=order)
+
+
+@dataclass(frozen=True)
+class Home:
+    """Where a tensor is stored."""
+
+    buffer: Buffer
+    spec: Spec
+
+    @staticmethod
+    def of(spec: Spec) -> "Home":
+        return Home(Buffer(spec.dtype, math.prod(spec.shape)), spec)
+
+    @property
+    def offset(self) -> Index:
+        strides = dense_strides(self.spec.shape, self.spec.order)
+        return dot(map(Index.of, make_axes(self.spec.shape)), strides)
+
+    def load(self, indices: Sequence[Index | Node], mask: Node) -> Node:
+        offset, shift = Index(), NO_SHIFT
+        strides = dense_strides(self.spec.shape, self.spec.order)
+        for index, stride in zip(indices, strides, strict=True):
+            if isinstance(index, Index):
+                offset += index * stride
+            else:
+                shift += index * stride
+        return expr.load(self.buffer, offset, mask, shift)
+
+
+@dataclass
+class Tensor:
+    """A tensor's element as an expression of its own axes."""
+
+    shape: tuple[int, ...]
+    element: Node
+    home: Home | None = None
+    copies: dict[tuple[Any, ...], Node] = field(default_factory=dict)
+
+    @staticmethod
+    def stored_in(home: Home) -> "Tensor":
+        return Tensor(home.spec.shape, expr.load(home.buffer, home.offset), home)
