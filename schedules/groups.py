@@ -14,7 +14,7 @@ from typing import Any
 
 from te_ops._ir.index import Axis, Index
 from te_ops._ir.nest import LOOKAHEAD, Nest, Stage
-from te_ops.runtime.records import describe
+from te_ops._runtime.records import describe
 from te_ops.schedules.step import Step
 
 #: Some fields of a configuration, and the values that replace their defaults.

@@ -10,12 +10,12 @@ from typing import Annotated, Any
 
 import typer
 
+from te_ops import _libraries
 from te_ops._bench import costs, machine, peers, summary
 from te_ops._bench.display import duration
 from te_ops._bench.run import check_destination
 from te_ops._cli import lookup
 from te_ops._cli.errors import one_message
-from te_ops.runtime import libraries
 
 
 def spread(title: str, by_op: dict[str, float], show: Callable[[float], str]) -> dict[str, Any]:
@@ -32,7 +32,7 @@ def measure(pattern: str) -> dict[str, Any]:
     report: dict[str, Any] = {}
 
     start = time.perf_counter()
-    libraries.import_compiler()
+    _libraries.import_compiler()
     report["import_tvm_seconds"] = time.perf_counter() - start
     print(f"importing tvm, once in a cold process: {duration(report['import_tvm_seconds'])}")
     seconds = {name: costs.compile_seconds(case) for name, case in usual.items()}

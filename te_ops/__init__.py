@@ -4,14 +4,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from te_ops._errors import Error
-from te_ops._kernel import Kernel, load
-from te_ops._op import Op, op
+from te_ops._jit.kernel import Kernel, load
+from te_ops._jit.op import Op, op
 from te_ops._spec import Spec
 from te_ops._version import VERSION as __version__
 
 if TYPE_CHECKING:
     from te_ops import lang, ops, testing
-    from te_ops._gradient import grad, vjp
+    from te_ops._jit.gradient import grad, vjp
     from te_ops.tuning._tune import tune
 
 __all__ = [
@@ -30,7 +30,7 @@ __all__ = [
     "vjp",
 ]
 
-_MODULE_OF = {"grad": "_gradient", "vjp": "_gradient", "tune": "tuning._tune"}
+_MODULE_OF = {"grad": "_jit.gradient", "vjp": "_jit.gradient", "tune": "tuning._tune"}
 
 
 def __getattr__(name: str) -> Any:

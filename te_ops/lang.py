@@ -42,7 +42,7 @@ class _LazyModule:
 
     @functools.cached_property
     def _module(self) -> Any:
-        from te_ops.runtime.libraries import import_compiler
+        from te_ops._libraries import import_compiler
 
         import_compiler()
         return importlib.import_module(self.__name__)
@@ -147,7 +147,7 @@ def logsumexp(x: Any, axis: int | Sequence[int] | None = None, keepdims: bool = 
 
 
 def _stable() -> Any:
-    from te_ops.runtime.libraries import import_compiler
+    from te_ops._libraries import import_compiler
 
     import_compiler()
     from te_ops._frontend.syntax import stable

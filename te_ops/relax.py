@@ -9,10 +9,10 @@ from tvm import relax
 from te_ops._codegen.cpu.objects import llvm_module
 from te_ops._codegen.cpu.packed import packed_function
 from te_ops._errors import BadType, BadValue, Unsupported, naming
-from te_ops._kernel import Kernel, refuse_attributes
-from te_ops._op import Op
+from te_ops._jit.kernel import Kernel, refuse_attributes
+from te_ops._jit.op import Op
+from te_ops._runtime import arrays
 from te_ops._spec import Spec, is_c_order, memory_shape
-from te_ops.runtime import arrays
 
 __all__ = ["call", "link"]
 

@@ -5,8 +5,8 @@ import mmap
 
 import numpy as np
 
+from te_ops._runtime.arrays import numpy_dtype, read
 from te_ops._spec import byte_size, dense_strides
-from te_ops.runtime.arrays import numpy_dtype, read
 
 _NO_ACCESS = 0
 _VECTOR_BYTES = 64

@@ -1,6 +1,6 @@
 """The CPU targets whose code this machine can run, one for each vector width."""
 
-from te_ops.runtime import host
+from te_ops._runtime.cpu import host
 
 _X86 = {"x86-64": "sse2", "haswell": "avx2"}
 TARGETS = ["cpu"] + [

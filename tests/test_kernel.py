@@ -16,8 +16,9 @@ from numpy.testing import assert_array_equal
 
 import te_ops
 from te_ops import Spec
+from te_ops._runtime import artifact
+from te_ops._runtime.cpu import host
 from te_ops.lang import topi
-from te_ops.runtime import artifact, host
 from tests.runtime.small_ops import Summary, add, ramp, reverse, summarise
 
 X = ramp(4, 6)
@@ -132,7 +133,7 @@ def test_a_kernel_for_another_machine_compiles_and_will_not_run():
 @on_x86_linux
 def test_the_host_target_leaves_out_what_the_system_withholds(monkeypatch):
     from te_ops._codegen.cpu import llvm_target as target
-    from te_ops._target import HOST
+    from te_ops._runtime.target import HOST
 
     assert set(target.required_features(target.tvm_target(HOST))) == host.features()
     monkeypatch.setattr(host, "features", lambda: frozenset({"sse3", "ssse3"}))

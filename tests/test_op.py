@@ -12,8 +12,8 @@ import torch
 from numpy.testing import assert_array_equal
 
 import te_ops
-from te_ops import _lookup
 from te_ops._frontend import attribute_values
+from te_ops._jit import memory_cache
 from te_ops.lang import const, te, topi
 from tests.runtime.small_ops import Summary, add, ramp, summarise
 
@@ -233,7 +233,7 @@ def test_a_bprop_registered_late_replaces_the_derived_gradient():
 
 def test_a_users_bprop_on_a_catalogue_op_is_not_served_from_disk(monkeypatch):
     relu = te_ops.ops.relu
-    monkeypatch.setattr(_lookup, "_identities_hold", True)
+    monkeypatch.setattr(memory_cache, "_identities_hold", True)
     original = relu._definition.rule
     assert_array_equal(te_ops.vjp(relu)(X - 2, X)[0], np.where(X > 2, X, 0))
     try:
@@ -245,7 +245,7 @@ def test_a_users_bprop_on_a_catalogue_op_is_not_served_from_disk(monkeypatch):
 
 
 def test_the_memory_cache_drops_the_least_recently_used(monkeypatch):
-    monkeypatch.setattr(_lookup, "_KERNELS_PER_OP", 2)
+    monkeypatch.setattr(memory_cache, "_KERNELS_PER_OP", 2)
     traced = []
 
     @te_ops.op

@@ -14,8 +14,8 @@ from te_ops._bench.peers import from_torch, to_torch
 from te_ops._bench.timing import ROUNDS, quartiles, rotations
 from te_ops._errors import Unsupported
 from te_ops._frontend.results import flatten
-from te_ops._kernel import Kernel
-from te_ops.runtime.cuda import compiler, driver
+from te_ops._jit.kernel import Kernel
+from te_ops._runtime.cuda import compiler, driver
 
 Call = Callable[[], object]
 

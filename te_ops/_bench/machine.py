@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from te_ops.runtime import host, threads
+from te_ops._runtime.cpu import host, threads
 
 _CPU_TIMES = Path("/proc/stat")
 _CPUS = Path("/sys/devices/system/cpu")

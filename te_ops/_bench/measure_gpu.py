@@ -16,7 +16,7 @@ from te_ops._bench.subjects import Subject, count_passes
 from te_ops._bench.timing import ROUNDS
 from te_ops._errors import Error
 from te_ops._frontend.results import flatten
-from te_ops._kernel import Kernel
+from te_ops._jit.kernel import Kernel
 
 
 def measure(

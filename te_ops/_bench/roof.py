@@ -13,10 +13,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from te_ops import _libraries
 from te_ops._bench import machine
 from te_ops._bench.timing import interleave
 from te_ops._codegen.cpu.objects import assemble
-from te_ops.runtime import cache, host, libraries, places, threads
+from te_ops._runtime import cache
+from te_ops._runtime.cpu import host, places, threads
 
 #: What a thread takes from each stream at a time.
 _CHUNK = 1 << 19
@@ -127,12 +129,12 @@ class Roof:
 def _streaming_loop(reads: int, writes: int, loop: Loop) -> Callable[[int], int]:
     template = Template(Path(__file__).with_name("stream.ll").read_text())
     source = template.safe_substitute(body="\n".join(_body(reads, writes, loop)), reads=reads)
-    name = cache.entry_name(cache.GLUE, source, host.identity(), libraries.version("apache-tvm"))
+    name = cache.entry_name(cache.GLUE, source, host.identity(), _libraries.version("apache-tvm"))
     code = cache.read(name)
     if code is None:
         code = _compile(source)
         cache.write(name, code)
-    libraries.import_ffi()
+    _libraries.import_ffi()
     import tvm_ffi_orcjit
 
     function = tvm_ffi_orcjit.default_session().load_module(code, cxx=os.devnull)["stream"]
@@ -156,6 +158,6 @@ def _body(reads: int, writes: int, loop: Loop) -> Iterator[str]:
 
 
 def _compile(source: str) -> bytes:
-    codegen = libraries.import_compiler().target.codegen
+    codegen = _libraries.import_compiler().target.codegen
     source = Template(source).substitute(cpu=codegen.llvm_get_system_cpu())
     return assemble(f'target triple = "{codegen.llvm_get_system_triple()}"\n{source}')

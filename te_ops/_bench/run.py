@@ -16,7 +16,7 @@ from te_ops._bench.roof import Roof
 from te_ops._bench.subjects import Subject
 from te_ops._bench.timing import ROUNDS
 from te_ops._errors import BadValue, Error
-from te_ops.runtime import threads
+from te_ops._runtime.cpu import threads
 
 Take = Callable[[Subject], Result]
 

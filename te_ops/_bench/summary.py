@@ -12,7 +12,7 @@ from typing import Any
 from te_ops._bench import machine
 from te_ops._bench.figures import OURS, Result, counts, disturbed, share_of_roof, speedup
 from te_ops._errors import BadValue
-from te_ops.runtime import files
+from te_ops._runtime import files
 
 FORMAT = 1
 #: A case falls short below this share of the roof, or this speed beside its fastest peer.

@@ -15,8 +15,8 @@ import numpy as np
 from numpy.lib import format as npy
 
 from te_ops._errors import BadFile, BadValue, Error
+from te_ops._runtime import arrays, files
 from te_ops._spelling import suggestion
-from te_ops.runtime import arrays, files
 
 SUFFIXES = (".npy", ".npz")
 

@@ -3,7 +3,7 @@
 import typer
 
 from te_ops._bench.display import megabytes
-from te_ops.runtime import cache
+from te_ops._runtime import cache
 
 app = typer.Typer(rich_markup_mode=None)
 

@@ -4,16 +4,18 @@ from collections.abc import Callable
 
 import numpy as np
 
+from te_ops import _libraries
 from te_ops._bench import machine
 from te_ops._bench.display import megabytes
 from te_ops._bench.gpu import Gpu
 from te_ops._bench.peers import PEERS
 from te_ops._cli.cache import usage
 from te_ops._errors import Error, Unsupported
-from te_ops._op import op
+from te_ops._jit.op import op
+from te_ops._runtime import cache, records
+from te_ops._runtime.cpu import host, threads
+from te_ops._runtime.cuda import compiler, driver
 from te_ops.lang import topi
-from te_ops.runtime import cache, host, libraries, records, threads
-from te_ops.runtime.cuda import compiler, driver
 
 
 def doctor() -> None:
@@ -57,7 +59,7 @@ def _cache() -> str:
 
 
 def _compiler() -> str:
-    codegen = libraries.import_compiler().target.codegen
+    codegen = _libraries.import_compiler().target.codegen
     return f"LLVM {codegen.llvm_version_major()}, for {codegen.llvm_get_system_cpu()}"
 
 

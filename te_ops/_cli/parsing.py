@@ -10,8 +10,8 @@ from typing import Any
 
 from te_ops._cli.terminal import as_typed
 from te_ops._errors import BadValue, Error
+from te_ops._runtime.target import HOST, parse_target
 from te_ops._spec import LIBRARY_PREFIX, Spec, dtype_name, parse_shape
-from te_ops._target import HOST, parse_target
 
 LAYOUTS = ("NHWC", "NCHW")
 _MOST_ELEMENTS = 2**44

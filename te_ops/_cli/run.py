@@ -15,10 +15,10 @@ from te_ops._cli import array_files, cancellation, flags
 from te_ops._cli import inputs as given
 from te_ops._cli.request import Request
 from te_ops._errors import BadValue, Error
-from te_ops._kernel import Kernel
+from te_ops._jit.kernel import Kernel
+from te_ops._runtime.cpu import host, threads
 from te_ops.ops._record import as_arrays
 from te_ops.ops._samples import Case
-from te_ops.runtime import host, threads
 
 _Cotangents = Annotated[
     list[str] | None,

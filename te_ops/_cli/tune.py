@@ -10,6 +10,7 @@ from typing import Annotated
 
 import typer
 
+from te_ops import _libraries
 from te_ops._bench import subjects
 from te_ops._bench.subjects import Subject
 from te_ops._cli import flags
@@ -17,7 +18,7 @@ from te_ops._cli.errors import USER_FILES
 from te_ops._cli.request import Request
 from te_ops._cli.terminal import as_typed
 from te_ops._errors import BadValue, Error
-from te_ops.runtime import libraries, records
+from te_ops._runtime import records
 from te_ops.tuning import _exchange
 from te_ops.tuning._jobs import Job
 from te_ops.tuning._tune import Settings, run
@@ -163,7 +164,7 @@ def serve(
     port: Annotated[int, typer.Option(help="The first port to try.")] = 9091,
 ) -> None:
     """Measure candidates for a tracker's clients. It runs whatever code they send."""
-    libraries.import_compiler()
+    _libraries.import_compiler()
     from te_ops.tuning import _rpc
 
     try:

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from te_ops._errors import BadFile, BadValue, naming
 from te_ops._export import cpu, cuda
-from te_ops._kernel import Kernel
-from te_ops.runtime import artifact, files
+from te_ops._jit.kernel import Kernel
+from te_ops._runtime import artifact, files
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_]*")
 

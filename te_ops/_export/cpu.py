@@ -5,8 +5,8 @@ import hashlib
 import re
 
 from te_ops._export import interface
-from te_ops.runtime import host
-from te_ops.runtime.artifact import Artifact
+from te_ops._runtime.artifact import Artifact
+from te_ops._runtime.cpu import host
 
 _GLOBAL_SYMBOL = re.compile(rb"te_ops_(?=(kernel|stage\d+)\0)")
 

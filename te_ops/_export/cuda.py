@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 from te_ops._export import interface
+from te_ops._runtime.artifact import Artifact
+from te_ops._runtime.cuda import binary, compiler
+from te_ops._runtime.cuda.program import WORKSPACE_ALIGNMENT, Program
 from te_ops._spec import Spec
-from te_ops.runtime.artifact import Artifact
-from te_ops.runtime.cuda import binary, compiler
-from te_ops.runtime.cuda.program import WORKSPACE_ALIGNMENT, Program
 
 _BYTES_PER_LINE = 24
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from importlib import resources
 from string import Template
 
+from te_ops._runtime.artifact import Artifact
 from te_ops._spec import ITEMSIZE, Spec, byte_size
-from te_ops.runtime.artifact import Artifact
 
 #: Numbers the set of files, and the names and meaning of all that the header declares.
 LAYOUT_VERSION = 1

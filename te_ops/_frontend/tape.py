@@ -12,8 +12,8 @@ from te_ops._errors import BadType
 from te_ops._frontend.limits import check_graph
 from te_ops._frontend.results import flatten, unflatten
 from te_ops._frontend.scope import is_tracing, tracing
+from te_ops._runtime.arrays import is_number, number_dtype
 from te_ops.lang import _as_tensor, const, te
-from te_ops.runtime.arrays import is_number, number_dtype
 
 if TYPE_CHECKING:
     from te_ops._frontend.definition import Definition

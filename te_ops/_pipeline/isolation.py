@@ -9,8 +9,8 @@ import sys
 from collections.abc import Iterator
 from ctypes import byref, c_size_t, c_void_p
 
-from te_ops.runtime import libraries
-from te_ops.runtime.lock import LOCK
+from te_ops import _libraries
+from te_ops._runtime.lock import LOCK
 
 _LOG = logging.getLogger("te_ops")
 # A line, and any indented or empty ones after it.
@@ -123,5 +123,5 @@ def _swap_cerr_buffer(buffer: int) -> int:
 @functools.cache
 def _symbols() -> ctypes.CDLL:
     """The process's, as TVM finds them. Its runtime brings libm and libstdc++."""
-    libraries.load_library("tvm_runtime")
+    _libraries.load_library("tvm_runtime")
     return ctypes.CDLL(None)

@@ -6,15 +6,17 @@ from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
+from te_ops import _libraries
 from te_ops._codegen.cpu import llvm_target
 from te_ops._codegen.cpu.generate import compile_graph
 from te_ops._codegen.cpu.objects import assemble
 from te_ops._lower.graph import Graph
 from te_ops._pipeline.trace import Traced, as_our_error
+from te_ops._runtime import cache
+from te_ops._runtime.artifact import Artifact, Requirements
+from te_ops._runtime.cpu import loader
+from te_ops._runtime.target import Target
 from te_ops._spec import Spec
-from te_ops._target import Target
-from te_ops.runtime import cache, libraries, loader
-from te_ops.runtime.artifact import Artifact, Requirements
 from te_ops.schedules import groups
 
 
@@ -81,7 +83,7 @@ def _for_cpu(
         triple=llvm_target.triple(tvm_target),
         features=llvm_target.required_features(tvm_target),
         abi=loader.ABI,
-        versions={name: libraries.version(name) for name in loader.RUNTIME},
+        versions={name: _libraries.version(name) for name in loader.RUNTIME},
         libraries=tuple(code.libraries),
     )
     return code, requirements, (bytes(code.object_code), glue(requirements.triple))
@@ -96,7 +98,7 @@ def _for_cuda(
 ) -> tuple[Any, Requirements, tuple[bytes, ...]]:
     """Needs no CUDA compiler: the source becomes a cubin when it is first run, or saved."""
     from te_ops._codegen.cuda import generate
-    from te_ops.runtime.cuda import binary
+    from te_ops._runtime.cuda import binary
 
     arch = str(target.options)
     code = generate.compile_graph(graph, arch, input_names, output_names, **options)
@@ -113,7 +115,7 @@ def glue(triple: str) -> bytes:
     files = "entry.ll", "launch.ll", "mode.ll", f"mode_{llvm_target.architecture(triple)}.ll"
     parts = (resources.files("te_ops._codegen.cpu").joinpath(file).read_text() for file in files)
     text = "\n".join((f'target triple = "{triple}"', *parts))
-    name = cache.entry_name(cache.GLUE, text, libraries.version("apache-tvm"))
+    name = cache.entry_name(cache.GLUE, text, _libraries.version("apache-tvm"))
     if cached := cache.read(name):
         return cached
     object_code = assemble(text)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
     from tvm.te import Tensor
 
-    from te_ops._op import Op
+    from te_ops._jit.op import Op
 
 
 class Running(NamedTuple):

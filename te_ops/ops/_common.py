@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from te_ops._errors import BadType, BadValue
-from te_ops._op import Op, op
+from te_ops._jit.op import Op, op
 from te_ops._spec import ITEMSIZE, dtype_name
 from te_ops.lang import _tirx, const, te, topi
 from te_ops.ops._checks import (

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from te_ops._op import Op
+from te_ops._jit.op import Op
 from te_ops.lang import exact, topi
 from te_ops.ops import _quantiser_reference as reference
 from te_ops.ops._checks import (

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from te_ops._frontend.results import flatten
-from te_ops._op import Op
+from te_ops._jit.op import Op
 from te_ops.ops._samples import Case, Draw, Workload, workloads
 
 #: Every op of the catalogue by name, once `te_ops.ops` is imported.

@@ -7,9 +7,9 @@ import numpy as np
 
 from te_ops._errors import BadValue, naming
 from te_ops._frontend.results import flatten
-from te_ops._op import Op
+from te_ops._jit.op import Op
+from te_ops._libraries import import_compiler
 from te_ops._spec import is_float
-from te_ops.runtime.libraries import import_compiler
 from te_ops.testing._values import Mismatch, as_numpy, map_array, root_mean_square, widened
 
 #: The step of a finite difference, the share by which it may be off, and the rounding of the op.
@@ -34,7 +34,7 @@ def check_gradients(
     `wrt` and `outputs` are the positions of the inputs and outputs to check, by default all the
     floating-point ones: leave out those whose gradient is a convention, such as running statistics.
     """
-    from te_ops._gradient import vjp
+    from te_ops._jit.gradient import vjp
 
     name, op = op.__name__, op.bind(**(attributes or {}))
     values = [map_array(widened, value) for value in op._definition.complete_tensors(inputs)]

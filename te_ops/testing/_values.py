@@ -9,7 +9,7 @@ import numpy as np
 
 from te_ops._errors import BadValue, Error, naming
 from te_ops._frontend.results import flatten, is_sequence
-from te_ops._op import Op
+from te_ops._jit.op import Op
 from te_ops._spec import is_float
 
 #: The error allowed in a result of each dtype, as a share of its size. The 16-bit rows are two

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from te_ops._errors import BadValue, Unsupported
-from te_ops._op import Op
+from te_ops._jit.op import Op
 from te_ops.ops._batch_norm_layer import (
     batch_norm_backward,
     batch_norm_inference,

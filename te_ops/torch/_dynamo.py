@@ -12,7 +12,7 @@ from torch._dynamo.variables import VariableTracker
 from torch._dynamo.variables.misc import CellVariable
 
 from te_ops._errors import Error
-from te_ops._op import Op
+from te_ops._jit.op import Op
 from te_ops.torch import _wrap
 from te_ops.torch._names import name_of, op_named
 

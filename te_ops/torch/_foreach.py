@@ -9,15 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from te_ops import _disk
+from te_ops import _libraries
 from te_ops._errors import Error, naming
-from te_ops._op import Op
+from te_ops._jit import disk_cache
+from te_ops._jit.op import Op
+from te_ops._runtime import arrays, cache
+from te_ops._runtime.cuda import driver
+from te_ops._runtime.cuda.foreach import CHUNK, ForeachLauncher
+from te_ops._runtime.cuda.frameworks import Guard, Torch
+from te_ops._runtime.lock import LOCK
 from te_ops._spec import ITEMSIZE, Spec
-from te_ops.runtime import arrays, cache, libraries
-from te_ops.runtime.cuda import driver
-from te_ops.runtime.cuda.foreach import CHUNK, ForeachLauncher
-from te_ops.runtime.cuda.frameworks import Guard, Torch
-from te_ops.runtime.lock import LOCK
 
 #: The tensors of one call.
 Row = tuple[Tensor, ...]
@@ -124,10 +125,10 @@ def _launcher(
     specs = [Spec((CHUNK,), dtype)] * columns + [Spec((), s) if s else None for s in scalars]
     definition, attributes = op._definition, op._definition.complete_attributes(op._attributes)
     maths = repr(("foreach", definition.identity, definition.name, specs, attributes))
-    name = cache.entry_name(cache.KERNEL, maths, _disk.source_digest())
+    name = cache.entry_name(cache.KERNEL, maths, disk_cache.source_digest())
     with LOCK:
         if not (source := cache.read(name)):
-            libraries.import_compiler()
+            _libraries.import_compiler()
             from te_ops._codegen.cuda.foreach import compile_foreach
             from te_ops._pipeline.trace import trace
 

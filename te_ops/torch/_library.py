@@ -8,9 +8,9 @@ from torch import Tensor
 
 from te_ops._errors import naming
 from te_ops._frontend.results import flatten
-from te_ops._op import Op
+from te_ops._jit.op import Op
+from te_ops._runtime.executable import Executable
 from te_ops._spec import Spec
-from te_ops.runtime.executable import Executable
 from te_ops.torch import _tensors
 from te_ops.torch._names import name_of, op_as_traced, op_named
 

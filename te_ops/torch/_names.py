@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from te_ops import ops
 from te_ops._errors import BadValue, naming
-from te_ops._guards.check import NO_GUARDS, Guard, Guards
-from te_ops._op import Op
+from te_ops._jit.guards.check import NO_GUARDS, Guard, Guards
+from te_ops._jit.op import Op
 from te_ops.torch._split import stable_name
 
 

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from te_ops import _lookup
 from te_ops._errors import BadValue, naming
 from te_ops._frontend.results import flatten
-from te_ops._op import Op
+from te_ops._jit import memory_cache
+from te_ops._jit.op import Op
+from te_ops._runtime.lock import LOCK
 from te_ops._spec import is_c_order
-from te_ops.runtime.lock import LOCK
 from te_ops.torch import _split, _tensors
 from te_ops.torch._eager import PLAIN_TYPES, direct_apply
 from te_ops.torch._library import run
@@ -93,7 +93,7 @@ class _Plans:
 
     def __init__(self) -> None:
         self.by_call: dict[Hashable, Plan] = {}
-        _lookup._memories.add(self)  # type: ignore[arg-type]
+        memory_cache._memories.add(self)  # type: ignore[arg-type]
 
     def forget(self) -> None:
         self.by_call = {}

@@ -10,17 +10,18 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from te_ops import _disk, _lookup
+from te_ops import _libraries
 from te_ops._errors import BadValue
 from te_ops._frontend.definition import Definition
 from te_ops._frontend.results import flatten, is_sequence, unflatten
 from te_ops._frontend.tape import apply, outputs_of, recording
-from te_ops._guards.check import NO_GUARDS, Guards
-from te_ops._guards.recorder import record
-from te_ops._op import Op
+from te_ops._jit import disk_cache, memory_cache
+from te_ops._jit.guards.check import NO_GUARDS, Guards
+from te_ops._jit.guards.recorder import record
+from te_ops._jit.op import Op
+from te_ops._runtime import cache
+from te_ops._runtime.executable import _find_named_tuple
 from te_ops._spec import Spec, is_float
-from te_ops.runtime import cache, libraries
-from te_ops.runtime.executable import _find_named_tuple
 
 Specs = tuple[Spec | None, ...]
 
@@ -50,10 +51,10 @@ class Split:
 
 def stable_name(op: Op, *more: Any) -> str | None:
     """A name that means the same in every process, if the op's maths is known without tracing."""
-    if not _lookup.goes_by_name(op._definition, op._attributes):
+    if not memory_cache.goes_by_name(op._definition, op._attributes):
         return None
     maths = repr((op._definition.identity, sorted(op._attributes.items()), more))
-    versions = _disk.source_digest(), libraries.version("apache-tvm")
+    versions = disk_cache.source_digest(), _libraries.version("apache-tvm")
     return cache.entry_name(cache.SPLIT, maths, *versions)
 
 
@@ -62,7 +63,7 @@ def split(op: Op, specs: Specs, wanted: tuple[int, ...]) -> Split:
     name = stable_name(op, specs, wanted)
     if name and (content := cache.read(name)):
         return _decode(content)
-    libraries.import_compiler()
+    _libraries.import_compiler()
     if name:
         cache.write(name, _encode(made := _analyse(op, specs, wanted)))
         return made

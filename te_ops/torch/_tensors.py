@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from te_ops._errors import BadType
-from te_ops._op import Op
+from te_ops._jit.op import Op
+from te_ops._runtime import arrays
 from te_ops._spec import ITEMSIZE, Spec, dense_strides
-from te_ops.runtime import arrays
 from te_ops.torch._eager import PLAIN_TYPES
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat)

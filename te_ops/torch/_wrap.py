@@ -14,7 +14,7 @@ from torch import Tensor
 from te_ops._errors import BadType, Unsupported, naming
 from te_ops._frontend.attribute_values import MARSHAL_VERSION, is_plain
 from te_ops._frontend.results import flatten, unflatten
-from te_ops._op import Op
+from te_ops._jit.op import Op
 from te_ops.torch import _plan, _tensors
 from te_ops.torch._eager import HALVES
 from te_ops.torch._library import LIBRARY, present, spread

@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from te_ops._runtime import arrays, records
+from te_ops._runtime.artifact import Artifact
+from te_ops._runtime.cpu import allocate, loader
+from te_ops._runtime.cuda import driver
+from te_ops._runtime.cuda.executable import CudaExecutable
 from te_ops._spec import Spec
-from te_ops.runtime import allocate, arrays, loader, records
-from te_ops.runtime.artifact import Artifact
-from te_ops.runtime.cuda import driver
-from te_ops.runtime.cuda.executable import CudaExecutable
 
 #: Runs a kernel once, and returns the seconds that it took.
 Run = Callable[[], float]

@@ -7,10 +7,10 @@ from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
-from te_ops import _lookup
 from te_ops._errors import BadFile, BadValue
-from te_ops.runtime import files, records
-from te_ops.runtime.records import Record
+from te_ops._jit import memory_cache
+from te_ops._runtime import files, records
+from te_ops._runtime.records import Record
 
 
 class Stored(NamedTuple):
@@ -66,7 +66,7 @@ def import_(path: Path) -> tuple[int, int, int]:
                 records.append(record)
                 known.add(line)
                 added += 1
-    _lookup.forget_all()
+    memory_cache.forget_all()
     return added, len(incoming) - added, unreadable
 
 
@@ -77,7 +77,7 @@ def forget(pattern: str) -> int:
         one.path.unlink(missing_ok=True)
         with contextlib.suppress(OSError):  # It has another device's.
             one.path.parent.rmdir()
-    _lookup.forget_all()
+    memory_cache.forget_all()
     return sum(len(one.records) for one in doomed)
 
 

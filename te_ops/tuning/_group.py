@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass
 
-from te_ops import _disk
-from te_ops.runtime import records
-from te_ops.runtime.records import Record
+from te_ops._jit import disk_cache
+from te_ops._runtime import records
+from te_ops._runtime.records import Record
 from te_ops.tuning._measure import Comparison, Workshop
 from te_ops.tuning._space import Point, Space
 
 
 def release() -> str:
     """Trials of another release timed other code."""
-    return _disk.source_digest()[:16]
+    return disk_cache.source_digest()[:16]
 
 
 @dataclass(frozen=True)

@@ -9,25 +9,25 @@ from typing import Any
 
 import numpy as np
 
-from te_ops import _lookup
 from te_ops._errors import naming
-from te_ops._op import Op
+from te_ops._jit import memory_cache
+from te_ops._jit.op import Op
+from te_ops._runtime import arrays
+from te_ops._runtime.lock import LOCK
 from te_ops._spec import Spec, byte_size, is_float
 from te_ops.ops._record import RECORDS
 from te_ops.ops._samples import Draw, Workload
-from te_ops.runtime import arrays
-from te_ops.runtime.lock import LOCK
 
 
 @dataclass(frozen=True)
 class Job:
-    wanted: _lookup.Wanted
+    wanted: memory_cache.Wanted
     #: Makes the user's own inputs. Where one is missing or a Spec, we make it up.
     examples: Callable[[], Sequence[Any]] = tuple
 
     @staticmethod
     def of_op(op: Op, inputs: Sequence[Any], target: Any) -> "Job":
-        with _lookup.recording() as used:
+        with memory_cache.recording() as used:
             op.compile(*inputs, target=target)
         wanted = next(w for w in reversed(used.values()) if w.definition is op._definition)
         return Job(wanted, lambda: inputs)
@@ -35,7 +35,7 @@ class Job:
     @staticmethod
     def used_by(function: Callable[[], object]) -> list["Job"]:
         """Call it, and return a job for each kernel that it used."""
-        with _lookup.recording() as used:
+        with memory_cache.recording() as used:
             function()
         return list(map(Job, used.values()))
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from te_ops._errors import BadValue, Error
 from te_ops._pipeline.package import group_keys
-from te_ops.runtime import records
+from te_ops._runtime import records
 from te_ops.schedules.groups import Tuned, are_offered
 from te_ops.tuning import _verdict
 from te_ops.tuning._budget import Bar, Budget

@@ -15,8 +15,8 @@ from tvm.s_tir import meta_schedule as ms
 
 from te_ops._pipeline import package
 from te_ops._pipeline.trace import Traced
-from te_ops.runtime import artifact
-from te_ops.runtime.lock import LOCK
+from te_ops._runtime import artifact
+from te_ops._runtime.lock import LOCK
 from te_ops.schedules.groups import Tuned
 from te_ops.tuning._callbacks import callback
 from te_ops.tuning._process import Child, Message

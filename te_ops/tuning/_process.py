@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, NamedTuple
 
-from te_ops.runtime import places
+from te_ops._runtime.cpu import places
 
 HUNG = "hung"
 

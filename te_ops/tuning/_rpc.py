@@ -19,9 +19,9 @@ from tvm.rpc.server import PopenRPCServerState
 
 from te_ops._codegen.cpu.llvm_target import host_options
 from te_ops._errors import BadValue, Error
-from te_ops._target import Target, parse_target
+from te_ops._runtime.lock import LOCK
+from te_ops._runtime.target import Target, parse_target
 from te_ops._version import VERSION
-from te_ops.runtime.lock import LOCK
 from te_ops.tuning._process import Message
 from te_ops.tuning._stations import Lost, Worker, check_key, in_background, tracker_address
 

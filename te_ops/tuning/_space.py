@@ -8,7 +8,7 @@ from typing import Any
 from te_ops._codegen.cpu.llvm_target import tvm_target
 from te_ops._ir.nest import Call, Nest
 from te_ops._lower.graph import Graph
-from te_ops._target import Target
+from te_ops._runtime.target import Target
 from te_ops.schedules.cpu import config as cpu_config
 from te_ops.schedules.cpu import scheduler as cpu_plan
 from te_ops.schedules.cpu.machine import Machine

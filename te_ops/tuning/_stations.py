@@ -8,9 +8,9 @@ from concurrent.futures import Future
 from typing import Any, Protocol
 
 from te_ops._errors import BadValue, Error
-from te_ops._target import Target
-from te_ops.runtime import records
-from te_ops.runtime.cuda import driver
+from te_ops._runtime import records
+from te_ops._runtime.cuda import driver
+from te_ops._runtime.target import Target
 from te_ops.tuning._process import Child, Message
 
 #: The limit, in seconds, on what is no candidate's doing: starting up, and the default kernel.

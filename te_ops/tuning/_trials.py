@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from tvm.s_tir import meta_schedule as ms
 
 from te_ops._errors import Error
-from te_ops.runtime.records import TRIAL, Record
+from te_ops._runtime.records import TRIAL, Record
 from te_ops.tuning._budget import Bar, Budget
 from te_ops.tuning._group import Group, release
 from te_ops.tuning._measure import TRIAL_ROUNDS, Builder, Comparison, Runner, code_digest

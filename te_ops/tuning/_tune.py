@@ -8,12 +8,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from te_ops import _lookup
+from te_ops import _libraries
 from te_ops._errors import BadType, BadValue, naming
-from te_ops._kernel import Kernel
-from te_ops._op import Op
-from te_ops._target import Target
-from te_ops.runtime import libraries, records
+from te_ops._jit import memory_cache
+from te_ops._jit.kernel import Kernel
+from te_ops._jit.op import Op
+from te_ops._runtime import records
+from te_ops._runtime.target import Target
 from te_ops.tuning._budget import Bar, Budget, showing
 from te_ops.tuning._callbacks import restoring
 from te_ops.tuning._jobs import Job
@@ -100,13 +101,13 @@ def _check_positive(name: str, value: Any, kind: Any) -> None:
 
 
 def run(jobs: Sequence[Job], settings: Settings, budget: Budget) -> Report:
-    libraries.import_compiler()
+    _libraries.import_compiler()
     timeout = settings.timeout and float(min(settings.timeout, _LONGEST_TIMEOUT))
     if settings.tracker:
         jobs = _of_one_target(jobs)
     with contextlib.ExitStack() as stack:
         # Also after Ctrl-C, this process uses the verdicts so far.
-        stack.callback(_lookup.forget_all)
+        stack.callback(memory_cache.forget_all)
         bar = stack.enter_context(showing(budget, shown=settings.progress))
         pools = {
             target: stack.enter_context(contextlib.closing(_open(target, settings)))
@@ -165,5 +166,5 @@ def _tune_all(
                 reports.append(replace(_kernel.untouched(job, pool), configuration="no inputs"))
             # With the winner in the cache, the next process needs no compiler.
             job.wanted.memory.forget()
-            _lookup.find(*job.wanted)
+            memory_cache.find(*job.wanted)
     return reports

@@ -3,8 +3,8 @@
 import time
 from collections.abc import Mapping
 
-from te_ops.runtime import records
-from te_ops.runtime.records import VERDICT
+from te_ops._runtime import records
+from te_ops._runtime.records import VERDICT
 from te_ops.tuning._group import Group
 from te_ops.tuning._measure import Comparison, Workshop
 from te_ops.tuning._space import Point

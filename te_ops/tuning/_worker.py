@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from te_ops._runtime import arrays, artifact
 from te_ops._spec import Spec, byte_size, is_float
-from te_ops.runtime import arrays, artifact
 from te_ops.testing import assert_close
 from te_ops.tuning._devices import Cpu, Gpu, Run, take_turn
 from te_ops.tuning._process import Message, serve

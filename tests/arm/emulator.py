@@ -12,9 +12,11 @@ import subprocess
 from pathlib import Path
 from unittest import mock
 
-from te_ops import _lookup, _target
+from te_ops._jit import memory_cache
+from te_ops._runtime import artifact
+from te_ops._runtime import target as _target
+from te_ops._runtime.cpu import fast_path, loader
 from te_ops._spec import byte_size
-from te_ops.runtime import artifact, loader, shortcut
 from tests.arm import guest
 
 TRIPLE = "aarch64-linux-gnu"
@@ -77,11 +79,11 @@ def _stop():
 @contextlib.contextmanager
 def running_on(cpu):
     """Meanwhile ops compile for that CPU, and kernels run there, on copies of their arrays."""
-    _lookup.forget_all()  # An earlier call's fast path would run this machine's code.
+    memory_cache.forget_all()  # An earlier call's fast path would run this machine's code.
     with (
         mock.patch.object(_target, "HOST", _target.parse_target(target(cpu))),
         mock.patch.object(loader, "link", lambda built: _link(cpu, built)),
-        mock.patch.object(shortcut, "make", lambda *arguments: None),
+        mock.patch.object(fast_path, "make", lambda *arguments: None),
     ):
         yield
 

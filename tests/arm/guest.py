@@ -9,9 +9,9 @@ import sys
 from unittest import mock
 
 import te_ops
-from te_ops.runtime import artifact
-from te_ops.runtime.arrays import address
-from te_ops.runtime.executable import Executable
+from te_ops._runtime import artifact
+from te_ops._runtime.arrays import address
+from te_ops._runtime.executable import Executable
 from tests.guard_pages import fenced_bytes
 
 _PATIENCE_SECONDS = 300

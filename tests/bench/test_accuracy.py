@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from te_ops._bench.accuracy import judge_peer, relative_error
+from te_ops._runtime.arrays import numpy_dtype
 from te_ops.ops._record import RECORDS
 from te_ops.ops._samples import Case
-from te_ops.runtime.arrays import numpy_dtype
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])

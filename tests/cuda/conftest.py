@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from te_ops.runtime.cuda.executable import CudaExecutable
+from te_ops._runtime.cuda.executable import CudaExecutable
 from tests.cuda import gpus, hardware, rehearsal
 from tests.cuda.emulator import build, memory
 

@@ -7,9 +7,9 @@ import sys
 
 import numpy as np
 
-from te_ops._op import Op, _is_symbolic
-from te_ops.runtime import arrays
-from te_ops.runtime.cuda import compiler, driver
+from te_ops._jit.op import Op, _is_symbolic
+from te_ops._runtime import arrays
+from te_ops._runtime.cuda import compiler, driver
 from tests.cuda.emulator import build
 
 

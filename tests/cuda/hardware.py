@@ -5,9 +5,9 @@ import os
 
 import numpy as np
 
+from te_ops._runtime.arrays import numpy_dtype, read
+from te_ops._runtime.cuda import compiler, driver
 from te_ops._spec import byte_size, dense_strides
-from te_ops.runtime.arrays import numpy_dtype, read
-from te_ops.runtime.cuda import compiler, driver
 from te_ops.tuning._devices import Gpu
 from tests.cuda import emulator
 

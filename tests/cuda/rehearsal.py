@@ -33,7 +33,7 @@ def emulate(patch, inductor=False):
     from torch._decomp import decompositions
 
     from te_ops._bench.peers import torch_arrays
-    from te_ops.runtime import arrays
+    from te_ops._runtime import arrays
     from tests.cuda import gpus
     from tests.cuda.emulator import memory
 

@@ -15,10 +15,10 @@ from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 
+from te_ops._runtime.cuda import compiler, driver
 from te_ops._spec import byte_size
 from te_ops.ops._record import RECORDS
 from te_ops.ops._samples import Workload
-from te_ops.runtime.cuda import compiler, driver
 from te_ops.tuning._devices import Gpu
 from tests.cuda import emulator
 

@@ -5,7 +5,7 @@ import struct
 import pytest
 
 import te_ops
-from te_ops.runtime.cuda import compiler
+from te_ops._runtime.cuda import compiler
 from tests.cuda.conftest import require
 from tests.runtime.small_ops import ramp, summarise
 
@@ -58,7 +58,7 @@ def test_the_environment_cannot_turn_fast_math_on(chosen, monkeypatch):
 def test_nvrtc_needs_no_toolkit(chosen, python):
     code = """
         import sys
-        from te_ops.runtime.cuda import compiler
+        from te_ops._runtime.cuda import compiler
 
         compiler._toolkits = list
         print(compiler.find().name, compiler.find().compile(sys.argv[1], "sm_90")[1:4].decode())

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from te_ops import Error, op
+from te_ops._runtime.arrays import address
+from te_ops._runtime.cuda.launcher import Launcher
+from te_ops._runtime.cuda.program import Launch, Program
 from te_ops._spec import Spec
 from te_ops.lang import topi
-from te_ops.runtime.arrays import address
-from te_ops.runtime.cuda.launcher import Launcher
-from te_ops.runtime.cuda.program import Launch, Program
 from tests.cuda import emulator
 from tests.cuda.emulator import build, memory
 from tests.runtime.small_ops import ramp

@@ -9,7 +9,7 @@ import pytest
 import te_ops
 from te_ops import Spec, ops
 from te_ops._export import export
-from te_ops.runtime.cuda import compiler
+from te_ops._runtime.cuda import compiler
 from tests.cli.conftest import te_ops_command  # noqa: F401
 from tests.cuda import emulator, gpus
 from tests.cuda.emulator import build, memory

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from te_ops import ops
-from te_ops.runtime.cuda import driver
+from te_ops._runtime.cuda import driver
 from te_ops.torch import Momentum, accelerate
 from tests.cuda import gpus
 from tests.runtime.small_ops import add, reverse

@@ -8,9 +8,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import te_ops
-from te_ops._target import parse_target
-from te_ops.runtime import artifact, cache
-from te_ops.runtime.cuda import binary, compiler, driver
+from te_ops._runtime import artifact, cache
+from te_ops._runtime.cuda import binary, compiler, driver
+from te_ops._runtime.target import parse_target
 from tests.cuda import emulator, gpus
 from tests.runtime.small_ops import ramp, reverse, summarise
 

@@ -12,7 +12,7 @@ import pytest
 import te_ops
 from te_ops._bench.figures import OURS, speedup
 from te_ops._bench.kit import pack, worker
-from te_ops.runtime import artifact
+from te_ops._runtime import artifact
 
 ROOT = Path(__file__).parents[2]
 

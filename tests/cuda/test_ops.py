@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import te_ops
-from te_ops._op import Op
+from te_ops._jit.op import Op
 from te_ops._spec import is_float
 from te_ops.ops._record import RECORDS
 from te_ops.ops._samples import Workload

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from te_ops._op import Op
+from te_ops._jit.op import Op
 from te_ops.ops import _qat_activations as activations
 from te_ops.ops import _qat_weights as weights
 from te_ops.testing import assert_close

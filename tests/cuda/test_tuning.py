@@ -9,8 +9,8 @@ from numpy.testing import assert_allclose
 
 import te_ops
 from te_ops import Spec
+from te_ops._runtime.cuda import driver
 from te_ops.lang import topi
-from te_ops.runtime.cuda import driver
 from te_ops.schedules.cuda.config import DEFAULT, OPTIONS
 from te_ops.tuning import _stations
 from tests.cuda import gpus
@@ -34,7 +34,7 @@ def test_candidates_are_checked_and_timed_on_the_gpu(needs_emulator, cache_dir, 
     assert {trial.device for trial in stored("trial")} == {"cuda sm_90 Emulated GPU 0"}
 
     plant(*keys_of(op, x), CHANGE, "cuda sm_90 Emulated GPU 0", when=4e9)
-    te_ops._lookup.forget_all()
+    te_ops._jit.memory_cache.forget_all()
     assert f"tuned configuration ({next(iter(CHANGE))}=" in op.compile(x).explain()
     assert_allclose(gpu.get(op(x)), X.sum(0))
     assert "tuned" not in op.compile(gpu.put(X, device=1)).explain()
@@ -46,7 +46,7 @@ def test_without_a_gpu_a_kernel_takes_the_records_of_its_architecture(cache_dir,
     monkeypatch.setattr(driver, "LIBRARY", "no-such-driver.so")
     op, spec = te_ops.op(column_sums), Spec(X.shape, X.dtype)
     plant(*keys_of(op, spec, target="cuda:sm_90"), CHANGE, "cuda sm_90 NVIDIA H100")
-    te_ops._lookup.forget_all()
+    te_ops._jit.memory_cache.forget_all()
     assert "tuned" in op.compile(spec, target="cuda:sm_90").explain()
     assert "tuned" not in op.compile(spec, target="cuda:sm_80").explain()
     with pytest.raises(te_ops.Error, match="needs an NVIDIA GPU"):

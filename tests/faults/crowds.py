@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal
 
 import te_ops
 from te_ops import ops
-from te_ops.runtime import cache, files, tally
+from te_ops._runtime import cache, files, tally
 from tests.faults.support import (
     assert_no_entry_is_damaged,
     check,

@@ -12,7 +12,7 @@ import numpy as np
 import te_ops
 from te_ops._cli import array_files
 from te_ops._export import export
-from te_ops.runtime import cache
+from te_ops._runtime import cache
 from tests.faults.support import (
     X,
     assert_no_entry_is_damaged,

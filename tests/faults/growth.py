@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 
 import te_ops
-from te_ops import _lookup, ops
+from te_ops import ops
+from te_ops._jit import memory_cache
 from tests.faults.support import X, check, scaled_sums
 from tests.runtime.small_ops import ramp
 
@@ -34,7 +35,7 @@ def over_calls(count):
 
 
 def over_shapes(count):
-    _lookup._KERNELS_PER_OP = min(_lookup._KERNELS_PER_OP, count // 4)
+    memory_cache._KERNELS_PER_OP = min(memory_cache._KERNELS_PER_OP, count // 4)
     op = scaled_sums(1)
     # Bounded caches of specs and allocators are still filling.
     _assert_levels_off(lambda size: check(1, op, ramp(3, 1 + size)), count, bytes_per_step=12_000)

@@ -9,7 +9,7 @@ from pathlib import Path
 from unittest import mock
 
 import te_ops
-from te_ops.runtime import cache, files, tally
+from te_ops._runtime import cache, files, tally
 from tests.faults.support import X, assert_no_entry_is_damaged, check, scaled_sums, start, status_of
 
 

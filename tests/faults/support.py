@@ -14,8 +14,9 @@ import numpy as np
 from numpy.testing import assert_array_equal
 
 import te_ops
+from te_ops import _libraries
+from te_ops._runtime import cache
 from te_ops.lang import topi
-from te_ops.runtime import cache, libraries
 from tests.runtime.small_ops import ramp
 
 X = ramp(64, 24)
@@ -25,7 +26,7 @@ PATIENCE_SECONDS = 280
 
 def serve():
     """Run the scenario that each line of input names, and print its exit status."""
-    libraries.import_compiler()
+    _libraries.import_compiler()
     importlib.import_module("te_ops._pipeline.package")
     for line in sys.stdin:
         print(status_of(start(_run_scenario, *json.loads(line))), flush=True)

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import te_ops
-from te_ops._guards import frames, ledger
+from te_ops._jit.guards import frames, ledger
 from te_ops.lang import te, topi
 
 pytestmark = pytest.mark.filterwarnings("error:.*cannot guard")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import te_ops
-from te_ops import _disk
+from te_ops._jit import disk_cache
 from te_ops.lang import te
 from tests.guards.ways import FOLLOWED, IGNORED, PRELUDE, WARNED
 
@@ -37,13 +37,13 @@ def load(monkeypatch, tmp_path):
 @pytest.fixture
 def traces(monkeypatch):
     """The definitions whose kernels were not in memory."""
-    made, load_or_build = [], _disk.load_or_build
+    made, load_or_build = [], disk_cache.load_or_build
 
     def counted(definition, *given, **keywords):
         made.append(definition)
         return load_or_build(definition, *given, **keywords)
 
-    monkeypatch.setattr(_disk, "load_or_build", counted)
+    monkeypatch.setattr(disk_cache, "load_or_build", counted)
     return made
 
 

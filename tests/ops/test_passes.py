@@ -10,8 +10,8 @@ import pytest
 from te_ops._codegen.cpu.generate import explain_graph
 from te_ops._codegen.cpu.llvm_target import tvm_target
 from te_ops._pipeline.trace import trace
+from te_ops._runtime.target import HOST
 from te_ops._spec import Spec
-from te_ops._target import HOST
 from te_ops.ops._record import RECORDS
 
 

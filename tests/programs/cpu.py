@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 import te_ops
 from te_ops._pipeline.package import build, group_keys
 from te_ops._pipeline.trace import trace
-from te_ops._target import parse_target
-from te_ops.runtime.arrays import read
-from te_ops.runtime.executable import executable_of
+from te_ops._runtime.arrays import read
+from te_ops._runtime.executable import executable_of
+from te_ops._runtime.target import parse_target
 from te_ops.schedules.cpu import blocked, entry, flow, memory, nest_rule, reduction, unroll_and_jam
 from te_ops.schedules.cpu.config import OPTIONS, Config
 from te_ops.schedules.cpu.machine import Machine

@@ -9,7 +9,8 @@ from unittest import mock
 
 import numpy as np
 
-from te_ops.runtime import libraries, threads
+from te_ops import _libraries
+from te_ops._runtime.cpu import threads
 from tests.runtime import probe
 
 FLUSH, UPWARD = range(2)
@@ -56,7 +57,7 @@ def check_new_workers(kernel):
 
 def beside_tvms_flushing_threads(function, *arguments):
     """Calls it on a new thread, since TVM starts a pool for each."""
-    start_pool = libraries.import_ffi().get_global_func("runtime.NumThreads")
+    start_pool = _libraries.import_ffi().get_global_func("runtime.NumThreads")
 
     def call():
         with set_to(FLUSH):

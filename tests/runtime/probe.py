@@ -7,8 +7,10 @@ from pathlib import Path
 import numpy as np
 
 import te_ops
-from te_ops.runtime import artifact, libraries, loader
-from te_ops.runtime.executable import Executable
+from te_ops import _libraries
+from te_ops._runtime import artifact
+from te_ops._runtime.cpu import loader
+from te_ops._runtime.executable import Executable
 
 MAX_CHUNKS = 256
 
@@ -71,7 +73,7 @@ succeed:
 
 @functools.cache
 def build(triple=None):
-    tvm = libraries.import_compiler()
+    tvm = _libraries.import_compiler()
     from te_ops._pipeline.package import glue
 
     triple = triple or tvm.target.codegen.llvm_get_system_triple()
@@ -81,7 +83,7 @@ def build(triple=None):
         objects = (Path(folder, "probe.o").read_bytes(), glue(triple))
     inputs, outputs = (te_ops.Spec((), "int32"),), (te_ops.Spec((MAX_CHUNKS,), "int32"),)
     signature = artifact.Signature("probe", "", ("failing",), inputs, ("out",), outputs, "array")
-    versions = {name: libraries.version(name) for name in loader.RUNTIME}
+    versions = {name: _libraries.version(name) for name in loader.RUNTIME}
     needs = artifact.Requirements("cpu", triple, (), loader.ABI, versions, ())
     built = artifact.Artifact(signature, needs, frozenset(), "", b"", objects)
     return te_ops.Kernel(Executable(built))

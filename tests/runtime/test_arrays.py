@@ -12,10 +12,10 @@ from numpy.testing import assert_array_equal
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import te_ops
+from te_ops import _libraries
+from te_ops._runtime.arrays import numpy_dtype
 from te_ops._spec import ITEMSIZE
 from te_ops.lang import te, topi
-from te_ops.runtime import libraries
-from te_ops.runtime.arrays import numpy_dtype
 from tests import torchscript
 from tests.runtime.small_ops import add, ramp, reverse, summarise
 
@@ -146,7 +146,7 @@ def test_numbers():
 def test_other_dlpack_arrays():
     assert_array_equal(add(Foreign(X), X), 2 * X)
     halves = torch.from_numpy(ramp(5, 6)).bfloat16()[1:]
-    result = reverse(libraries.import_ffi().from_dlpack(halves))
+    result = reverse(_libraries.import_ffi().from_dlpack(halves))
     assert_array_equal(result, ramp(5, 6, dtype=ml_dtypes.bfloat16)[:0:-1], strict=True)
     assert torch.equal(add(X, torch.from_numpy(X)), torch.from_numpy(2 * X))
 

@@ -11,9 +11,11 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import te_ops
-from te_ops import _disk
+from te_ops import _libraries
+from te_ops._jit import disk_cache
+from te_ops._runtime import cache, files, tally
+from te_ops._runtime.cpu import host
 from te_ops.lang import topi
-from te_ops.runtime import cache, files, host, libraries, tally
 from tests.runtime.small_ops import ramp
 
 X = ramp(4, 6)
@@ -50,10 +52,10 @@ def test_the_key_covers_all_that_shapes_the_code(builds, monkeypatch):
         assert_array_equal(times(2.0)(x), 2 * x)
     times(2.0).compile(X, target={"kind": "llvm"})
     assert len(builds) == 6
-    for module, function in [(host, "identity"), (_disk, "source_digest")]:
+    for module, function in [(host, "identity"), (disk_cache, "source_digest")]:
         monkeypatch.setattr(module, function, lambda: "another")
         times(2.0).compile(X)
-    monkeypatch.setattr(libraries, "version", lambda _: "9.9")
+    monkeypatch.setattr(_libraries, "version", lambda _: "9.9")
     times(2.0).compile(X)
     assert len(builds) == 9
 

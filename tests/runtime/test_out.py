@@ -6,7 +6,7 @@ import torch
 from numpy.testing import assert_array_equal
 
 import te_ops
-from te_ops.runtime.executable import Executable
+from te_ops._runtime.executable import Executable
 from tests.runtime.small_ops import add, ramp, reverse, summarise
 
 X = ramp(4, 6)

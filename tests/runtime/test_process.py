@@ -9,8 +9,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import te_ops
+from te_ops import _libraries
 from te_ops.lang import te, topi
-from te_ops.runtime import libraries
 from tests.runtime import modes
 from tests.runtime.small_ops import add, ramp
 
@@ -65,7 +65,7 @@ def test_tvms_warnings_go_to_the_debug_log(capfd, caplog, function, second, warn
 
 
 def test_other_output_during_a_trace_gets_through_and_tvm_warns_outside_one(capfd):
-    libraries.import_compiler()
+    _libraries.import_compiler()
     process = ctypes.CDLL(None)
     write = process["_ZStlsISt11char_traitsIcEERSt13basic_ostreamIcT_ES5_PKc"]  # ostream << char *
     cerr = ctypes.byref(ctypes.c_void_p.in_dll(process, "_ZSt4cerr"))
@@ -97,7 +97,7 @@ def test_exit_while_daemon_threads_call_load_and_compile(python):
 
         atexit.register(join_one)
         import numpy as np, te_ops
-        from te_ops.runtime import shutdown
+        from te_ops._runtime import shutdown
 
         shutdown._PATIENCE_SECONDS = 1000  # Waiting in vain then fails the test.
         x, stop, calls = np.ones((4096, 64), "float32"), threading.Event(), []
@@ -135,7 +135,7 @@ def test_exit_while_daemon_threads_call_load_and_compile(python):
 def test_exit_does_not_wait_for_ever(python):
     code = """
         import threading, numpy as np, te_ops
-        from te_ops.runtime import shutdown
+        from te_ops._runtime import shutdown
 
         class Stuck:
             def __fspath__(self):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from te_ops import ops
-from te_ops.runtime import recycle
+from te_ops._runtime.cpu import recycle
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux recycles outputs")
 

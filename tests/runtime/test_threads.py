@@ -11,7 +11,7 @@ import torch
 from numpy.testing import assert_array_equal
 
 import te_ops
-from te_ops.runtime import host, threads
+from te_ops._runtime.cpu import host, threads
 from tests.runtime import modes, probe
 from tests.runtime.small_ops import summarise
 
@@ -150,7 +150,7 @@ def test_omp_num_threads_counts_unless_ours_is_set(monkeypatch, ours, openmps, c
 def test_openmp_binds_the_main_thread_and_not_our_workers(python, saved_probe, binding):
     code = """
         import ctypes, os, sys, te_ops
-        from te_ops.runtime import threads
+        from te_ops._runtime.cpu import threads
         from te_ops.tuning._process import Child
         from tests.runtime.probe import chunk_threads
 
@@ -187,7 +187,7 @@ def test_openmp_binds_the_main_thread_and_not_our_workers(python, saved_probe, b
 def test_affinity_and_fork(python, saved_probe):
     code = """
         import os, signal, sys, time, te_ops
-        from te_ops.runtime import host
+        from te_ops._runtime.cpu import host
         from tests.runtime.probe import chunk_threads
 
         allowed, environment = os.sched_getaffinity(0), dict(os.environ)

@@ -11,7 +11,8 @@ from torch.ao import quantization
 from torch.ao.nn.quantized import FloatFunctional
 from torch.testing import assert_close
 
-from te_ops.runtime import allocate, arrays
+from te_ops._runtime import arrays
+from te_ops._runtime.cpu import allocate
 from te_ops.torch import accelerate, wrap
 from te_ops.torch._eager import dense
 from tests.torch.qat_models import SHAPE, C, layer, prepare, twins

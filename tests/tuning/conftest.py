@@ -1,18 +1,18 @@
 import pytest
 
-from te_ops import _lookup
-from te_ops.runtime import libraries
+from te_ops import _libraries
+from te_ops._jit import memory_cache
 from tests.cli.conftest import te_ops_command  # noqa: F401
 
-libraries.import_compiler()
+_libraries.import_compiler()
 
 
 @pytest.fixture(autouse=True)
 def _own_records(cache_dir):
     """No test sees another's records, or the kernels that it has rigged."""
-    _lookup.forget_all()
+    memory_cache.forget_all()
     yield
-    _lookup.forget_all()
+    memory_cache.forget_all()
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ import numpy as np
 
 import te_ops
 from te_ops._pipeline.package import group_keys
+from te_ops._runtime import records
 from te_ops.lang import topi
-from te_ops.runtime import records
 from te_ops.schedules.cpu.config import DEFAULT, OPTIONS
 from te_ops.schedules.step import Step
 from te_ops.tuning._jobs import Job

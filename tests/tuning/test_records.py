@@ -11,15 +11,16 @@ from numpy.testing import assert_array_equal
 
 import te_ops
 from te_ops import Spec
+from te_ops._runtime import records
+from te_ops._runtime.cpu import host
 from te_ops.lang import topi
-from te_ops.runtime import host, records
 from tests.tuning.support import X, keys_of, plant, some_change, stored, triple
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "records_v1.jsonl"
 
 
 def is_tuned(op, *inputs):
-    te_ops._lookup.forget_all()
+    te_ops._jit.memory_cache.forget_all()
     return "tuned configuration" in op.compile(*inputs).explain()
 
 

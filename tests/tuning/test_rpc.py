@@ -10,7 +10,7 @@ import sys
 import pytest
 
 import te_ops
-from te_ops.runtime import records
+from te_ops._runtime import records
 from te_ops.tuning import _rpc, _tune
 from te_ops.tuning._jobs import Job
 from tests.conftest import ROOT
@@ -18,7 +18,7 @@ from tests.tuning.support import PATIENT, X, stored, triple, wait_until
 
 HOST = "127.0.0.1"
 TRACKER = f"""
-from te_ops.runtime import libraries
+from te_ops import _libraries as libraries
 libraries.import_compiler()
 from tvm.rpc.tracker import PopenTrackerServerState
 print(PopenTrackerServerState({HOST!r}, 29190, 29290, silent=True).port, flush=True)
@@ -108,7 +108,7 @@ def test_two_servers_measure_and_one_is_killed(start, slow_default, monkeypatch)
     assert "tuned" not in triple.compile(X).explain()
     monkeypatch.setenv("TE_OPS_NUM_THREADS", "5")
     assert {record.device for record in stored("trial")} == {records.cpu_name(None)}
-    te_ops._lookup.forget_all()
+    te_ops._jit.memory_cache.forget_all()
     assert "tuned configuration" in triple.compile(X).explain()
 
     # The last one goes too, after one more trial.

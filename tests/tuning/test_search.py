@@ -3,8 +3,8 @@ import math
 from types import SimpleNamespace
 
 from te_ops._pipeline import package
-from te_ops._target import HOST
-from te_ops.runtime import artifact
+from te_ops._runtime import artifact
+from te_ops._runtime.target import HOST
 from te_ops.tuning._jobs import Job
 from te_ops.tuning._measure import code_digest
 from te_ops.tuning._search import Search, point_of

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import te_ops
 from te_ops import Spec, ops
-from te_ops.runtime import cache, records
+from te_ops._runtime import cache, records
 from te_ops.tuning import _budget, _measure, _trials
 from te_ops.tuning._jobs import Job
 from te_ops.tuning._report import NOT_REACHED, KernelReport, Report
@@ -63,7 +63,7 @@ def test_later_processes_use_it_on_the_same_threads_only(slow_default, python, m
         import os, sys, te_ops
         for threads in "31":
             os.environ["TE_OPS_NUM_THREADS"] = threads
-            te_ops._lookup.forget_all()
+            te_ops._jit.memory_cache.forget_all()
             kernel = te_ops.ops.fused_bn_reduce.compile(te_ops.Spec((2, 6, 6, 8), "float32"))
             print("tuned configuration" in kernel.explain())
         print("tvm" in sys.modules)
@@ -72,7 +72,7 @@ def test_later_processes_use_it_on_the_same_threads_only(slow_default, python, m
 
     cache.clear()
     monkeypatch.setenv("TE_OPS_CACHE_MAX_MB", "0")
-    te_ops._lookup.forget_all()
+    te_ops._jit.memory_cache.forget_all()
     assert "tuned configuration" in ops.fused_bn_reduce.compile(spec).explain()
 
 

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from te_ops import Spec
-from te_ops._target import HOST
-from te_ops.runtime import records
+from te_ops._runtime import records
+from te_ops._runtime.target import HOST
 from te_ops.tuning import _verdict
 from te_ops.tuning._group import Group
 from te_ops.tuning._jobs import Job

@@ -3,11 +3,11 @@
 import dataclasses
 from collections.abc import Iterator
 
+from te_ops import _libraries
 from te_ops._bench.figures import OURS
 from te_ops._bench.subjects import Subject
-from te_ops._target import Target
-from te_ops.runtime import libraries
-from te_ops.runtime.artifact import Artifact
+from te_ops._runtime.artifact import Artifact
+from te_ops._runtime.target import Target
 
 #: The source is the same for every architecture, and the kit compiles it for the GPU it finds.
 _TARGET = Target("cuda", "sm_70")
@@ -22,7 +22,7 @@ def configurations(case: Subject) -> dict[str, Artifact]:
 
 
 def _build_all(case: Subject) -> Iterator[tuple[str, Artifact]]:
-    libraries.import_compiler()
+    _libraries.import_compiler()
     from te_ops._pipeline import package
     from te_ops._pipeline.trace import trace
     from te_ops.schedules.cuda.config import CONFIGS, DEFAULT

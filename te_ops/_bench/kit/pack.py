@@ -15,7 +15,7 @@ from te_ops._bench import machine
 from te_ops._bench.kit import MANIFEST, kernels, pieces
 from te_ops._bench.subjects import Subject
 from te_ops._errors import BadValue, Error
-from te_ops.runtime import artifact, files
+from te_ops._runtime import artifact, files
 
 MOST_BYTES = 40 << 20
 

@@ -10,8 +10,9 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from te_ops import _libraries
 from te_ops._errors import Error
-from te_ops.runtime import files, libraries
+from te_ops._runtime import files
 
 PIECE_BYTES = 45 << 20
 
@@ -33,7 +34,7 @@ _FILTERS = [{"id": lzma.FILTER_X86}, {"id": lzma.FILTER_LZMA2, "preset": 6}]
 
 def pins(packages: Sequence[str]) -> list[str]:
     """The versions that are installed here."""
-    return [f"{name}=={libraries.version(name)}" for name in packages]
+    return [f"{name}=={_libraries.version(name)}" for name in packages]
 
 
 def pip(*arguments: str) -> None:

@@ -20,7 +20,7 @@ from te_ops._bench.kit import MANIFEST
 from te_ops._bench.kit.worker import Entry, Worker, subject_of
 from te_ops._bench.peers import GPU_PEERS, Compiled
 from te_ops._errors import Error
-from te_ops.runtime import host
+from te_ops._runtime.cpu import host
 
 #: By these shares of the budget, the first and the last case should have begun. torch.compile
 #: sits out of any case that begins behind that schedule.

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from te_ops._bench import timing
 from te_ops._bench.kit import MANIFEST, run
-from te_ops.runtime import host
+from te_ops._runtime.cpu import host
 
 #: The most telling first. A kit without the compiler has only `kernels`.
 STAGES = ("tests", "kernels", "host", "training", "tuning", "sanitizer")

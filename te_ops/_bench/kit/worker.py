@@ -22,10 +22,10 @@ from te_ops._bench.measure import failed, failure
 from te_ops._bench.peers import GPU_PEERS
 from te_ops._bench.subjects import Subject
 from te_ops._errors import Error
-from te_ops._kernel import Kernel, load
+from te_ops._jit.kernel import Kernel, load
+from te_ops._runtime.executable import executable_of
 from te_ops.ops._record import RECORDS
 from te_ops.ops._samples import Workload
-from te_ops.runtime.executable import executable_of
 
 #: An entry of the manifest's `cases`.
 Entry = dict[str, Any]

@@ -18,10 +18,10 @@ import numpy as np
 from te_ops._bench.peers import abs_max, affine, batch_norm, fold, min_max, resnet, tensor
 from te_ops._bench.peers.arrays import Array, Arrays
 from te_ops._frontend.results import flatten
+from te_ops._runtime.arrays import numpy_dtype
+from te_ops._runtime.cpu import threads
 from te_ops.ops._record import Record
 from te_ops.ops._samples import Case
-from te_ops.runtime import threads
-from te_ops.runtime.arrays import numpy_dtype
 
 Formulas = dict[str, Callable[..., Any]]
 

@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from te_ops import _libraries
 from te_ops._bench.peers import Peer
 from te_ops._bench.peers.arrays import Array
 from te_ops._errors import Unsupported
 from te_ops._frontend.tape import apply, outputs_of
+from te_ops._runtime.cpu import threads
 from te_ops.ops._record import Record
 from te_ops.ops._samples import Case
-from te_ops.runtime import libraries, threads
 
 #: MetaSchedule's budget for a case, in two batches, so that its cost model guides the second.
 TRIALS = 32
@@ -29,7 +30,7 @@ class Unscheduled(Peer):
     name, package = "tvm", "tvm"
 
     def __init__(self) -> None:
-        self._tvm = tvm = libraries.import_compiler()
+        self._tvm = tvm = _libraries.import_compiler()
         cpu = tvm.target.codegen.llvm_get_system_cpu()
         self._target = tvm.target.Target(
             {"kind": "llvm", "mcpu": cpu, "num-cores": threads.count()}

@@ -17,7 +17,7 @@ from te_ops._bench.timing import quartiles, rotations
 from te_ops._bench.training import compare
 from te_ops._bench.training.compare import FLOAT, OUR_FLOAT, OUR_QAT, PT2E, QAT, Case
 from te_ops._bench.training.step import Step, random_batch
-from te_ops.runtime.host import usable_cpus
+from te_ops._runtime.cpu.host import usable_cpus
 
 COMPILED_FLOAT = "float_compiled"
 CONTENDERS = (FLOAT, OUR_FLOAT, COMPILED_FLOAT, QAT, OUR_QAT, PT2E)

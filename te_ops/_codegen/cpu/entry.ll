@@ -3,7 +3,7 @@
 ; mode.ll are joined into one object, the glue, of which each artifact holds a copy.
 ;
 ; The exported names, %Plan, %Pool and %Job are ABI 1. Saved kernels hold this code for ever, so a
-; change to them needs a new ABI number, beside which te_ops.runtime must go on serving this one.
+; change to them needs a new ABI number, beside which te_ops._runtime must go on serving this one.
 
 ; Takes the addresses of the inputs, then of the outputs. Returns 0, or -1 with an error raised.
 declare i32 @te_ops_kernel(ptr)
@@ -40,7 +40,7 @@ run:
 ; ---- Repeated calls: the arrays are checked here, against a plan ---------------------------------
 ; These return True, or None without touching anything if the arrays are not as planned.
 
-; Owned by te_ops.runtime.plan: arrays, %Expected for each, pairs, %Pair for each, and for NumPy
+; Owned by te_ops._runtime.cpu.call_check: arrays, %Expected for each, pairs, %Pair for each, and for NumPy
 ; the ndarray type, the size of a Python object's header, and the offset of a tuple's items.
 %Plan = type { i64, ptr, i64, ptr, ptr, i64, i64 }
 ; dtype, required flags, alignment - 1, rank, an %Axis for each axis.

@@ -5,7 +5,7 @@ declare void @TVMFFIErrorMoveFromRaised(ptr)
 declare void @TVMFFIErrorSetRaised(ptr)
 declare i32 @TVMFFIObjectDecRef(ptr)
 
-; One for the process, owned by te_ops.runtime.threads, which describes the fields.
+; One for the process, owned by te_ops._runtime.cpu.threads, which describes the fields.
 %Pool = type { %Settings, ptr, ptr, i32, i32, i32, i32, [16 x i64], [16 x i64] }
 ; threads, smallest team, omp_get_max_threads, GOMP_parallel (null unless PyTorch's may be used)
 %Settings = type { i32, i32, ptr, ptr }

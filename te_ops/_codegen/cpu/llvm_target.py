@@ -8,8 +8,8 @@ import tvm_ffi
 from tvm.target import codegen
 
 from te_ops._errors import BadValue
-from te_ops._target import Target
-from te_ops.runtime import host
+from te_ops._runtime.cpu import host
+from te_ops._runtime.target import Target
 
 
 @functools.lru_cache(maxsize=32)

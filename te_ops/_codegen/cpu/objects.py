@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from te_ops import _libraries
 from te_ops._errors import BadFile
-from te_ops.runtime import libraries
 
 _OPEN_FILES = Path("/proc/self/fd")
 #: Object code is smaller than its IR, but for the headers and tables of a small file.
@@ -33,7 +33,7 @@ def assemble(source: str) -> bytes:
 
 def llvm_module(source: str) -> Any:
     """TVM's module of some LLVM IR, which is not optimised further."""
-    load = libraries.import_compiler().get_global_func("ffi.Module.load_from_file.ll")
+    load = _libraries.import_compiler().get_global_func("ffi.Module.load_from_file.ll")
     text = f'source_filename = "te_ops"\n{source}'.encode()  # The path differs from run to run.
     with _scratch(len(text)) as path:
         path.write_bytes(text)

@@ -11,8 +11,8 @@ from string import Template
 import tvm_ffi
 
 from te_ops._codegen.cpu.llvm_target import architecture
+from te_ops._runtime.artifact import Artifact
 from te_ops._spec import ITEMSIZE, Spec, dense_strides, memory_shape
-from te_ops.runtime.artifact import Artifact
 
 _EXPORTED = re.compile(r"^define (?:(?:weak )?dllexport |(?=i32 @__tvm_ffi_))", re.MULTILINE)
 _LOAD_LAUNCHER = "load ptr, ptr @__TVMBackendParallelLaunch"

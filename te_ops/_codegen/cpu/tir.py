@@ -7,8 +7,8 @@ import tvm
 from tvm import ir, tirx
 from tvm.tirx.compilation_pipeline import register_tir_pipeline
 
+from te_ops._runtime.artifact import Signature
 from te_ops._spec import ITEMSIZE, Spec, memory_shape
-from te_ops.runtime.artifact import Signature
 from te_ops.schedules.builder import integer
 from te_ops.schedules.cpu.entry import LOWERED, SYMBOL
 

@@ -18,10 +18,10 @@ import functools
 import numpy as np
 
 from te_ops._errors import Error
+from te_ops._runtime.arrays import address, numpy_dtype, read
+from te_ops._runtime.cuda import driver
+from te_ops._runtime.cuda.launcher import Launcher
 from te_ops._spec import byte_size, dense_strides
-from te_ops.runtime.arrays import address, numpy_dtype, read
-from te_ops.runtime.cuda import driver
-from te_ops.runtime.cuda.launcher import Launcher
 from tests.cuda.emulator import build, memory
 
 

@@ -6,7 +6,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from te_ops.runtime.cuda import compiler
+from te_ops._runtime.cuda import compiler
 
 _DEFINITION = re.compile(r'^extern "C" __global__ .*?^}$', re.MULTILINE | re.DOTALL)
 _NAME = re.compile(r"\w+(?=\([^()]*\) \{$)", re.MULTILINE)

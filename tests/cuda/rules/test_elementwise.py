@@ -7,7 +7,7 @@ import pytest
 from tvm import te, topi
 
 from te_ops import Spec
-from te_ops.runtime.cuda.program import Program
+from te_ops._runtime.cuda.program import Program
 from te_ops.schedules.cuda.config import CONFIGS
 from tests.cuda import emulator
 from tests.cuda.rules.harness import SMALL, Built, assert_same, check, integers

@@ -12,9 +12,9 @@ import pytest
 from tvm import topi
 
 import te_ops.ops
+from te_ops._runtime.cuda import compiler
 from te_ops.ops._record import RECORDS
 from te_ops.ops._samples import Workload
-from te_ops.runtime.cuda import compiler
 from te_ops.schedules.cuda.config import CONFIGS
 from tests.cuda.conftest import require
 from tests.cuda.rules.harness import Built

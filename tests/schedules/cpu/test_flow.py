@@ -7,7 +7,7 @@ from tvm import topi
 
 import te_ops
 from te_ops import Spec
-from te_ops.runtime import host
+from te_ops._runtime.cpu import host
 from te_ops.schedules.cpu import flow
 from tests.targets import TARGETS, target_name
 

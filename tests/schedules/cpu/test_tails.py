@@ -10,10 +10,10 @@ from numpy.testing import assert_array_equal
 from tvm import te, tirx, topi
 
 import te_ops
+from te_ops._runtime.arrays import numpy_dtype
+from te_ops._runtime.cpu import host
+from te_ops._runtime.executable import executable_of
 from te_ops._spec import ITEMSIZE
-from te_ops.runtime import host
-from te_ops.runtime.arrays import numpy_dtype
-from te_ops.runtime.executable import executable_of
 from tests.programs.cpu import Cpu
 
 FULL = os.environ.get("TE_OPS_TEST_TAILS") == "full"

@@ -1,0 +1,1 @@
+"""The callable op, which finds its kernel in memory or on disk, or else has it compiled."""

@@ -1,0 +1,1 @@
+"""Runs kernels on this machine's CPU: links their code, and gives it threads and memory."""
