@@ -16,7 +16,7 @@ from te_ops._bench.subjects import count_passes, shape_text
 from te_ops._bench.timing import ROUNDS, interleave
 from te_ops._cli import lookup, parsing
 from te_ops._cli.errors import one_message
-from te_ops.ops._samples import BENCHMARK_SIZES, Draw, Workload, workloads
+from te_ops.ops._core.samples import BENCHMARK_SIZES, Draw, Workload, workloads
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "batch_norm.py"
 #: How far the two gradients may be apart, relative to their size.

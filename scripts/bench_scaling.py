@@ -10,8 +10,8 @@ from te_ops._bench.run import check_destination
 from te_ops._bench.timing import ROUNDS
 from te_ops._cli import parsing
 from te_ops._cli.errors import one_message
-from te_ops.ops._record import RECORDS
-from te_ops.ops._samples import Workload
+from te_ops.ops._core.record import RECORDS
+from te_ops.ops._core.samples import Workload
 
 CASES = (
     ("Elementwise", "relu_grad", "NHWC", "float32"),

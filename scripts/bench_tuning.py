@@ -15,8 +15,8 @@ from te_ops._bench.run import check_destination
 from te_ops._bench.subjects import from_workload
 from te_ops._bench.timing import interleave
 from te_ops._cli.errors import one_message
-from te_ops.ops._record import RECORDS
-from te_ops.ops._samples import Workload
+from te_ops.ops._core.record import RECORDS
+from te_ops.ops._core.samples import Workload
 
 #: Each pattern once, on data past the cache and in it. Sizes are (N, H, W, C).
 CASES = [

@@ -7,34 +7,34 @@ import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 
-from te_ops.ops._record import RECORDS, Record
+from te_ops.ops._core.record import RECORDS, Record
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "ops.md"
 MARKER = "<!-- scripts/write_op_reference.py writes the rest of this page. -->\n"
 
 #: The modules of te_ops.ops, in the order of the page.
 FAMILIES = (
-    "_batch_norm",
-    "_batch_norm_pieces",
-    "_batch_norm_stages",
-    "_resnet_statistics",
-    "_resnet_forward",
-    "_resnet_gradient_sums",
-    "_resnet_input_gradients",
-    "_min_max",
-    "_min_max_vars",
-    "_abs_max",
-    "_affine",
-    "_observer",
-    "_fold_statistics",
-    "_fold_corrections",
-    "_relu",
-    "_extrema",
-    "_utilities",
-    "_momentum",
-    "_top_k",
-    "_diagonal",
-    "_reduction_layer",
+    "_norm.batch_norm",
+    "_norm.pieces",
+    "_norm.gradient_stages",
+    "_resnet.statistics",
+    "_resnet.forward",
+    "_resnet.gradient_sums",
+    "_resnet.input_gradients",
+    "_quantize.min_max",
+    "_quantize.min_max_vars",
+    "_quantize.abs_max",
+    "_quantize.affine",
+    "_quantize.observer",
+    "_fold.statistics",
+    "_fold.corrections",
+    "_basic.relu",
+    "_basic.extrema",
+    "_basic.utilities",
+    "_basic.momentum",
+    "_basic.top_k",
+    "_basic.diagonal",
+    "_basic.reduction_layer",
 )
 
 
@@ -44,7 +44,7 @@ def family(record: Record) -> str:
 
 def place(record: Record) -> tuple[int, int]:
     line = record.op._definition.function.__code__.co_firstlineno
-    return FAMILIES.index(family(record).rpartition(".")[2]), line
+    return FAMILIES.index(family(record).removeprefix("te_ops.ops.")), line
 
 
 def signature(record: Record) -> str:

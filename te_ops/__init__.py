@@ -12,7 +12,7 @@ from te_ops._version import VERSION as __version__
 if TYPE_CHECKING:
     from te_ops import lang, ops, testing
     from te_ops._jit.gradient import grad, vjp
-    from te_ops.tuning._tune import tune
+    from te_ops._tuning.tune import tune
 
 __all__ = [
     "Error",
@@ -30,7 +30,7 @@ __all__ = [
     "vjp",
 ]
 
-_MODULE_OF = {"grad": "_jit.gradient", "vjp": "_jit.gradient", "tune": "tuning._tune"}
+_MODULE_OF = {"grad": "_jit.gradient", "vjp": "_jit.gradient", "tune": "_tuning.tune"}
 
 
 def __getattr__(name: str) -> Any:

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from te_ops._spec import is_float
-from te_ops.ops._record import Record
-from te_ops.ops._samples import Case
+from te_ops.ops._core.record import Record
+from te_ops.ops._core.samples import Case
 
 #: The largest root-mean-square error of an output, as a share of its root mean square.
 _RIVAL_ERROR = 0.02

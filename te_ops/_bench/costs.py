@@ -17,7 +17,7 @@ import numpy as np
 from te_ops._bench import subjects
 from te_ops._bench.subjects import Subject
 from te_ops._runtime.cpu import recycle
-from te_ops.ops._record import RECORDS, Record, as_arrays
+from te_ops.ops._core.record import RECORDS, Record, as_arrays
 
 _TINY_SIZE = (2, 2, 2, 8)
 _THIS_PROCESS = Path("/proc/self")

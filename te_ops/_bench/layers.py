@@ -9,9 +9,9 @@ import numpy as np
 import te_ops
 from te_ops._bench import subjects
 from te_ops._bench.subjects import Subject
-from te_ops.ops._record import Record
-from te_ops.ops._reference import wide
-from te_ops.ops._samples import Case, Draw, workloads
+from te_ops.ops._core.record import Record
+from te_ops.ops._core.reference import wide
+from te_ops.ops._core.samples import Case, Draw, workloads
 
 #: The results in float64, given the inputs and, last, the cotangent.
 _Formula = Callable[..., tuple[np.ndarray, ...]]

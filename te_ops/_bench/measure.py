@@ -12,8 +12,8 @@ from te_ops._bench.figures import OURS, PLAIN_LOOP, ROOF, Result, right_peers
 from te_ops._bench.roof import Roof, stream_mix
 from te_ops._bench.subjects import Subject, count_passes
 from te_ops._bench.timing import ROUNDS, interleave
-from te_ops.ops._record import Record, as_arrays
-from te_ops.ops._samples import Case
+from te_ops.ops._core.record import Record, as_arrays
+from te_ops.ops._core.samples import Case
 
 
 def measure(

@@ -11,8 +11,8 @@ from typing import Any
 from te_ops._bench.figures import Result
 from te_ops._bench.subjects import Subject, from_workload, size_of
 from te_ops._errors import BadValue
-from te_ops.ops._record import RECORDS
-from te_ops.ops._samples import Workload
+from te_ops.ops._core.record import RECORDS
+from te_ops.ops._core.samples import Workload
 
 #: The least and the most of a random N, H, W and C, and of their product.
 _EXTENTS = ((1, 128), (4, 256), (4, 256), (3, 2048))

@@ -13,8 +13,8 @@ from te_ops._bench.subjects import count_passes
 from te_ops._bench.timing import interleave
 from te_ops._errors import Error
 from te_ops._runtime.cpu import threads
-from te_ops.ops._record import Record, as_arrays
-from te_ops.ops._samples import Case, Workload
+from te_ops.ops._core.record import Record, as_arrays
+from te_ops.ops._core.samples import Case, Workload
 
 GROWTH = 10
 _VARIABLE = "TE_OPS_NUM_THREADS"

@@ -11,8 +11,8 @@ import numpy as np
 import te_ops
 from te_ops._errors import BadValue
 from te_ops._spec import Spec, is_float
-from te_ops.ops._record import Record
-from te_ops.ops._samples import Case, Draw, Workload
+from te_ops.ops._core.record import Record
+from te_ops.ops._core.samples import Case, Draw, Workload
 
 #: The output of ResNet-50's first stage, at batch 32.
 _USUAL_SIZE = (32, 56, 56, 256)

@@ -8,8 +8,8 @@ import numpy as np
 
 from te_ops._bench.accuracy import Outputs
 from te_ops._spec import is_float
-from te_ops.ops._record import Record
-from te_ops.ops._samples import Case
+from te_ops.ops._core.record import Record
+from te_ops.ops._core.samples import Case
 from te_ops.testing import assert_close
 
 

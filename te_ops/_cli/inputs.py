@@ -18,8 +18,8 @@ from te_ops._errors import BadValue
 from te_ops._frontend.definition import Definition
 from te_ops._spec import Spec, is_float
 from te_ops._spelling import suggestion
-from te_ops.ops._record import Record
-from te_ops.ops._samples import Case
+from te_ops.ops._core.record import Record
+from te_ops.ops._core.samples import Case
 
 _NAMED = re.compile(r"(?P<name>[^\W\d]\w*)\s*=.+", re.DOTALL)
 _FILE = re.compile(r"(?P<path>.*\.np[yz])(:(?P<key>.+))?", re.IGNORECASE | re.DOTALL)

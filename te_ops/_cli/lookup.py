@@ -12,7 +12,7 @@ from te_ops._cli.errors import USER_FILES
 from te_ops._cli.terminal import as_typed
 from te_ops._errors import BadType, BadValue
 from te_ops._spelling import bare, suggestion
-from te_ops.ops._record import RECORDS, Record
+from te_ops.ops._core.record import RECORDS, Record
 
 
 def find(name: str) -> list[Record | te_ops.Op]:

@@ -14,8 +14,8 @@ from te_ops._cli import lookup, parsing
 from te_ops._errors import BadValue, naming
 from te_ops._runtime.target import parse_target
 from te_ops._spec import Spec
-from te_ops.ops._checks import one_of
-from te_ops.ops._record import Record
+from te_ops.ops._core.checks import one_of
+from te_ops.ops._core.record import Record
 
 Texts = Sequence[str] | None
 

@@ -17,8 +17,8 @@ from te_ops._cli.request import Request
 from te_ops._errors import BadValue, Error
 from te_ops._jit.kernel import Kernel
 from te_ops._runtime.cpu import host, threads
-from te_ops.ops._record import as_arrays
-from te_ops.ops._samples import Case
+from te_ops.ops._core.record import as_arrays
+from te_ops.ops._core.samples import Case
 
 _Cotangents = Annotated[
     list[str] | None,

@@ -19,9 +19,9 @@ from te_ops._cli.request import Request
 from te_ops._cli.terminal import as_typed
 from te_ops._errors import BadValue, Error
 from te_ops._runtime import records
-from te_ops.tuning import _exchange
-from te_ops.tuning._jobs import Job
-from te_ops.tuning._tune import Settings, run
+from te_ops._tuning import exchange
+from te_ops._tuning.jobs import Job
+from te_ops._tuning.tune import Settings, run
 
 app = typer.Typer(
     rich_markup_mode=None,
@@ -122,7 +122,7 @@ def _run_script(file: str, arguments: Sequence[str]) -> None:
 def list_records(op: _Pattern = "*") -> None:
     """Show what stands for each fused group and device."""
     print(records.directory())
-    for one in _exchange.stored(as_typed(op)):
+    for one in exchange.stored(as_typed(op)):
         if one.records:
             verdict = records.verdict(one.records)
             outcome = records.describe(verdict.config) or "default" if verdict else "no verdict yet"
@@ -138,13 +138,13 @@ def list_records(op: _Pattern = "*") -> None:
 @app.command()
 def export(file: _File, op: _Pattern = "*") -> None:
     """Write the records to a file."""
-    print(f"Wrote {_exchange.export(file, as_typed(op))} record(s) to {file}")
+    print(f"Wrote {exchange.export(file, as_typed(op))} record(s) to {file}")
 
 
 @app.command("import")
 def import_(file: _File) -> None:
     """Add a file's records to those here."""
-    added, known, unreadable = _exchange.import_(file)
+    added, known, unreadable = exchange.import_(file)
     print(f"Added {added} record(s); {known} were here already")
     if unreadable:
         print(f"Skipped {unreadable} line(s) that are damaged, or from a newer te-ops")
@@ -153,7 +153,7 @@ def import_(file: _File) -> None:
 @app.command()
 def forget(op: _Pattern) -> None:
     """Remove an op's records for good. '*' is every op."""
-    print(f"Removed {_exchange.forget(as_typed(op))} record(s)")
+    print(f"Removed {exchange.forget(as_typed(op))} record(s)")
 
 
 @app.command()
@@ -165,9 +165,9 @@ def serve(
 ) -> None:
     """Measure candidates for a tracker's clients. It runs whatever code they send."""
     _libraries.import_compiler()
-    from te_ops.tuning import _rpc
+    from te_ops._tuning import rpc
 
     try:
-        _rpc.serve(tracker, key, host, port)
+        rpc.serve(tracker, key, host, port)
     except KeyboardInterrupt:
         os._exit(130)  # TVM's listening thread cannot be stopped, and Python would wait for it.

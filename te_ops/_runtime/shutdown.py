@@ -52,7 +52,7 @@ def _threads_inside() -> set[int]:
 def _is_inside(top: FrameType) -> bool:
     """Tuning's own threads do not count: they wait for other processes and machines."""
     modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(top))
-    return any(m.startswith("te_ops.") and not m.startswith("te_ops.tuning") for m in modules)
+    return any(m.startswith("te_ops.") and not m.startswith("te_ops._tuning") for m in modules)
 
 
 class _LastAtExit:

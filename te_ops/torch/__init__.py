@@ -8,18 +8,18 @@ if importlib.util.find_spec("torch") is None:
         name="torch",
     )
 
-from te_ops.torch._abs_max import (
+from te_ops.torch._accelerate import accelerate, restore
+from te_ops.torch._bridge.wrapped import wrap
+from te_ops.torch._modules.abs_max import (
     FakeQuantAbsMax,
     FakeQuantChannelWiseAbsMax,
     FakeQuantMovingAverageAbsMax,
 )
-from te_ops.torch._accelerate import accelerate, restore
-from te_ops.torch._folded_conv import FoldedConv2d
-from te_ops.torch._min_max import FakeQuantWithMinMax
-from te_ops.torch._momentum import Momentum
+from te_ops.torch._modules.folded_conv import FoldedConv2d
+from te_ops.torch._modules.min_max import FakeQuantWithMinMax
+from te_ops.torch._modules.momentum import Momentum
+from te_ops.torch._norm.sync_batch_norm import SyncBatchNorm, sync_batch_norm, sync_batch_norm_grad
 from te_ops.torch._report import report
-from te_ops.torch._sync_batch_norm import SyncBatchNorm, sync_batch_norm, sync_batch_norm_grad
-from te_ops.torch._wrap import wrap
 
 __all__ = [
     "FakeQuantAbsMax",

@@ -7,10 +7,10 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from te_ops._errors import BadType
-from te_ops.torch._batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d
-from te_ops.torch._overlay import Overlay, overlay_of
-from te_ops.torch._replacement import Replacement, is_replaced, own_class
-from te_ops.torch._sync_batch_norm import SyncBatchNorm
+from te_ops.torch._core.overlay import Overlay, overlay_of
+from te_ops.torch._core.replacement import Replacement, is_replaced, own_class
+from te_ops.torch._norm.batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d
+from te_ops.torch._norm.sync_batch_norm import SyncBatchNorm
 
 Model = TypeVar("Model", bound=nn.Module)
 Replacements = Mapping[type[nn.Module], type[Replacement | Overlay]]
@@ -60,7 +60,7 @@ def replacements_for(model: nn.Module) -> Replacements:
     classes: list[type[Replacement]] = [BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm]
     bases = {base for module in model.modules() for base in type(module).__mro__}
     if any(base.__module__.startswith("torch.ao.") for base in bases):
-        from te_ops.torch._qat import REPLACEMENTS
+        from te_ops.torch._quantization.replacements import REPLACEMENTS
 
         classes += REPLACEMENTS
     return {replacement.stock: replacement for replacement in classes}

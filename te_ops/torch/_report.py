@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from te_ops.torch._accelerate import check_model, objection, replacements_for
-from te_ops.torch._overlay import overlay_of
-from te_ops.torch._replacement import Replacement, own_class
-from te_ops.torch._state import Tracking
+from te_ops.torch._core.overlay import overlay_of
+from te_ops.torch._core.replacement import Replacement, own_class
+from te_ops.torch._core.state import Tracking
 
 _NAMES_SHOWN = 3
 

@@ -5,7 +5,7 @@ This is the share that CI has time to emulate. `everywhere.py` and the campaign 
 
 import pytest
 
-from te_ops.ops._samples import Workload
+from te_ops.ops._core.samples import Workload
 from tests.arm import emulator
 from tests.ops import test_abs_max, test_min_max
 from tests.ops.test_catalogue import NARROW, WIDE, assert_right_on, every_op

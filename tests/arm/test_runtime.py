@@ -9,7 +9,7 @@ import pytest
 import te_ops
 from te_ops._runtime.cpu import host
 from te_ops._runtime.executable import Executable
-from te_ops.ops._record import RECORDS
+from te_ops.ops._core.record import RECORDS
 from tests.arm import emulator
 from tests.ops.test_catalogue import USUAL, assert_right_on
 from tests.programs.arm import Arm

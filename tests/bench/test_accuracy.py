@@ -5,8 +5,8 @@ import pytest
 
 from te_ops._bench.accuracy import judge_peer, relative_error
 from te_ops._runtime.arrays import numpy_dtype
-from te_ops.ops._record import RECORDS
-from te_ops.ops._samples import Case
+from te_ops.ops._core.record import RECORDS
+from te_ops.ops._core.samples import Case
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])

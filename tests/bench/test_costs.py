@@ -4,8 +4,8 @@ import platform
 import pytest
 
 from te_ops._bench import costs, subjects
-from te_ops.ops._record import RECORDS
-from te_ops.ops._samples import Workload
+from te_ops.ops._core.record import RECORDS
+from te_ops.ops._core.samples import Workload
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="reads Linux's accounts")

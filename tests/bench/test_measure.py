@@ -6,8 +6,8 @@ from te_ops._bench import peers, subjects
 from te_ops._bench.figures import OURS, fastest_peer
 from te_ops._bench.measure import measure
 from te_ops._bench.roof import Roof
-from te_ops.ops._record import RECORDS
-from te_ops.ops._samples import Workload
+from te_ops.ops._core.record import RECORDS
+from te_ops.ops._core.samples import Workload
 
 SMALL = Workload((2, 3, 5, 8))
 TENSOR_BYTES, VECTOR_BYTES = 2 * 3 * 5 * 8 * 4, 8 * 4

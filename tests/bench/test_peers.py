@@ -8,8 +8,8 @@ import pytest
 from te_ops._bench import peers
 from te_ops._bench.accuracy import comparable, judge_peer
 from te_ops._bench.peers.baselines import Unscheduled
-from te_ops.ops._record import RECORDS
-from te_ops.ops._samples import Workload
+from te_ops.ops._core.record import RECORDS
+from te_ops.ops._core.samples import Workload
 
 ON_VECTORS_ONLY = {"bn_grad2", "fused_bn_update", "fused_mul_div_rsqrt_mul_isfinite_red"}
 

@@ -6,8 +6,8 @@ import pytest
 
 import te_ops
 from te_ops._bench import measure, sampling, subjects
-from te_ops.ops._record import RECORDS
-from te_ops.ops._samples import BENCHMARK_DTYPES, BENCHMARK_SIZES
+from te_ops.ops._core.record import RECORDS
+from te_ops.ops._core.samples import BENCHMARK_DTYPES, BENCHMARK_SIZES
 
 GROUPS = {
     name: [subjects.from_workload(record, workload) for workload in record.workloads]

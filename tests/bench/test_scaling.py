@@ -1,8 +1,8 @@
 from te_ops._bench import scaling
 from te_ops._bench.roof import Roof
 from te_ops._runtime.cpu import threads
-from te_ops.ops._record import RECORDS, Record
-from te_ops.ops._samples import Workload
+from te_ops.ops._core.record import RECORDS, Record
+from te_ops.ops._core.samples import Workload
 
 
 def test_each_call_gets_its_own_size_and_threads(monkeypatch):

@@ -1,6 +1,6 @@
 from te_ops._bench import subjects
-from te_ops.ops._record import RECORDS
-from te_ops.ops._samples import Workload
+from te_ops.ops._core.record import RECORDS
+from te_ops.ops._core.samples import Workload
 
 
 def cases(record, **choice):

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from te_ops._bench import measure
-from te_ops.ops._record import RECORDS
+from te_ops.ops._core.record import RECORDS
 
 QUICK = "--peers", "none", "--rounds", "1"
 TINY = "--shape", "2x3x5x8", "--dtype", "float32", *QUICK

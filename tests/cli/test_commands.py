@@ -12,7 +12,7 @@ import pytest
 import te_ops
 from te_ops._bench import peers
 from te_ops._bench.measure import measure
-from te_ops.ops._record import RECORDS
+from te_ops.ops._core.record import RECORDS
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 SMALL = ("--shape", "2x3x5x8")

@@ -13,7 +13,7 @@ from numpy.testing import assert_array_equal
 
 from te_ops._cli import array_files
 from te_ops._errors import Error
-from te_ops.ops._record import RECORDS
+from te_ops.ops._core.record import RECORDS
 from tests.runtime.small_ops import ramp
 
 X = ramp(2, 3, 4, 5) - 6

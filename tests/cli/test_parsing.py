@@ -3,7 +3,7 @@ import pytest
 import te_ops
 from te_ops._cli import lookup, parsing
 from te_ops._cli.request import Request
-from te_ops.ops._record import RECORDS
+from te_ops.ops._core.record import RECORDS
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import numpy as np
 from te_ops._runtime.arrays import numpy_dtype, read
 from te_ops._runtime.cuda import compiler, driver
 from te_ops._spec import byte_size, dense_strides
-from te_ops.tuning._devices import Gpu
+from te_ops._tuning.devices import Gpu
 from tests.cuda import emulator
 
 _MARGIN, _POISON = 256, 0xA5

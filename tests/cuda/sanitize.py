@@ -17,9 +17,9 @@ import numpy as np
 
 from te_ops._runtime.cuda import compiler, driver
 from te_ops._spec import byte_size
-from te_ops.ops._record import RECORDS
-from te_ops.ops._samples import Workload
-from te_ops.tuning._devices import Gpu
+from te_ops._tuning.devices import Gpu
+from te_ops.ops._core.record import RECORDS
+from te_ops.ops._core.samples import Workload
 from tests.cuda import emulator
 
 TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")

@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.testing import assert_allclose
 
-from te_ops.ops._batch_norm_layer import batch_norm_training
-from te_ops.ops._batch_norm_shards import normalise_shard
+from te_ops.ops._norm.layer import batch_norm_training
+from te_ops.ops._norm.shards import normalise_shard
 
 
 def floats(*values):

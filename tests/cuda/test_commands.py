@@ -13,8 +13,8 @@ from te_ops._bench.figures import OURS
 from te_ops._bench.gpu import Gpu
 from te_ops._runtime.cuda import driver
 from te_ops._runtime.cuda.launcher import Launcher
-from te_ops.ops._record import RECORDS
-from te_ops.ops._samples import Workload
+from te_ops.ops._core.record import RECORDS
+from te_ops.ops._core.samples import Workload
 from tests.cli.conftest import te_ops_command  # noqa: F401
 from tests.cuda import gpus, rehearsal
 

@@ -9,8 +9,8 @@ import pytest
 import te_ops
 from te_ops._jit.op import Op
 from te_ops._spec import is_float
-from te_ops.ops._record import RECORDS
-from te_ops.ops._samples import Workload
+from te_ops.ops._core.record import RECORDS
+from te_ops.ops._core.samples import Workload
 from te_ops.testing import assert_close
 from tests.ops import test_abs_max, test_catalogue, test_min_max
 from tests.ops.test_catalogue import assert_right_on, every_op

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from te_ops._jit.op import Op
-from te_ops.ops import _qat_activations as activations
-from te_ops.ops import _qat_weights as weights
+from te_ops.ops._qat import activations, weights
 from te_ops.testing import assert_close
 from tests.ops import test_affine, test_observer
 

@@ -15,8 +15,8 @@ from te_ops import lang, ops
 from te_ops._frontend.results import flatten
 from te_ops._spec import is_float
 from te_ops.lang import exact, stop_gradient
-from te_ops.ops._record import RECORDS
-from te_ops.ops._samples import Case, Draw, Workload
+from te_ops.ops._core.record import RECORDS
+from te_ops.ops._core.samples import Case, Draw, Workload
 from te_ops.testing import assert_close
 from tests.interop.support import HOST, built, normal, program, run, run_into
 

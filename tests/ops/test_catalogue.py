@@ -7,8 +7,8 @@ import pytest
 
 import te_ops
 from te_ops._spec import is_float
-from te_ops.ops._record import RECORDS
-from te_ops.ops._samples import Case, Draw, Workload
+from te_ops.ops._core.record import RECORDS
+from te_ops.ops._core.samples import Case, Draw, Workload
 
 # No vector width divides these, and no two axes are equally long.
 WIDE, NARROW = (3, 5, 7, 37), (2, 9, 11, 3)

@@ -7,8 +7,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import te_ops
 from te_ops import ops
-from te_ops.ops._record import RECORDS
-from te_ops.ops._samples import Case
+from te_ops.ops._core.record import RECORDS
+from te_ops.ops._core.samples import Case
 from tests.ops.autograd import assert_matches_autograd
 from tests.ops.ties import min_max_ties, random_ranges
 

@@ -12,7 +12,7 @@ from te_ops._codegen.cpu.llvm_target import tvm_target
 from te_ops._pipeline.trace import trace
 from te_ops._runtime.target import HOST
 from te_ops._spec import Spec
-from te_ops.ops._record import RECORDS
+from te_ops.ops._core.record import RECORDS
 
 
 def spec_of(array):

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from te_ops import ops
-from te_ops.ops._record import RECORDS
-from te_ops.ops._samples import Workload
+from te_ops.ops._core.record import RECORDS
+from te_ops.ops._core.samples import Workload
 
 ROOT = Path(__file__).parents[2]
 

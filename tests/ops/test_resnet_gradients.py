@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from te_ops.ops._record import RECORDS
-from te_ops.ops._samples import Workload
+from te_ops.ops._core.record import RECORDS
+from te_ops.ops._core.samples import Workload
 from tests.ops.autograd import assert_matches_autograd
 
 SIZE = (2, 3, 4, 5)

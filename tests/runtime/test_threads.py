@@ -151,7 +151,7 @@ def test_openmp_binds_the_main_thread_and_not_our_workers(python, saved_probe, b
     code = """
         import ctypes, os, sys, te_ops
         from te_ops._runtime.cpu import threads
-        from te_ops.tuning._process import Child
+        from te_ops._tuning.process import Child
         from tests.runtime.probe import chunk_threads
 
         allowed = set(sorted(os.sched_getaffinity(0))[:2])
@@ -170,7 +170,7 @@ def test_openmp_binds_the_main_thread_and_not_our_workers(python, saved_probe, b
             os._exit(masks() != [{place}, allowed])
         assert os.waitpid(child, 0)[1] == 0
 
-        tuner = Child.spawn("te_ops.tuning._worker")
+        tuner = Child.spawn("te_ops._tuning.worker")
         assert os.sched_getaffinity(tuner._pid) == allowed
         tuner.end()
 

@@ -9,7 +9,8 @@ from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 import te_ops
-from te_ops.torch import _batch_norm, accelerate, report
+from te_ops.torch import accelerate, report
+from te_ops.torch._norm import batch_norm
 
 pytestmark = pytest.mark.filterwarnings("ignore:an accelerated layer has met many input shapes")
 
@@ -28,7 +29,7 @@ def _seed():
 def path(request, monkeypatch):
     """Our kernels, and then the PyTorch ops that stand in for them under tracers."""
     if request.param == "native":
-        monkeypatch.setattr(_batch_norm, "SHAPES_PER_MODE", 0)
+        monkeypatch.setattr(batch_norm, "SHAPES_PER_MODE", 0)
     return request.param
 
 
@@ -327,7 +328,7 @@ def test_statistics_that_want_a_gradient_are_refused_as_in_pytorch():
 
 
 def test_ever_new_shapes_go_to_pytorch_with_a_warning(monkeypatch, builds):
-    monkeypatch.setattr(_batch_norm, "SHAPES_PER_MODE", 1)
+    monkeypatch.setattr(batch_norm, "SHAPES_PER_MODE", 1)
     layer, reference = pair()
     check_step(layer, reference, draw())
     assert report(layer).replaced == {"": "BatchNorm2d"}

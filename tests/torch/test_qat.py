@@ -14,7 +14,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import te_ops
-from te_ops.torch import _batch_norm, accelerate, report, restore
+from te_ops.torch import accelerate, report, restore
+from te_ops.torch._norm import batch_norm
 from tests import torchscript
 from tests.torch.qat_models import (
     SHAPE,
@@ -174,7 +175,7 @@ def test_a_tracer_sees_pytorchs_own_operators():
 def test_shapes_past_the_limit_compile_nothing_and_keep_the_guarantees(monkeypatch, builds):
     stock, ours = twins(layer(), skip_nonfinite=True)
     assert_same_steps(stock, ours, steps=1)
-    monkeypatch.setattr(_batch_norm, "SHAPES_PER_MODE", 0)
+    monkeypatch.setattr(batch_norm, "SHAPES_PER_MODE", 0)
     builds.clear()
     with pytest.warns(RuntimeWarning, match="many input shapes"):
         assert_same_steps(stock, ours, (2, C, 7, 7), steps=1)

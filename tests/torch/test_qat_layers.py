@@ -12,7 +12,8 @@ from torch.ao.quantization import quantize_fx
 from torch.testing import assert_close
 
 import te_ops
-from te_ops.torch import _qat_product, accelerate, report
+from te_ops.torch import accelerate, report
+from te_ops.torch._quantization import product
 from tests.torch.qat_models import (
     SHAPE,
     C,
@@ -245,9 +246,9 @@ def test_an_input_with_no_batch_axis_gets_one_as_in_pytorch():
 
 @pytest.mark.parametrize("keep_ratio", [0, 1000], ids=["kept", "rounded again"])
 def test_large_weights_take_turns_in_scratch_memory(keep_ratio, monkeypatch):
-    monkeypatch.setattr(_qat_product, "_FEW_WEIGHTS", 0)
-    monkeypatch.setattr(_qat_product, "_KEEP_RATIO", keep_ratio)
-    monkeypatch.setattr(_qat_product, "_scratch", scratch := _qat_product._Scratch())
+    monkeypatch.setattr(product, "_FEW_WEIGHTS", 0)
+    monkeypatch.setattr(product, "_KEEP_RATIO", keep_ratio)
+    monkeypatch.setattr(product, "_scratch", scratch := product._Scratch())
     stock, ours = twins(network())
     x = torch.randn(SHAPE)
     with torch.inference_mode():

@@ -9,7 +9,7 @@ import torch
 from numpy.testing import assert_array_equal
 
 import te_ops
-from te_ops.ops import _quantiser_reference as formula
+from te_ops.ops._quantize import reference as formula
 from te_ops.torch import (
     FakeQuantAbsMax,
     FakeQuantChannelWiseAbsMax,

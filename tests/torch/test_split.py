@@ -1,7 +1,7 @@
 import pytest
 
 from te_ops import Spec, ops
-from te_ops.torch import _split
+from te_ops.torch._bridge import partition
 
 MATRIX = Spec((2, 3), "float32", order=(1, 0))
 
@@ -10,8 +10,8 @@ MATRIX = Spec((2, 3), "float32", order=(1, 0))
     "op", [ops.relu, ops.top_k.bind(k=2), ops.fake_quantize_dequantize_abs_max]
 )
 def test_a_split_comes_back_from_the_disk_as_it_was(op, monkeypatch):
-    made = _split._analyse(op, (MATRIX,), (0,))
-    _split.split(op, (MATRIX,), (0,))
-    monkeypatch.delattr(_split, "_analyse")
-    found = _split.split(op, (MATRIX,), (0,))
+    made = partition._analyse(op, (MATRIX,), (0,))
+    partition.split(op, (MATRIX,), (0,))
+    monkeypatch.delattr(partition, "_analyse")
+    found = partition.split(op, (MATRIX,), (0,))
     assert found == made and type(found.form) is type(made.form)

@@ -13,13 +13,8 @@ from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
 import te_ops
-from te_ops.torch import (
-    SyncBatchNorm,
-    _batch_norm,
-    accelerate,
-    sync_batch_norm,
-    sync_batch_norm_grad,
-)
+from te_ops.torch import SyncBatchNorm, accelerate, sync_batch_norm, sync_batch_norm_grad
+from te_ops.torch._norm import batch_norm
 from tests.torch.ranks import Ranks, groups
 
 C = 4
@@ -66,7 +61,7 @@ def shard_step(rank, layer, xs, dys):
     layer.process_group = groups[len(xs)]
     gather = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
     with (
-        mock.patch.object(_batch_norm, "SHAPES_PER_MODE", rank),
+        mock.patch.object(batch_norm, "SHAPES_PER_MODE", rank),
         mock.patch.object(dist, gather, wraps=getattr(dist, gather)) as forward,
         mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as backward,
     ):

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from te_ops._runtime import arrays
 from te_ops._runtime.cpu import allocate
 from te_ops.torch import accelerate, wrap
-from te_ops.torch._eager import dense
+from te_ops.torch._core.eager import dense
 from tests.torch.qat_models import SHAPE, C, layer, prepare, twins
 from tests.torch.test_wrap import Parts, normal, parts, swish
 

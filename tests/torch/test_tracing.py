@@ -14,7 +14,8 @@ from torch.testing import assert_close
 import te_ops
 from te_ops import ops
 from te_ops.lang import topi
-from te_ops.torch import _names, wrap
+from te_ops.torch import wrap
+from te_ops.torch._bridge import names
 from tests.torch.test_wrap import assert_same_training, normal, parts, swish
 
 
@@ -144,8 +145,8 @@ def test_a_saved_graph_finds_catalogue_ops_in_another_process(monkeypatch):
         return file
 
     files = saved(ops.top_k.bind(k=2)), saved(swish)
-    monkeypatch.setattr(_names, "_names", {})
-    monkeypatch.setattr(_names, "_named", {})
+    monkeypatch.setattr(names, "_names", {})
+    monkeypatch.setattr(names, "_named", {})
     listed, own = (torch.export.load(file).module() for file in files)
     assert_same_training(listed, lambda x: x.topk(2).values, normal(3, 4))
     with pytest.raises(te_ops.Error, match="the op swish, which another process traced"):
@@ -154,10 +155,10 @@ def test_a_saved_graph_finds_catalogue_ops_in_another_process(monkeypatch):
 
 def test_a_backward_graph_from_pytorchs_cache_finds_its_op(monkeypatch):
     """On a hit in that cache, only the forward call is traced."""
-    monkeypatch.setattr(_names, "_names", {})
-    monkeypatch.setattr(_names, "_named", {})
-    torch.ops.te_ops.call(_names.name_of(ops.relu), [normal(3, 4)])
-    assert any(name.startswith("vjp(relu):") for name in _names._named)
+    monkeypatch.setattr(names, "_names", {})
+    monkeypatch.setattr(names, "_named", {})
+    torch.ops.te_ops.call(names.name_of(ops.relu), [normal(3, 4)])
+    assert any(name.startswith("vjp(relu):") for name in names._named)
 
 
 def test_a_compiled_graph_refuses_an_op_that_has_changed():

@@ -2,10 +2,10 @@
 
 from types import SimpleNamespace
 
-from te_ops.tuning import _worker
+from te_ops._tuning import worker
 from tests.cuda import gpus
 
 
 def main(descriptor):
     gpus.emulate(SimpleNamespace(setattr=setattr, setitem=dict.__setitem__))
-    _worker.main(descriptor)
+    worker.main(descriptor)

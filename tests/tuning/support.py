@@ -8,10 +8,10 @@ import numpy as np
 import te_ops
 from te_ops._pipeline.package import group_keys
 from te_ops._runtime import records
+from te_ops._tuning.jobs import Job
 from te_ops.lang import topi
 from te_ops.schedules.cpu.config import DEFAULT, OPTIONS
 from te_ops.schedules.step import Step
-from te_ops.tuning._jobs import Job
 
 X = np.random.default_rng(0).normal(size=(96, 80)).astype("float32")
 #: Long enough that a stalled machine is not taken for a hung candidate.

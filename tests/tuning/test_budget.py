@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from te_ops.tuning._budget import Budget
+from te_ops._tuning.budget import Budget
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,7 @@ def test_concurrent_runs_that_are_stopped_lose_no_trial(te_ops_command):
 
 
 def test_a_script_has_all_its_kernels_tuned(te_ops_command, slow_default, tmp_path, monkeypatch):
-    monkeypatch.setattr("te_ops.tuning._tune._LEAST_TRIALS", 1)
+    monkeypatch.setattr("te_ops._tuning.tune._LEAST_TRIALS", 1)
     monkeypatch.setattr(sys, "path", [*sys.path])
     script = tmp_path / "train.py"
     script.write_text(

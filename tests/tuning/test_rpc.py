@@ -11,8 +11,9 @@ import pytest
 
 import te_ops
 from te_ops._runtime import records
-from te_ops.tuning import _rpc, _tune
-from te_ops.tuning._jobs import Job
+from te_ops._tuning import rpc as _rpc
+from te_ops._tuning import tune
+from te_ops._tuning.jobs import Job
 from tests.conftest import ROOT
 from tests.tuning.support import PATIENT, X, stored, triple, wait_until
 
@@ -135,7 +136,7 @@ def test_a_server_listens_where_it_is_told_and_says_so(te_ops_command, monkeypat
 def test_servers_measure_for_the_target_of_the_largest_kernel():
     small, large = Job.of_op(triple, [X[:2]], None), Job.of_op(triple, [X], "cuda")
     with pytest.warns(RuntimeWarning, match="not tuned: triple"):
-        assert _tune._of_one_target([small, large]) == [large]
+        assert tune._of_one_target([small, large]) == [large]
 
 
 def test_no_tracker():

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 from te_ops._pipeline import package
 from te_ops._runtime import artifact
 from te_ops._runtime.target import HOST
-from te_ops.tuning._jobs import Job
-from te_ops.tuning._measure import code_digest
-from te_ops.tuning._search import Search, point_of
-from te_ops.tuning._space import Planner, Space
+from te_ops._tuning.jobs import Job
+from te_ops._tuning.measure import code_digest
+from te_ops._tuning.search import Search, point_of
+from te_ops._tuning.space import Planner, Space
 from tests.tuning.support import X, keys_of, triple
 
 

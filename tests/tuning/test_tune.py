@@ -12,9 +12,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 import te_ops
 from te_ops import Spec, ops
 from te_ops._runtime import cache, records
-from te_ops.tuning import _budget, _measure, _trials
-from te_ops.tuning._jobs import Job
-from te_ops.tuning._report import NOT_REACHED, KernelReport, Report
+from te_ops._tuning import budget, measure
+from te_ops._tuning import trials as _trials
+from te_ops._tuning.jobs import Job
+from te_ops._tuning.report import NOT_REACHED, KernelReport, Report
 from tests.tuning.support import (
     PATIENT,
     X,
@@ -94,7 +95,7 @@ def test_bad_candidates_are_dropped_and_the_run_goes_on(rig, tmp_path, monkeypat
         return 0.5 if len(stored("trial")) == 2 else PATIENT
 
     rig(change)
-    monkeypatch.setattr("te_ops.tuning._measure.Workshop.run_limit", limit)
+    monkeypatch.setattr("te_ops._tuning.measure.Workshop.run_limit", limit)
     report = te_ops.tune(triple, X, trials=5, timeout=PATIENT)
 
     causes = [trial.failure.partition(":")[0] for trial in stored("trial")]
@@ -108,7 +109,7 @@ def test_a_budget_in_seconds_and_a_default_that_stays(rig, monkeypatch):
     rig(lambda steps: [*steps, *(calling("usleep", 3000) for step in steps if step.tuned)])
     # Each trial takes 1,000 seconds on this clock.
     clock = SimpleNamespace(monotonic=lambda: 1000 * len(stored("trial")))
-    monkeypatch.setattr(_budget, "time", clock)
+    monkeypatch.setattr(budget, "time", clock)
     report = te_ops.tune(triple, X, seconds=3000, timeout=PATIENT)
     assert report.trials == 3
     assert report.best_seconds == report.default_seconds > 0
@@ -164,8 +165,8 @@ def test_a_timeout_that_is_too_short_loses_nothing(slow_default, monkeypatch):
         monkeypatch.setitem(sys.modules, name, None)
     (key,) = keys_of(triple, X)
     winner = plant(key, some_change()).config
-    monkeypatch.setattr(_measure, "_LEAST_BUILD_LIMIT", PATIENT)
-    monkeypatch.setattr(_measure, "_LEAST_RUN_LIMIT", PATIENT)
+    monkeypatch.setattr(measure, "_LEAST_BUILD_LIMIT", PATIENT)
+    monkeypatch.setattr(measure, "_LEAST_RUN_LIMIT", PATIENT)
 
     hasty = te_ops.tune(triple, X, trials=1, timeout=np.float32(1e-6))
     assert "hung" in hasty.failures[0]

@@ -7,11 +7,11 @@ import pytest
 from te_ops import Spec
 from te_ops._runtime import records
 from te_ops._runtime.target import HOST
-from te_ops.tuning import _verdict
-from te_ops.tuning._group import Group
-from te_ops.tuning._jobs import Job
-from te_ops.tuning._measure import Comparison
-from te_ops.tuning._space import Planner, Space
+from te_ops._tuning import verdict
+from te_ops._tuning.group import Group
+from te_ops._tuning.jobs import Job
+from te_ops._tuning.measure import Comparison
+from te_ops._tuning.space import Planner, Space
 from tests.tuning.support import X, keys_of, plant, triple
 
 FAST, SLOW, TIED = [0.8] * 15, [1.1] * 15, [0.99] * 15
@@ -36,7 +36,7 @@ def settle():
             )
 
         workshop = SimpleNamespace(compare=compare, pool=SimpleNamespace(device="device"))
-        _verdict.settle(Group(key, "", space, workshop), {points[n]: r for n, r in trials.items()})
+        verdict.settle(Group(key, "", space, workshop), {points[n]: r for n, r in trials.items()})
         config = records.verdict(records.read(key, "device")).config
         return next(name for name, point in points.items() if space.changes(point) == config)
 
@@ -69,5 +69,5 @@ def test_one_thread_wins_only_on_a_quiet_machine(was_busy):
     serial = next(filter(space.gives_up_threads, nearby))
     timing = Comparison([1.0] * 15, FAST, was_busy=was_busy)
     workshop = SimpleNamespace(compare=lambda *_: timing, pool=SimpleNamespace(device="device"))
-    winner, _ = _verdict.settle(Group(key, "", space, workshop), {serial: 0.5})
+    winner, _ = verdict.settle(Group(key, "", space, workshop), {serial: 0.5})
     assert winner == (space.default if was_busy else serial)

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from te_ops import Spec
-from te_ops.tuning import _worker
-from te_ops.tuning._devices import Cpu
+from te_ops._tuning import worker
+from te_ops._tuning.devices import Cpu
 
 VALUES = np.arange(1, 9, dtype="float32")
 
@@ -52,8 +52,8 @@ def bench(monkeypatch):
     def decode(name):
         return SimpleNamespace(signature=signature, function=globals()[name.decode()])
 
-    monkeypatch.setattr(_worker.artifact, "decode", decode)
-    return _worker._Bench(PythonDevice(None), b"right", [VALUES.view("uint8")])
+    monkeypatch.setattr(worker.artifact, "decode", decode)
+    return worker._Bench(PythonDevice(None), b"right", [VALUES.view("uint8")])
 
 
 def test_rounding_may_differ(bench):
@@ -70,5 +70,5 @@ def test_rounding_may_differ(bench):
     ],
 )
 def test_what_is_wrong(bench, name, message):
-    with pytest.raises(_worker._Wrong, match=message):
+    with pytest.raises(worker._Wrong, match=message):
         bench.compare(b"right", name, 3)

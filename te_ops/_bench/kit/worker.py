@@ -24,8 +24,8 @@ from te_ops._bench.subjects import Subject
 from te_ops._errors import Error
 from te_ops._jit.kernel import Kernel, load
 from te_ops._runtime.executable import executable_of
-from te_ops.ops._record import RECORDS
-from te_ops.ops._samples import Workload
+from te_ops.ops._core.record import RECORDS
+from te_ops.ops._core.samples import Workload
 
 #: An entry of the manifest's `cases`.
 Entry = dict[str, Any]

@@ -20,8 +20,8 @@ from te_ops._bench.peers.arrays import Array, Arrays
 from te_ops._frontend.results import flatten
 from te_ops._runtime.arrays import numpy_dtype
 from te_ops._runtime.cpu import threads
-from te_ops.ops._record import Record
-from te_ops.ops._samples import Case
+from te_ops.ops._core.record import Record
+from te_ops.ops._core.samples import Case
 
 Formulas = dict[str, Callable[..., Any]]
 

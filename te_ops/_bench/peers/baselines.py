@@ -15,8 +15,8 @@ from te_ops._bench.peers.arrays import Array
 from te_ops._errors import Unsupported
 from te_ops._frontend.tape import apply, outputs_of
 from te_ops._runtime.cpu import threads
-from te_ops.ops._record import Record
-from te_ops.ops._samples import Case
+from te_ops.ops._core.record import Record
+from te_ops.ops._core.samples import Case
 
 #: MetaSchedule's budget for a case, in two batches, so that its cost model guides the second.
 TRIALS = 32

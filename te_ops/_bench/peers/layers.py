@@ -11,8 +11,8 @@ import numpy as np
 
 from te_ops._bench.peers import Compiled, Eager, Jax, to_torch
 from te_ops._bench.peers.arrays import Array
-from te_ops.ops._record import Record
-from te_ops.ops._samples import Case
+from te_ops.ops._core.record import Record
+from te_ops.ops._core.samples import Case
 
 
 def _layer(record: Record) -> tuple[str, bool]:

@@ -7,7 +7,7 @@ import pytest
 
 from te_ops import Spec
 from te_ops.lang import te, topi
-from te_ops.ops._batch_norm_layer import batch_norm_training
+from te_ops.ops._norm.layer import batch_norm_training
 from tests.cuda.rules.harness import SMALL, Built, assert_same, integers
 
 UNFUSED = replace(SMALL, cached_bytes=0)

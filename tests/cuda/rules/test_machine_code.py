@@ -13,8 +13,8 @@ from tvm import topi
 
 import te_ops.ops
 from te_ops._runtime.cuda import compiler
-from te_ops.ops._record import RECORDS
-from te_ops.ops._samples import Workload
+from te_ops.ops._core.record import RECORDS
+from te_ops.ops._core.samples import Workload
 from te_ops.schedules.cuda.config import CONFIGS
 from tests.cuda.conftest import require
 from tests.cuda.rules.harness import Built

@@ -1,0 +1,47 @@
+"""A fused group that is being tuned inside a kernel, and its records."""
+
+from dataclasses import dataclass
+
+from te_ops._jit import disk_cache
+from te_ops._runtime import records
+from te_ops._runtime.records import Record
+from te_ops._tuning.measure import Comparison, Workshop
+from te_ops._tuning.space import Point, Space
+
+
+def release() -> str:
+    """Trials of another release timed other code."""
+    return disk_cache.source_digest()[:16]
+
+
+@dataclass(frozen=True)
+class Group:
+    key: str
+    #: The kernel's signature.
+    kernel: str
+    space: Space
+    workshop: Workshop
+
+    def stored(self) -> list[Record]:
+        return records.read(self.key, self.workshop.pool.device)
+
+    def store(
+        self, kind: str, point: Point, timing: Comparison | None, time: float, code: str = ""
+    ) -> Record:
+        failure = timing.failure if timing else ""
+        default_seconds, seconds = timing.seconds if timing and not failure else (None, None)
+        record = Record(
+            kind=kind,
+            group=self.key,
+            device=self.workshop.pool.device,
+            config=self.space.changes(point),
+            time=time,
+            kernel=self.kernel,
+            seconds=seconds,
+            default_seconds=default_seconds,
+            failure=failure,
+            release=release(),
+            code=code,
+        )
+        records.append(record)
+        return record

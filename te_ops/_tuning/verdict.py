@@ -1,0 +1,63 @@
+"""Decides which configuration a group keeps, if any beats the default."""
+
+import time
+from collections.abc import Mapping
+
+from te_ops._runtime import records
+from te_ops._runtime.records import VERDICT
+from te_ops._tuning.group import Group
+from te_ops._tuning.measure import Comparison, Workshop
+from te_ops._tuning.space import Point
+
+# The best few are timed again to pick one, and that one afresh, since being picked is partly luck.
+_FINALISTS, _HEAT_ROUNDS, _FINAL_ROUNDS = 3, 5, 15
+
+
+def seconds_needed(workshop: Workshop, *, is_resumed: bool) -> float:
+    """For a verdict, and for putting its winner in the cache."""
+    entrants = _FINALISTS + 1
+    rounds = entrants * _HEAT_ROUNDS + _FINAL_ROUNDS
+    # Those from an earlier run have yet to be built.
+    preparing = (1 + entrants * is_resumed) * workshop.build_seconds
+    return rounds * workshop.round_seconds + entrants * workshop.load_seconds / 2 + preparing
+
+
+def settle(group: Group, ratios: Mapping[Point, float]) -> tuple[Point, Comparison | None]:
+    """Store the verdict. Returns the winner, with its timing unless it is the default."""
+    standing = records.verdict(group.stored())
+    holder = group.space.point(standing.config) if standing and standing.config else None
+    winner, timing = _pick(group, ratios, holder)
+    if not standing:
+        # That nothing won must not undo a winner that another run finds, or that is imported.
+        if ratios:
+            group.store(VERDICT, winner, timing, time.time() if timing else 0)
+    elif standing.config != group.space.changes(winner):
+        # An imported verdict may come from a clock that is ahead.
+        group.store(VERDICT, winner, timing, max(time.time(), standing.time + 1))
+    return winner, timing
+
+
+def _pick(
+    group: Group, ratios: Mapping[Point, float], holder: Point | None
+) -> tuple[Point, Comparison | None]:
+    space = group.space
+
+    def compare(point: Point, rounds: int) -> Comparison:
+        timing = group.workshop.compare(space.tuned(space.default), space.tuned(point), rounds)
+        # It would lose as soon as the other cores are free.
+        if timing.was_busy and point != holder and space.gives_up_threads(point):
+            return Comparison(failure="one thread proves nothing on a busy machine")
+        return timing
+
+    faster = sorted((point for point in ratios if ratios[point] < 1), key=ratios.__getitem__)
+    entrants = dict.fromkeys(filter(None, [*faster[:_FINALISTS], holder]))
+    timings = {point: compare(point, _HEAT_ROUNDS) for point in entrants}
+    best = min(timings, key=lambda point: timings[point].ratio, default=None)
+    if best and timings[best].ratio < 1:
+        timings[best] = compare(best, _FINAL_ROUNDS)
+        if timings[best].is_win:
+            return best, timings[best]
+    # The holder has really won before, perhaps in a kernel where the group weighs more.
+    if holder and timings[holder].ratio < 1:
+        return holder, timings[holder]
+    return space.default, None

@@ -1,0 +1,135 @@
+"""The process that checks and times candidates. It never loads the compiler."""
+
+import time
+from multiprocessing.connection import Connection
+from typing import Any
+
+import numpy as np
+
+from te_ops._runtime import arrays, artifact
+from te_ops._spec import Spec, byte_size, is_float
+from te_ops._tuning.devices import Cpu, Gpu, Run, take_turn
+from te_ops._tuning.process import Message, serve
+from te_ops.testing import assert_close
+
+_TURN_SECONDS = 0.003
+_KEPT_LINKED = 4
+# The machine is busy if our threads wait for a CPU for this share of the time.
+_BUSY_SHARE = 0.25
+# A candidate that has been this much slower in two rounds gets no more.
+_HOPELESS = 1.5
+# On each side of an output, to catch stray stores. It keeps the alignment that a GPU needs.
+_GUARD_BYTES = 256
+_GUARD = np.full(_GUARD_BYTES, 0xA5, np.uint8)
+
+
+class _Wrong(Exception):
+    """A candidate's results are not the default kernel's."""
+
+
+class _Bench:
+    """One kernel's arrays on a device, and what its default schedule makes of them."""
+
+    def __init__(self, device: Any, default: bytes, inputs: list[np.ndarray]) -> None:
+        self._device = device
+        kernel = artifact.decode(default)
+        self._specs = [spec for spec in kernel.signature.outputs if spec]
+        self._inputs = [(device.allocate(content.size), content) for content in inputs]
+        sizes = [byte_size(spec) + 2 * _GUARD_BYTES for spec in self._specs]
+        self._outputs = list(map(device.allocate, sizes))
+        self._addresses = [device.address(memory) for memory, _ in self._inputs]
+        self._addresses += [device.address(memory) + _GUARD_BYTES for memory in self._outputs]
+
+        for memory, content in self._inputs:
+            device.write(memory, content)
+        run = device.link(kernel, self._addresses)
+        blanks = [np.zeros(byte_size(spec), np.uint8) for spec in self._specs]
+        self._expected = [output.copy() for output in self._results(run, blanks)]
+        self._default = default, run
+        self._recent: dict[bytes, Run] = {}
+
+    def is_finite(self) -> bool:
+        """Where the results are NaN, the check would pass nearly anything."""
+        outputs = map(_typed, self._expected, self._specs)
+        return all(np.isfinite(x).all() for x in outputs if is_float(x.dtype.name))
+
+    def compare(self, baseline: bytes, candidate: bytes, rounds: int) -> list[list[float]]:
+        """The seconds of each in every round. They take turns to go first."""
+        runs = self._checked(baseline), self._checked(candidate)
+        seconds: list[list[float]] = [[], []]
+        for number in range(rounds):
+            for side in (number % 2, 1 - number % 2):
+                seconds[side].append(take_turn(runs[side], _TURN_SECONDS))
+            if number and all(new > _HOPELESS * old for old, new in zip(*seconds, strict=True)):
+                break
+        return seconds
+
+    def _checked(self, code: bytes) -> Run:
+        if code == self._default[0]:
+            return self._default[1]
+        run = self._recent.pop(code, None) or self._link_and_check(code)
+        self._recent = dict([*self._recent.items(), (code, run)][-_KEPT_LINKED:])
+        return run
+
+    def _link_and_check(self, code: bytes) -> Run:
+        run = self._device.link(artifact.decode(code), self._addresses)
+        # An element that the candidate fails to write must not be right already.
+        results = self._results(run, [~expected for expected in self._expected])
+        for position, spec in enumerate(self._specs):
+            result, expected = results[position], self._expected[position]
+            if not np.array_equal(result, expected):  # A sum may be in another order.
+                try:
+                    assert_close(_typed(result, spec), _typed(expected, spec))
+                except AssertionError as error:
+                    detail = str(error).removeprefix("output 0: ")
+                    raise _Wrong(f"output {position}: {detail}") from None
+        if not all(np.array_equal(self._device.read(m), content) for m, content in self._inputs):
+            raise _Wrong("it changed an input")
+        return run
+
+    def _results(self, run: Run, before: list[np.ndarray]) -> list[np.ndarray]:
+        for memory, content in zip(self._outputs, before, strict=True):
+            self._device.write(memory, np.concatenate([_GUARD, content, _GUARD]))
+        run()
+        after = list(map(self._device.read, self._outputs))
+        guards = (guard for x in after for guard in (x[:_GUARD_BYTES], x[-_GUARD_BYTES:]))
+        if not all(np.array_equal(guard, _GUARD) for guard in guards):
+            raise _Wrong("it wrote outside an output")
+        return [content[_GUARD_BYTES:-_GUARD_BYTES] for content in after]
+
+
+def _typed(content: np.ndarray, spec: Spec) -> np.ndarray:
+    return content if spec.dtype == "bool" else content.view(arrays.numpy_dtype(spec.dtype))
+
+
+class _Session:
+    """Answers `open`, then `load` for each kernel, and `compare` for each of its candidates."""
+
+    def __call__(self, request: Message) -> Message:
+        try:
+            return Message(getattr(self, f"_{request.header['do']}")(request))
+        except _Wrong as error:
+            return Message({"failure": f"wrong: {error}"})
+
+    def _open(self, request: Message) -> dict[str, Any]:
+        header = request.header
+        self._device = Cpu(header["options"]) if header["kind"] == "cpu" else Gpu(header["gpu"])
+        return {"device": self._device.name}
+
+    def _load(self, request: Message) -> dict[str, Any]:
+        default, *inputs = request.blobs
+        vars(self).pop("_bench", None)  # Its memory may be needed.
+        contents = [np.frombuffer(blob, np.uint8) for blob in inputs]
+        self._bench = _Bench(self._device, bytes(default), contents)
+        return {"finite": self._bench.is_finite()}
+
+    def _compare(self, request: Message) -> dict[str, Any]:
+        baseline, candidate = map(bytes, request.blobs)
+        start, held_up = time.monotonic(), self._device.seconds_held_up()
+        seconds = self._bench.compare(baseline, candidate, request.header["rounds"])
+        share = (self._device.seconds_held_up() - held_up) / (time.monotonic() - start)
+        return {"seconds": seconds, "busy": share > _BUSY_SHARE}
+
+
+def main(descriptor: int) -> None:
+    serve(Connection(descriptor), _Session())

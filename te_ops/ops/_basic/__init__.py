@@ -1,0 +1,1 @@
+"""Small ops that belong to no family."""

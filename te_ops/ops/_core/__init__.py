@@ -1,0 +1,1 @@
+"""What every op of the catalogue is written, checked and registered with."""

@@ -1,0 +1,1 @@
+"""Folding a batch norm into the convolution before it."""

@@ -1,0 +1,1 @@
+"""Batch normalisation, whole and in pieces."""

@@ -1,0 +1,1 @@
+"""The private ops that an accelerated quantisation-aware layer runs."""

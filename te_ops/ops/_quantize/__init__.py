@@ -1,0 +1,1 @@
+"""Fake quantisation, as TensorFlow, MindSpore, PaddlePaddle and PyTorch define it."""

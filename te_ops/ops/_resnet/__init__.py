@@ -1,0 +1,1 @@
+"""The fused kernels of a ResNet-50 training step."""

@@ -1,0 +1,1 @@
+"""`wrap`: an op under PyTorch's autograd, tracers and compiler."""

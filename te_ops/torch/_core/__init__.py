@@ -1,0 +1,1 @@
+"""What the modules and the autograd bridge share."""

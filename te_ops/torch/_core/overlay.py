@@ -1,0 +1,62 @@
+"""Stands in for some methods of a module whose class must stay PyTorch's.
+
+`convert` and `freeze_bn_stats` go by a module's exact class, and pass over a subclass in silence.
+"""
+
+from typing import Any, ClassVar
+
+from torch import nn
+
+from te_ops.torch._core.replacement import Memo
+
+_KEY = "_te_ops_overlay"
+
+
+class Overlay:
+    """Like a `Replacement`, but its methods become attributes of the one module."""
+
+    stock: ClassVar[type[nn.Module]]
+    methods: ClassVar[tuple[str, ...]] = ("forward",)
+
+    def __init__(self, module: Any, layer_name: str, skip_nonfinite: bool) -> None:
+        self.module, self.layer_name, self.skip_nonfinite = module, layer_name, skip_nonfinite
+        self.memo = Memo()
+
+    @classmethod
+    def objection(cls, module: nn.Module) -> str | None:
+        """Why this module of the stock class must stay as it is, if it must."""
+        own = [name for name in cls.methods if name in vars(module)]
+        return f"it has its own {own[0]}" if own else None
+
+    def adopt(self) -> None:
+        """Called when the module's children have been replaced."""
+
+    def release(self) -> None:
+        """Undoes `adopt`."""
+
+    @classmethod
+    def take_over(cls, module: nn.Module, layer_name: str, skip_nonfinite: bool) -> None:
+        overlay = cls(module, layer_name, skip_nonfinite)
+        vars(module).update(overlay._attributes())
+        overlay.adopt()
+
+    def hand_back(self) -> None:
+        self.release()
+        for name in self._attributes():
+            del vars(self.module)[name]
+
+    def _attributes(self) -> dict[str, Any]:
+        names = (*self.methods, "_replicate_for_data_parallel")
+        return {_KEY: self} | {name: getattr(self, name) for name in names}
+
+    def _replicate_for_data_parallel(self) -> nn.Module:
+        """A replica copies the module's attributes, and would run on the original's parameters."""
+        replica = self.stock._replicate_for_data_parallel(self.module)
+        overlay = object.__new__(type(self))
+        vars(overlay).update(vars(self), module=replica)
+        vars(replica).update(overlay._attributes())
+        return replica
+
+
+def overlay_of(module: nn.Module) -> Overlay | None:
+    return vars(module).get(_KEY)

@@ -1,0 +1,107 @@
+"""What `wrap` needs to know about PyTorch's tensors, real or fake."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from te_ops._errors import BadType
+from te_ops._jit.op import Op
+from te_ops._runtime import arrays
+from te_ops._spec import ITEMSIZE, Spec, dense_strides
+from te_ops.torch._core.eager import PLAIN_TYPES
+
+_SYMBOLIC = (torch.SymInt, torch.SymFloat)
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+
+
+def _has_own_dispatch(x: Any) -> bool:
+    return isinstance(x, Tensor) and torch._C._dispatch_keys(x).has(torch._C.DispatchKey.Python)
+
+
+def overrides_functions(x: Any) -> bool:
+    """Whether x's `__torch_function__` must see a call. Inside that method, it need not."""
+    disabled = torch._C._disabled_torch_function_impl
+    is_overriding = getattr(type(x), "__torch_function__", disabled) is not disabled
+    return is_overriding and type(x) is not Tensor and torch._C._is_torch_function_enabled()
+
+
+def overrides_anything(x: Any) -> bool:
+    return type(x) not in arrays.NUMBERS and (overrides_functions(x) or _has_own_dispatch(x))
+
+
+def is_intercepted(inputs: Sequence[Any], intercepts: Any = _has_own_dispatch) -> bool:
+    """Whether PyTorch must see the call: it is tracing, or a tensor is not plain memory."""
+    for x in inputs:
+        if type(x) in PLAIN_TYPES:
+            if x.is_meta:
+                return True
+        elif x is not None and intercepts(x):
+            return True
+    return _dispatch_modes() > 0
+
+
+def specs_of(op: Op, inputs: Sequence[Any]) -> tuple[Spec | None, ...]:
+    """A spec for each of the op's tensors. A symbolic size is fixed at its present value."""
+    values = op._definition.complete_tensors(inputs)
+    wide = _has_float64(values)
+    names = op._definition.tensor_names(len(values))
+    return tuple(_spec_of(name, x, wide) for name, x in zip(names, values, strict=True))
+
+
+def _spec_of(name: str, x: Any, beside_float64: bool) -> Spec | None:
+    if x is None:
+        return None
+    if arrays.is_number(x):
+        return Spec((), arrays.number_dtype(x, beside_float64=beside_float64))
+    if not (isinstance(x, Tensor) or arrays.is_scalar(x)):
+        raise BadType(
+            f"`{name}` must be a PyTorch tensor, a number or None, got {type(x).__name__}"
+        )
+    dtype = arrays.checked_dtype(name, x.dtype)
+    if not isinstance(x, Tensor):
+        return Spec((), dtype)
+    if x.layout is not torch.strided or x.is_nested:
+        arrays.check_torch(name, x.detach())
+    strides = tuple(int(step) * ITEMSIZE[dtype] for step in x.stride())
+    return arrays.layout(tuple(map(int, x.shape)), strides, dtype)[0]
+
+
+def _has_float64(values: Sequence[Any]) -> bool:
+    return any(str(getattr(x, "dtype", "")).endswith("float64") for x in values)
+
+
+def device_of(inputs: Sequence[Any]) -> torch.device:
+    devices = (x.device for x in inputs if isinstance(x, Tensor))
+    return next(devices, torch.device("cpu"))
+
+
+def as_tensors(inputs: Sequence[Any]) -> list[Any]:
+    """Numbers become 0-d tensors, of the dtype that they would have in a direct call."""
+    wide, device = _has_float64(inputs), device_of(inputs)
+
+    def tensor_of(number: Any) -> Tensor:
+        if isinstance(number, _SYMBOLIC):
+            dtype = "int64" if isinstance(number, torch.SymInt) else f"float{64 if wide else 32}"
+        elif arrays.is_number(number):
+            dtype = arrays.number_dtype(number, beside_float64=wide)
+        else:
+            dtype, number = str(number.dtype), number.item()
+        return torch.scalar_tensor(number, dtype=getattr(torch, dtype), device=device)
+
+    return [tensor_of(x) if isinstance(x, _SYMBOLIC) or arrays.is_scalar(x) else x for x in inputs]
+
+
+def empty(spec: Spec, device: torch.device) -> Tensor:
+    """A tensor that lies as a kernel's output of this spec does."""
+    steps = dense_strides(tuple(max(extent, 1) for extent in spec.shape), spec.order)
+    return torch.empty_strided(spec.shape, steps, dtype=getattr(torch, spec.dtype), device=device)
+
+
+def with_strides(x: Tensor, strides: tuple[int, ...]) -> Tensor:
+    """x, or a copy if it lies in another way."""
+    x = x.to_dense()
+    if all(n == 1 or a == b for n, a, b in zip(x.shape, x.stride(), strides, strict=True)):
+        return x
+    return torch.empty_strided(x.shape, strides, dtype=x.dtype, device=x.device).copy_(x)

@@ -1,0 +1,1 @@
+"""Modules and an optimiser that PyTorch has no counterpart of."""

@@ -1,0 +1,1 @@
+"""Batch norm modules that stand in for PyTorch's."""

@@ -1,0 +1,1 @@
+"""What stands in for the modules of `torch.ao.quantization`."""

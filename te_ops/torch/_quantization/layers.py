@@ -1,0 +1,192 @@
+"""The layers of a model from `prepare_qat`, each fused with its quantisers.
+
+A layer fuses what it can at each call. A part that has hooks or is of another kind is called
+instead, as PyTorch would call it.
+"""
+
+from typing import Any, ClassVar, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.ao.nn.quantized import FloatFunctional
+from torch.ao.quantization.quantize import _observer_forward_hook
+from torch.nn import functional
+
+from te_ops.torch._core.overlay import Overlay
+from te_ops.torch._core.replacement import stock_type
+from te_ops.torch._norm.batch_norm import admits
+from te_ops.torch._quantization.fake_quantize import (
+    Quantiser,
+    can_quantise,
+    fusible,
+    has_hooks,
+    refuse_nonfinite,
+)
+from te_ops.torch._quantization.native import along, fold
+from te_ops.torch._quantization.norm import normalised_output
+from te_ops.torch._quantization.product import Convolution, MatrixProduct, quantised_product
+
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+
+
+def _finish(quantiser: Any, x: Tensor, residual: Any = None, *, relu: bool) -> Tensor:
+    """quantiser(relu(x + residual)), in one kernel if it can be."""
+    fits = can_quantise(x) and _matches(residual, x)
+    if fits and fusible(quantiser, None) and quantiser.admits(x):
+        return quantiser.quantise(x, residual, relu)
+    x = x if residual is None else torch.add(x, residual)
+    x = functional.relu(x) if relu else x
+    return x if quantiser is None else quantiser(x)
+
+
+def _matches(other: Any, x: Tensor) -> bool:
+    return other is None or (
+        can_quantise(other)
+        and other.shape == x.shape
+        and other.dtype is x.dtype
+        and other.get_device() == x.get_device()
+        and 0 not in x.stride()  # PyTorch lays the sum out by both, if the first is expanded.
+    )
+
+
+class Functional(Overlay):
+    """Its other methods end in a call of the quantiser, with nothing worth fusing before it."""
+
+    stock = FloatFunctional
+    methods = ("add", "add_relu")
+
+    @classmethod
+    def objection(cls, module: nn.Module) -> str | None:
+        if not isinstance(module.activation_post_process, torch.ao.quantization.FakeQuantizeBase):
+            return "it has no fake quantiser"
+        return super().objection(module)
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return _finish(self.module._modules.get("activation_post_process"), x, y, relu=False)
+
+    def add_relu(self, x: Tensor, y: Tensor) -> Tensor:
+        return _finish(self.module._modules.get("activation_post_process"), x, y, relu=True)
+
+
+class Layer(Overlay):
+    """A convolution or a linear layer, and perhaps a ReLU."""
+
+    relu: ClassVar[bool] = False
+    #: Whether this does the work of the forward hook that quantised the output.
+    took_hook = False
+
+    @classmethod
+    def objection(cls, module: nn.Module) -> str | None:
+        if module.weight.dtype != torch.float32:
+            return f"its weight is {module.weight.dtype}, not float32"
+        if getattr(module, "_enable_slow_path_for_better_numerical_stability", False):
+            return "it is set to PyTorch's slow path, which convolves twice"
+        return super().objection(module)
+
+    def adopt(self) -> None:
+        # A hook that was put in front of this one expects the output before it is rounded.
+        key, hook = next(iter(self.module._forward_hooks.items()), (None, None))
+        self.took_hook = hook is _observer_forward_hook
+        if self.took_hook:
+            del self.module._forward_hooks[key]
+
+    def release(self) -> None:
+        if self.output_quantiser is not None:
+            self.module.register_forward_hook(_observer_forward_hook, prepend=True)
+
+    @property
+    def output_quantiser(self) -> Any:
+        return self.module._modules.get("activation_post_process") if self.took_hook else None
+
+    def forward(self, input: Tensor) -> Tensor:
+        module = self.module
+        if quantiser := self._weight_quantiser(input):
+            y = self._fused_product(input, quantiser, module.bias)
+        else:
+            y = self._product(input, module.weight_fake_quant(module.weight), module.bias)
+        return _finish(self.output_quantiser, y, relu=self.relu)
+
+    def refuse_weight(self) -> NoReturn:
+        known = self.module.state_dict()
+        names = ("weight", "bn.weight", "bn.running_var")
+        refuse_nonfinite(self.layer_name, {name: known[name] for name in names if name in known})
+
+    def _weight_quantiser(self, x: Tensor) -> Quantiser | None:
+        """The weight's quantiser, if the kernels can take it and this input."""
+        weight = self.module.weight
+        if not (can_quantise(x) and can_quantise(weight) and weight.dtype is torch.float32):
+            return None
+        fits = x.ndim == weight.ndim or (weight.ndim == 2 and x.ndim > 0)
+        return fusible(self.module._modules["weight_fake_quant"], 0, None) if fits else None
+
+    def _product(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if isinstance(self.module, nn.Linear):
+            return functional.linear(x, weight, bias)
+        return self.module._conv_forward(x, weight, bias)
+
+    def _fused_product(
+        self, x: Tensor, quantiser: Quantiser, bias: Any, gamma: Any = None, std: Any = None
+    ) -> Tensor:
+        module, device = self.module, x.device.type
+        if torch.is_autocast_enabled(device):
+            dtype = torch.get_autocast_dtype(device)
+            x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
+        operands = module.weight, bias, gamma, std, quantiser
+        if not isinstance(module, nn.Linear):
+            x, convolution = _as_convolution(module, x)
+            return quantised_product(x, *operands, convolution, self)
+        if x.ndim == 2:
+            return quantised_product(x, *operands, MatrixProduct, self)
+        y = quantised_product(x.reshape(-1, x.shape[-1]), *operands, MatrixProduct, self)
+        return y.view(*x.shape[:-1], -1)
+
+
+def _as_convolution(module: Any, x: Tensor) -> tuple[Tensor, Convolution]:
+    """ATen's convolution pads only with zeros, and equally at both ends."""
+    padding = module.padding
+    if module.padding_mode != "zeros" or isinstance(padding, str):
+        widths = module._reversed_padding_repeated_twice
+        padding = tuple(widths[::-2])
+        if module.padding_mode != "zeros" or widths[::2] != widths[1::2]:
+            mode = "constant" if module.padding_mode == "zeros" else module.padding_mode
+            x, padding = functional.pad(x, widths, mode), (0,) * len(padding)
+    rest = module.dilation, False, module.output_padding, module.groups
+    return x, Convolution(module.stride, padding, *rest)
+
+
+class NormalisedLayer(Layer):
+    """The same with a batch norm, whose scale is folded into the weight before that is rounded."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        module = self.module
+        bn = module._modules["bn"]
+        gamma, std = bn.weight, torch.sqrt(bn.running_var + bn.eps)
+        if quantiser := self._weight_quantiser(input):
+            x = self._fused_product(input, quantiser, None, gamma, std)
+        else:
+            vanishes, weight = fold(gamma, std)[1], module.weight
+            rounded = module.weight_fake_quant(weight * along(0, gamma / std, weight))
+            x = self._product(input, torch.where(along(0, vanishes, weight), weight, rounded), None)
+
+        output = self.output_quantiser
+        if not self._can_normalise(bn, x):
+            # As in PyTorch, this gives an input with no batch axis one.
+            x = x / along(1, fold(gamma, std)[0], module.weight).unsqueeze(0)
+            x = x if module.bias is None else x + along(1, module.bias, module.weight)
+            return _finish(output, bn(x), relu=self.relu)
+        fused = output if fusible(output, None) and output.admits(x) else None
+        y = normalised_output(x, gamma, bn.bias, module.bias, std, bn, fused, self)
+        return y if fused or output is None else output(y)
+
+    def _can_normalise(self, bn: Any, x: Tensor) -> bool:
+        """Not a SyncBatchNorm, for one, nor a batch that PyTorch would refuse."""
+        return (
+            can_quantise(x)
+            and stock_type(bn) in _BATCH_NORMS
+            and not has_hooks(bn)
+            and bn.track_running_stats
+            and bn.weight.dtype is torch.float32
+            and x.ndim == self.module.weight.ndim
+            and (x.numel() > x.shape[1] or not bn.training)
+            and admits(self.memo, x, self.module.training)
+        )

@@ -1,0 +1,55 @@
+"""PyTorch's fake-quantise module whose scale and zero point are trained."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.ao.quantization import _learnable_fake_quantize as learnable
+from torch.autograd.function import once_differentiable
+
+from te_ops.ops._qat.learnable import learn_and_quantise, learn_and_quantise_grad
+from te_ops.torch._quantization.fake_quantize import Quantiser, written
+
+
+class _Learn(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, scale: Tensor, zero_point: Tensor, module: Any) -> Tensor:
+        # As in PyTorch, the parameters are set behind autograd's back.
+        *buffers, scale, zero_point = module.state(x)
+        state = *buffers, scale.data, zero_point.data
+        y, scale, zero_point, *_ = learn_and_quantise(
+            x,
+            module.eps,
+            *state,
+            out=(None, None, None, *written(state)),
+            observer=module.settings(),
+            axis=module.axis(),
+            skip_nonfinite=module.skip_nonfinite,
+        )
+        ctx.save_for_backward(x, scale, zero_point)
+        scaling = (x.numel() * module.quant_max) ** -0.5 if module.use_grad_scaling else 1.0
+        ctx.grid = {"quant_min": module.quant_min, "quant_max": module.quant_max}
+        ctx.grid |= {"axis": module.axis(), "grad_factor": scaling}
+        return y
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        x, *used = ctx.saved_tensors
+        dx, dscale, dzero_point = learn_and_quantise_grad(x, dy, *used, **ctx.grid)
+        return dx, dscale.view(-1), dzero_point.view(-1), None
+
+
+class LearnableFakeQuantize(Quantiser, learnable._LearnableFakeQuantize):
+    stock = learnable._LearnableFakeQuantize
+    observer_switch = "static_enabled"
+
+    @classmethod
+    def objection(cls, module: nn.Module) -> str | None:
+        if getattr(module.activation_post_process, "reduce_range", False):
+            return "its observer has reduce_range, and so other codes than it has itself"
+        return super().objection(module)
+
+    def quantise(self, x: Tensor, residual: Tensor | None = None, relu: bool = False) -> Tensor:
+        x = x if residual is None else x + residual
+        return _Learn.apply(x.relu() if relu else x, self.scale, self.zero_point, self)

@@ -1,0 +1,93 @@
+"""All that follows the product in a layer with a folded batch norm, as one node of the graph."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from te_ops.ops._qat.activations import normalise_and_quantise, normalise_and_quantise_grad
+from te_ops.torch._core.eager import can_run_kernels, constant, dense, direct_apply
+from te_ops.torch._quantization.fake_quantize import written
+from te_ops.torch._quantization.native import along, fold, round_natively
+
+
+class _NormaliseAndQuantise(torch.autograd.Function):
+    """Only x is kept at full size. `quantiser` may be None, and `layer` is the overlay."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gamma: Tensor, beta: Tensor, bias: Any, *fixed: Any) -> Tensor:
+        std, bn, quantiser, layer = fixed
+        buffers, ctx.training = bn._buffers, bn.training
+        running = buffers["running_mean"], buffers["running_var"], buffers["num_batches_tracked"]
+        state, observer = (quantiser.state(x), quantiser.settings()) if quantiser else ((), None)
+        y, *kept = normalise_and_quantise(
+            x,
+            gamma,
+            beta,
+            bias,
+            std,
+            *running,
+            None if bn.momentum is None else constant(float(bn.momentum), x.device),
+            *state,
+            out=(*[None] * 5, *(running if ctx.training else [None] * 3), *written(state)),
+            observer=observer,
+            training=ctx.training,
+            epsilon=bn.eps,
+            relu=layer.relu,
+            skip_nonfinite=layer.skip_nonfinite,
+        )
+        ctx.save_for_backward(x, bias, gamma, beta, std, *kept[:4])
+        ctx.settings = {"codes": observer and observer[:2], "epsilon": bn.eps, "relu": layer.relu}
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        x, bias, *small = ctx.saved_tensors
+        if torch.is_grad_enabled() or not can_run_kernels(dy):
+            found = _differentiable_gradients(ctx, dy, x, bias, *small)
+        else:
+            found = normalise_and_quantise_grad(
+                x,
+                dense(dy, x),
+                *small,
+                training=ctx.training,
+                with_bias=bias is not None,
+                **ctx.settings,
+            )
+        return *found, None, None, None, None
+
+
+normalised_output = direct_apply(_NormaliseAndQuantise)
+
+
+def _differentiable_gradients(ctx: Any, dy: Tensor, x: Tensor, bias: Any, *small: Any) -> Any:
+    """The same gradients from PyTorch's operators, for a second derivative."""
+    gamma, beta, std, centre, variance = small[:5]
+    records, epsilon = torch.is_grad_enabled(), ctx.settings["epsilon"]
+    with torch.enable_grad():
+        # x depends on gamma too. New nodes keep that path out of these partial derivatives.
+        inputs = [v if v is None else v.view_as(v) for v in (x, gamma, beta, bias)]
+        x, gamma, beta, bias = inputs
+        factor, _ = fold(gamma, std)
+        unscaled = x / along(1, factor, x)
+        if bias is not None:
+            # The centre has its value in it already.
+            unscaled = unscaled + along(1, bias - bias.detach(), x)
+        mean, var = (None, None) if ctx.training else (centre / factor.detach(), variance)
+        y = functional.batch_norm(unscaled, mean, var, gamma, beta, ctx.training, 0.0, epsilon)
+    wanted = ctx.needs_input_grad[:4]
+    sources = [v for v, is_wanted in zip(inputs, wanted, strict=True) if is_wanted]
+    g = torch.where(_passes(x, *small, **ctx.settings), dy, 0).to(y.dtype)
+    found = iter(torch.autograd.grad(y, sources, g, create_graph=records))
+    return [next(found) if is_wanted else None for is_wanted in wanted]
+
+
+@torch.no_grad()
+def _passes(x: Tensor, *small: Any, codes: Any, epsilon: float, relu: bool) -> Tensor:
+    """Where the gradient reaches the batch norm. It repeats the kernel's steps, to get its bits."""
+    gamma, beta, std, centre, variance, scale, zero_point = small
+    slope = gamma / (torch.sqrt(variance + epsilon) * fold(gamma, std)[0])
+    normalised = (x - along(1, centre, x)) * along(1, slope, x) + along(1, beta, x)
+    passes = normalised > 0 if relu else torch.ones_like(x, dtype=torch.bool)
+    return passes & round_natively(normalised, scale, zero_point, codes)[1] if codes else passes
