@@ -10,8 +10,9 @@ from typing import Annotated, Any
 
 import typer
 
+from benchmarks import costs
 from te_ops import _libraries
-from te_ops._bench import costs, machine, peers, summary
+from te_ops._bench import machine, peers, summary
 from te_ops._bench.display import duration
 from te_ops._bench.run import check_destination
 from te_ops._cli import lookup

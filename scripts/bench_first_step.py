@@ -21,7 +21,7 @@ def main(network: str, memory_format: str, batch: int = 16, size: int = 112) -> 
     torch.optim.SGD(model.parameters())  # The first optimiser imports much of PyTorch.
 
     start = time.perf_counter()
-    from te_ops._bench.training.step import Step, random_batch
+    from benchmarks.training.step import Step, random_batch
     from te_ops.torch import accelerate
 
     Step(accelerate(model), *random_batch(batch, size, memory_format))()

@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from te_ops._bench import display, host, summary
+from benchmarks import host
+from te_ops._bench import display, summary
 from te_ops._bench.gpu import Gpu
 from te_ops._bench.run import check_destination
 from te_ops._bench.timing import ROUNDS

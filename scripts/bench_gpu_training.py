@@ -8,12 +8,12 @@ from typing import Annotated, Any
 import typer
 
 import te_ops
+from benchmarks.training import compare
+from benchmarks.training import gpu as on_gpu
 from te_ops._bench import display, machine, summary
 from te_ops._bench.gpu import Gpu
 from te_ops._bench.run import check_destination
 from te_ops._bench.timing import ROUNDS
-from te_ops._bench.training import compare
-from te_ops._bench.training import gpu as on_gpu
 from te_ops._cli.errors import one_message
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples" / "qat"))

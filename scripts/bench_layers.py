@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from te_ops._bench import layers
-from te_ops._bench.peers.layers import LAYER_PEERS
+from benchmarks import layers
+from benchmarks.layer_peers import LAYER_PEERS
 from te_ops._bench.run import run
 from te_ops._bench.timing import ROUNDS
 from te_ops._cli import lookup

@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from te_ops._bench import display, machine, scaling, subjects, summary
+from benchmarks import scaling
+from te_ops._bench import display, machine, subjects, summary
 from te_ops._bench.run import check_destination
 from te_ops._bench.timing import ROUNDS
 from te_ops._cli import parsing

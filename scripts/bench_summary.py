@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from te_ops._bench import summary, tables
+from benchmarks import tables
+from te_ops._bench import summary
 from te_ops._cli.errors import one_message
 
 

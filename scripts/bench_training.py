@@ -16,9 +16,9 @@ import torch
 import typer
 
 import te_ops
+from benchmarks.training import compare
 from te_ops._bench import machine, summary
 from te_ops._bench.display import duration
-from te_ops._bench.training import compare
 from te_ops._cli.errors import one_message
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples" / "qat"))

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from rich.progress import track
 
-from te_ops._bench.kit.pack import pack
+from benchmarks.kit.pack import pack
 from te_ops._cli import flags
 from te_ops._cli.errors import one_message
 from te_ops._cli.request import Request

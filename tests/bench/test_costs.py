@@ -3,7 +3,8 @@ import platform
 
 import pytest
 
-from te_ops._bench import costs, subjects
+from benchmarks import costs
+from te_ops._bench import subjects
 from te_ops.ops._core.record import RECORDS
 from te_ops.ops._core.samples import Workload
 

@@ -2,8 +2,9 @@ from pathlib import Path
 
 import pytest
 
-from te_ops._bench import layers, measure
-from te_ops._bench.peers.layers import EagerLayers, JaxLayers, RecomputingJaxLayers
+from benchmarks import layers
+from benchmarks.layer_peers import EagerLayers, JaxLayers, RecomputingJaxLayers
+from te_ops._bench import measure
 from te_ops._cli import lookup
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -1,4 +1,4 @@
-from te_ops._bench import scaling
+from benchmarks import scaling
 from te_ops._bench.roof import Roof
 from te_ops._runtime.cpu import threads
 from te_ops.ops._core.record import RECORDS, Record

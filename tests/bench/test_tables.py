@@ -1,4 +1,4 @@
-from te_ops._bench import tables
+from benchmarks import tables
 from tests.bench.results import result
 
 

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 import te_ops
+from benchmarks.training import compare
+from benchmarks.training.step import Step, interleave
 from te_ops._bench import machine
-from te_ops._bench.training import compare
-from te_ops._bench.training.step import Step, interleave
 from tests.qat_examples import networks
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated")

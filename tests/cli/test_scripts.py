@@ -4,7 +4,8 @@ import json
 import runpy
 from pathlib import Path
 
-from te_ops._bench import costs, machine
+from benchmarks import costs
+from te_ops._bench import machine
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 

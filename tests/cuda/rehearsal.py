@@ -116,7 +116,7 @@ def rehearsing(archive, inductor=False):
 
             sys.modules.update(dict.fromkeys(HIDDEN))
             emulate(FOR_GOOD, inductor)
-        from te_ops._bench.kit import stages
+        from benchmarks.kit import stages
 
         assert Path(stages.__file__).is_relative_to(folder)
         yield lambda arguments: stages.main(folder, arguments)

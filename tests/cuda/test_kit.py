@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import te_ops
+from benchmarks.kit import pack, worker
 from te_ops._bench.figures import OURS, speedup
-from te_ops._bench.kit import pack, worker
 from te_ops._runtime import artifact
 
 ROOT = Path(__file__).parents[2]
@@ -21,7 +21,7 @@ REHEARSAL = """
     import json, os, runpy, sys, time
     with runpy.run_path("tests/cuda/rehearsal.py")["rehearsing"](sys.argv[1]) as main:
         from te_ops._bench import measure_gpu
-        from te_ops._bench.kit import run, worker
+        from benchmarks.kit import run, worker
         measure = measure_gpu.measure
 
         def rehearse(name, *flags):

@@ -8,7 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import te_ops
-from te_ops._bench.host import qat_layer
+from benchmarks.host import qat_layer
 from te_ops._runtime.cuda.foreach import CHUNK, ForeachLauncher, rows_per_launch
 from te_ops.torch import Momentum, accelerate
 from tests.cuda.emulator import memory

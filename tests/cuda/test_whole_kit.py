@@ -11,9 +11,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from te_ops._bench import host
+from benchmarks import host
+from benchmarks.kit import pieces, stages, unpack
 from te_ops._bench.gpu import Gpu
-from te_ops._bench.kit import pieces, stages, unpack
 
 ROOT = Path(__file__).parents[2]
 PAYLOAD = os.urandom(3000)

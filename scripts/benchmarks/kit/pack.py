@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import te_ops
+from benchmarks.kit import MANIFEST, kernels, pieces
 from te_ops._bench import machine
-from te_ops._bench.kit import MANIFEST, kernels, pieces
 from te_ops._bench.subjects import Subject
 from te_ops._errors import BadValue, Error
 from te_ops._runtime import artifact, files
@@ -67,6 +67,10 @@ def _add_source(kit: zipfile.ZipFile, names: Iterable[str]) -> None:
     for file in sorted(found):
         if file.is_file() and "__pycache__" not in file.parts:
             kit.write(file, file.relative_to(root))
+    # At the top of the kit, so that `python -m` finds this package there.
+    here = Path(__file__).parents[1]
+    for file in sorted(here.rglob("*.py")):
+        kit.write(file, file.relative_to(here.parent))
     kit.write(Path(__file__).with_name("unpack.py"), "__main__.py")
 
 

@@ -88,6 +88,6 @@ def _is_installed(package: str) -> bool:
 
 if __name__ == "__main__":
     with unpacked(os.path.dirname(__file__)) as kit:
-        from te_ops._bench.kit.stages import main
+        from benchmarks.kit.stages import main
 
         sys.exit(main(kit))

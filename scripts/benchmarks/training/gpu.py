@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
+from benchmarks.training import compare
+from benchmarks.training.compare import FLOAT, OUR_FLOAT, OUR_QAT, PT2E, QAT, Case
+from benchmarks.training.step import Step, random_batch
 from te_ops._bench.gpu import Gpu
 from te_ops._bench.timing import quartiles, rotations
-from te_ops._bench.training import compare
-from te_ops._bench.training.compare import FLOAT, OUR_FLOAT, OUR_QAT, PT2E, QAT, Case
-from te_ops._bench.training.step import Step, random_batch
 from te_ops._runtime.cpu.host import usable_cpus
 
 COMPILED_FLOAT = "float_compiled"

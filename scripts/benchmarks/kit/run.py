@@ -14,10 +14,10 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
+from benchmarks.kit import MANIFEST
+from benchmarks.kit.worker import Entry, Worker, subject_of
 from te_ops._bench import display, summary
 from te_ops._bench.figures import LACKS_A_PEER, OURS, Result, counts
-from te_ops._bench.kit import MANIFEST
-from te_ops._bench.kit.worker import Entry, Worker, subject_of
 from te_ops._bench.peers import GPU_PEERS, Compiled
 from te_ops._errors import Error
 from te_ops._runtime.cpu import host

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from benchmarks.training.step import Step, interleave, random_batch
 from te_ops._bench import machine
-from te_ops._bench.training.step import Step, interleave, random_batch
 from te_ops._errors import Error
 
 FLOAT, OUR_FLOAT = "float", "float_accelerated"
@@ -36,7 +36,7 @@ class Case:
 
     def model(self, contender: str, network: Any, images: Any) -> Any:
         if contender == PT2E:
-            from te_ops._bench.training import pt2e
+            from benchmarks.training import pt2e
 
             return pt2e.prepare(network, images)
         model = self.prepare_qat(network) if contender in (QAT, OUR_QAT) else copy.deepcopy(network)
@@ -66,7 +66,7 @@ def measure(case: Case, contenders: Sequence[str], rounds: int) -> dict[str, dic
         check_trains(name, step.losses)
         results[name]["losses"] = step.losses
     if PT2E in steps:
-        from te_ops._bench.training import pt2e
+        from benchmarks.training import pt2e
 
         results[PT2E]["compilation"] = pt2e.compilation()
     return results

@@ -15,9 +15,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from benchmarks.kit.kernels import configurations
 from te_ops._bench import measure_gpu, subjects
 from te_ops._bench.gpu import Gpu
-from te_ops._bench.kit.kernels import configurations
 from te_ops._bench.measure import failed, failure
 from te_ops._bench.peers import GPU_PEERS
 from te_ops._bench.subjects import Subject

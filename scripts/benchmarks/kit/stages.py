@@ -12,8 +12,8 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from benchmarks.kit import MANIFEST, run
 from te_ops._bench import timing
-from te_ops._bench.kit import MANIFEST, run
 from te_ops._runtime.cpu import host
 
 #: The most telling first. A kit without the compiler has only `kernels`.
@@ -76,7 +76,7 @@ def _commands(stage: str, folder: Path, options: argparse.Namespace) -> Iterator
         yield (
             python,
             "-m",
-            "te_ops._bench.kit.stages",
+            "benchmarks.kit.stages",
             folder,
             *flags,
             *["--jobs", options.jobs] * bool(options.jobs),

@@ -1,0 +1,1 @@
+"""What only the benchmark scripts use. It is not part of the wheel."""
