@@ -11,6 +11,8 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 
+pytest.register_assert_rewrite("tests.schedules.cuda.harness")
+
 
 def pytest_addoption(parser):
     parser.addoption(

@@ -7,7 +7,7 @@ import pytest
 
 from te_ops.ops._core.samples import Workload
 from tests.arm import emulator
-from tests.ops import test_abs_max, test_min_max
+from tests.ops.quantize import test_abs_max, test_min_max
 from tests.ops.test_catalogue import NARROW, WIDE, assert_right_on, every_op
 from tests.programs.trials import TRIALS
 

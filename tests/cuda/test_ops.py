@@ -12,7 +12,8 @@ from te_ops._spec import is_float
 from te_ops.ops._core.record import RECORDS
 from te_ops.ops._core.samples import Workload
 from te_ops.testing import assert_close
-from tests.ops import test_abs_max, test_catalogue, test_min_max
+from tests.ops import test_catalogue
+from tests.ops.quantize import test_abs_max, test_min_max
 from tests.ops.test_catalogue import assert_right_on, every_op
 
 pytestmark = pytest.mark.usefixtures("on_gpu")

@@ -6,7 +6,7 @@ import pytest
 from te_ops._jit.op import Op
 from te_ops.ops._qat import activations, weights
 from te_ops.testing import assert_close
-from tests.ops import test_affine, test_observer
+from tests.ops.quantize import test_affine, test_observer
 
 pytestmark = pytest.mark.usefixtures("on_gpu")
 

@@ -14,7 +14,7 @@ from te_ops._tuning import workers
 from te_ops.lang import topi
 from te_ops.schedules.cuda.config import DEFAULT, OPTIONS
 from tests.cuda import gpus
-from tests.cuda.rules.harness import check
+from tests.schedules.cuda.harness import check
 from tests.tuning.support import PATIENT, keys_of, plant, stored
 
 X = np.random.default_rng(0).integers(-4, 5, (150, 24)).astype("float32")

@@ -8,9 +8,9 @@ from dataclasses import asdict, dataclass, field
 from hypothesis import strategies as st
 
 from te_ops.schedules.cuda.config import DEFAULT, OPTIONS, Config
-from tests.cuda.rules.harness import SMALL, Built
 from tests.programs.program import assert_within
 from tests.programs.strategies import configurations
+from tests.schedules.cuda.harness import SMALL, Built
 
 
 @dataclass(frozen=True)

@@ -25,5 +25,5 @@ def test_the_release_takes_the_place_of_the_pin(script):
 
 def test_it_finds_the_tests_that_pass_tensors(script):
     found = {ROOT / name for name in script["torch_tests"]()}
-    assert found >= {*ROOT.glob("tests/torch/test_*.py"), ROOT / "tests/runtime/test_arrays.py"}
-    assert ROOT / "tests/ops/test_relu.py" not in found
+    assert found >= {*ROOT.glob("tests/torch/**/test_*.py"), ROOT / "tests/runtime/test_arrays.py"}
+    assert ROOT / "tests/ops/basic/test_relu.py" not in found

@@ -24,6 +24,12 @@ BUDGET_SECONDS = 450
 _PYTEST = (sys.executable, "-m", "pytest", "-q", "-p", "xdist", "-p", "no:cacheprovider")
 #: A stage that keeps to the budget by itself is given this long to start and to write its report.
 _GRACE_SECONDS = 15
+_CUDA_TESTS = (
+    "tests/cuda",
+    "tests/runtime/cuda",
+    "tests/schedules/cuda",
+    "tests/export/test_cuda.py",
+)
 _TUNED = ("fused_batch_norm", "--shape", "32x28x28x512", "--layout", "NHWC", "--dtype", "float16")
 
 Command = Sequence[object]
@@ -67,7 +73,7 @@ def _commands(stage: str, folder: Path, options: argparse.Namespace) -> Iterator
     python, report = sys.executable, options.json.with_suffix(f".{stage}.json")
     workers = "-n", options.jobs or max(1, host.usable_cpus() * 3 // 4)
     if stage == "tests":
-        yield *_PYTEST, *workers, "tests/cuda", "-k", "not emulated and not machine_code"
+        yield *_PYTEST, *workers, *_CUDA_TESTS, "-k", "not emulated and not machine_code"
         for kind, count in (("cuda", 600), ("cuda-gradients", 200)):
             yield python, "-m", "tests.programs.campaign", kind, count, "--jobs", workers[1]
         yield *_PYTEST, *workers, "-p", "tests.cuda.everywhere", "tests/ops", "tests/autodiff"
