@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from te_ops._ir.expr import Buffer
+from te_ops._ir.graph import Graph
 from te_ops._ir.nest import Nest
-from te_ops._lower.graph import Graph
 from te_ops.schedules.step import Step
 from te_ops.schedules.workspace import workspace
 

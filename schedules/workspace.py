@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from te_ops._ir.expr import Buffer
-from te_ops._lower.graph import Graph
+from te_ops._ir.graph import Graph
 from te_ops.schedules.step import Step
 
 ALIGNMENT = 64

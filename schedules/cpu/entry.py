@@ -6,7 +6,7 @@ from typing import Any
 from tvm import ir, tirx
 
 from te_ops._ir.expr import Buffer
-from te_ops._lower.graph import Graph
+from te_ops._ir.graph import Graph
 from te_ops.schedules.builder import integer, pointer
 from te_ops.schedules.cpu.builder import Builder
 from te_ops.schedules.cpu.fallback import Fallback

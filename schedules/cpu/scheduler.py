@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from te_ops._fusion.fuse import fuse
 from te_ops._fusion.hoist import hoist
+from te_ops._ir.graph import Graph
 from te_ops._ir.nest import Nest, Opaque, ScatterRows, SelectLargest, Stage
-from te_ops._lower.graph import Graph
 from te_ops.schedules.cpu import blocked, nest_rule
 from te_ops.schedules.cpu.config import DEFAULT, OPTIONS, Config
 from te_ops.schedules.cpu.fallback import Fallback

@@ -7,8 +7,8 @@ thread that finds the index traps, and the next call that waits for the stream f
 from dataclasses import replace
 
 from te_ops._ir.expr import Buffer
+from te_ops._ir.graph import Graph
 from te_ops._ir.nest import Nest, Stage
-from te_ops._lower.graph import Graph
 
 
 class Trap(Buffer):

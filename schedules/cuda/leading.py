@@ -10,9 +10,9 @@ from dataclasses import replace
 
 from te_ops._ir import expr
 from te_ops._ir.expr import NO_SHIFT, TRUE, Buffer, Node
+from te_ops._ir.graph import Graph
 from te_ops._ir.index import Index
 from te_ops._ir.nest import Nest, Stage, Write
-from te_ops._lower.graph import Graph
 from te_ops.schedules.cuda.checks import Trap
 from te_ops.schedules.groups import Setting, keys
 

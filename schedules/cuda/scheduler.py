@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from te_ops._fusion.fuse import fuse
 from te_ops._ir.expr import Buffer
-from te_ops._ir.nest import Call, Nest, Opaque, ScatterRows, SelectLargest, Stage
-from te_ops._lower.graph import Graph
+from te_ops._ir.graph import Graph
+from te_ops._ir.nest import Extern, Nest, Opaque, ScatterRows, SelectLargest, Stage
 from te_ops.schedules import aliasing
 from te_ops.schedules.cuda import fused
 from te_ops.schedules.cuda.checks import with_traps
@@ -71,7 +71,7 @@ def _plan(stages: Sequence[Stage], settings: Mapping[Stage, Setting]) -> list[St
         first = pending[0]
         config = settings[first].config
         if not isinstance(first, Nest):
-            made, pending = _call(first, config), pending[1:]
+            made, pending = _extern(first, config), pending[1:]
         elif first.size > config.merged_points and (found := fused.match_sweeps(pending, config)):
             chain, rule = found
             rule, pending = rule.extended(chain.after)
@@ -115,7 +115,7 @@ def _nest(nest: Nest, rest: list[Stage], config: Config) -> tuple[list[Step], li
     return [Step(tuple(group.members), group) if len(group.members) > 1 else alone], left
 
 
-def _call(stage: Call, config: Config) -> list[Step]:
+def _extern(stage: Extern, config: Config) -> list[Step]:
     if isinstance(stage, SelectLargest):
         return [Step((rule.stage,), rule) for rule in selections(stage, config)]
     if isinstance(stage, ScatterRows):

@@ -12,8 +12,8 @@ from dataclasses import replace
 
 from te_ops._ir import expr
 from te_ops._ir.expr import Buffer
+from te_ops._ir.graph import Graph
 from te_ops._ir.nest import LOOKAHEAD, Nest, Stage, Write
-from te_ops._lower.graph import Graph
 from te_ops.schedules.groups import Setting
 
 

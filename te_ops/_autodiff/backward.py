@@ -14,7 +14,7 @@ from te_ops._autodiff.support import Supports
 from te_ops._autodiff.transpose import transpose
 from te_ops._errors import Unsupported
 from te_ops._frontend.results import flatten
-from te_ops._frontend.tape import Call, Tape, nonzero
+from te_ops._frontend.tape import RecordedCall, Tape, nonzero
 
 #: What makes tensors: a TE operation, or the call of an op whose bprop stands for all inside it.
 Producer = Any
@@ -81,7 +81,7 @@ class Walk:
             reached = [output for output in _outputs_of(producer) if self.cotangent(output).terms]
             if not reached:
                 continue
-            if isinstance(producer, Call):
+            if isinstance(producer, RecordedCall):
                 self._through_rule(producer, reached, supports)
             elif isinstance(producer, te.ComputeOp):
                 for output in reached:
@@ -98,7 +98,9 @@ class Walk:
             target, confined = self.cotangent(load.args[0]), supports.confine(term, total.value)
             target.terms += transpose(confined, domain, ex.operands(load), target.domain)
 
-    def _through_rule(self, call: Call, reached: Sequence[te.Tensor], supports: Supports) -> None:
+    def _through_rule(
+        self, call: RecordedCall, reached: Sequence[te.Tensor], supports: Supports
+    ) -> None:
         cotangents = [self.gradient(output) for output in flatten(call.result)]
         gradients = call_rule(call, cotangents)
         # A rule may move values anywhere, so only a guard on the whole call stays a guard.
@@ -115,13 +117,13 @@ class Walk:
         outputs = _outputs_of(producer)
         if isinstance(producer, te.ComputeOp):
             return [output for output in outputs if stage.is_active(output, self.is_active)]
-        if isinstance(producer, Call):
+        if isinstance(producer, RecordedCall):
             self._refuse_captures(producer)
         if any(map(self.is_active, _inputs_of(producer))):
             return list(filter(is_differentiable, outputs))
         return []
 
-    def _refuse_captures(self, call: Call) -> None:
+    def _refuse_captures(self, call: RecordedCall) -> None:
         """A rule speaks for its op's inputs only: a tensor from a closure would get nothing."""
         outputs = present(call.inner_outputs)
         ends = [*self._inputs, *present(call.inner_inputs)]
@@ -133,7 +135,7 @@ class Walk:
 
 
 def _inputs_of(producer: Producer) -> list[te.Tensor]:
-    if isinstance(producer, Call):
+    if isinstance(producer, RecordedCall):
         return present(producer.inputs)
     if isinstance(producer, te.ComputeOp):
         return stage.inputs_of(producer)
@@ -141,7 +143,7 @@ def _inputs_of(producer: Producer) -> list[te.Tensor]:
 
 
 def _outputs_of(producer: Producer) -> list[te.Tensor]:
-    if isinstance(producer, Call):
+    if isinstance(producer, RecordedCall):
         return present(flatten(producer.result))
     return [producer.output(i) for i in range(producer.num_outputs)]
 

@@ -10,11 +10,11 @@ from tvm import te
 from te_ops._autodiff.expressions import shape_of
 from te_ops._errors import BadType, BadValue
 from te_ops._frontend.results import flatten, unflatten
-from te_ops._frontend.tape import Call, nonzero, zeros_like
+from te_ops._frontend.tape import RecordedCall, nonzero, zeros_like
 from te_ops._spec import is_float
 
 
-def call_rule(call: Call, cotangents: Sequence[te.Tensor | None]) -> list[te.Tensor | None]:
+def call_rule(call: RecordedCall, cotangents: Sequence[te.Tensor | None]) -> list[te.Tensor | None]:
     """A gradient for each input, from a cotangent for each output. None is zero in both."""
     rule = call.definition.rule
     assert rule is not None

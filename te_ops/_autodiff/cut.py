@@ -12,7 +12,7 @@ from te_ops._autodiff.backward import Producer, present
 from te_ops._autodiff.expressions import key_of
 from te_ops._errors import Unsupported
 from te_ops._frontend.results import flatten, unflatten
-from te_ops._frontend.tape import Call, Tape, fresh_copies
+from te_ops._frontend.tape import RecordedCall, Tape, fresh_copies
 
 
 def cut(
@@ -28,12 +28,12 @@ def cut(
         return [tape.get(t.op, t.op) for t in present(tensors) if key_of(t) not in given]
 
     def sources(producer: Producer) -> list[Producer]:
-        if isinstance(producer, Call):
+        if isinstance(producer, RecordedCall):
             return producers([*producer.inputs, *producer.inner_outputs])
         return producers(producer.input_tensors)
 
     for producer in ex.postorder(producers(roots), sources):
-        if isinstance(producer, Call):
+        if isinstance(producer, RecordedCall):
             call = _new_call(producer, new)
             tape.update((output.op, call) for output in present(flatten(call.result)))
             pairs = zip(*(present(flatten(c.result)) for c in (producer, call)), strict=True)
@@ -51,7 +51,7 @@ def _replaced(tensors: Iterable[Any], new: Mapping[object, te.Tensor]) -> tuple[
     return tuple(None if t is None else new.get(key_of(t), t) for t in tensors)
 
 
-def _new_call(call: Call, new: Mapping[object, te.Tensor]) -> Call:
+def _new_call(call: RecordedCall, new: Mapping[object, te.Tensor]) -> RecordedCall:
     inner_outputs = _replaced(call.inner_outputs, new)
     values = [
         None if output is None else new.get(key_of(output), inner)

@@ -25,7 +25,7 @@ BOUNDARY = "te_ops.boundary"
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class RecordedCall:
     """One call of an op that has a bprop.
 
     `inputs` and `result` are what the caller sees. `inner_inputs` and `inner_outputs` are what
@@ -41,7 +41,7 @@ class Call:
 
 
 #: The call behind the operation of each output.
-Tape = dict[Any, Call]
+Tape = dict[Any, RecordedCall]
 
 _tape: ContextVar[Tape | None] = ContextVar("tape", default=None)
 
@@ -72,7 +72,7 @@ def apply(definition: Definition, tensors: Sequence[Any], attributes: Mapping[st
     inner_outputs = outputs_of(inner_result)
     outputs = fresh_copies(inner_outputs)
     result = unflatten(inner_result, outputs)
-    call = Call(definition, attributes, inputs, result, inner_inputs, inner_outputs)
+    call = RecordedCall(definition, attributes, inputs, result, inner_inputs, inner_outputs)
     tape.update((output.op, call) for output in outputs if output is not None)
     return result
 

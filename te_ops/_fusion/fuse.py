@@ -6,8 +6,8 @@ from te_ops._fusion.hoist import hoist
 from te_ops._fusion.nested import join_nested
 from te_ops._fusion.siblings import merge_siblings
 from te_ops._ir.axes import normalise
+from te_ops._ir.graph import Graph
 from te_ops._ir.nest import Nest, Stage
-from te_ops._lower.graph import Graph
 
 
 def fuse(graph: Graph, hoist: Callable[[Nest], list[Nest]] = hoist) -> list[Stage]:

@@ -108,7 +108,7 @@ class Nest:
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class Extern:
     """Work on whole arrays in C order, which fusion does not look into."""
 
     inputs: tuple[Buffer, ...]
@@ -128,7 +128,7 @@ class Call:
 
 
 @dataclass(frozen=True, eq=False)
-class SelectLargest(Call):
+class SelectLargest(Extern):
     """`(x) -> (values, positions)`: the `count` largest of each row of `width` elements."""
 
     width: int
@@ -137,7 +137,7 @@ class SelectLargest(Call):
 
 
 @dataclass(frozen=True, eq=False)
-class ScatterRows(Call):
+class ScatterRows(Extern):
     """`(values, positions) -> (rows)`: rows of `width` zeros with `count` values put in each."""
 
     width: int
@@ -145,14 +145,14 @@ class ScatterRows(Call):
 
 
 @dataclass(frozen=True, eq=False)
-class Opaque(Call):
+class Opaque(Extern):
     """A TE stage that only TVM's own lowering understands."""
 
     function: Any
     reason: str
 
 
-Stage = Nest | Call
+Stage = Nest | Extern
 
 #: How many stages ahead a pass looks for partners, so that its time is linear in their number.
 LOOKAHEAD = 64

@@ -10,7 +10,7 @@ from te_ops import _libraries
 from te_ops._codegen.cpu import llvm_target
 from te_ops._codegen.cpu.generate import compile_graph
 from te_ops._codegen.cpu.objects import assemble
-from te_ops._lower.graph import Graph
+from te_ops._ir.graph import Graph
 from te_ops._pipeline.trace import Traced, as_our_error
 from te_ops._runtime import cache
 from te_ops._runtime.artifact import Artifact, Requirements

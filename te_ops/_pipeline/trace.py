@@ -14,8 +14,9 @@ from te_ops._frontend.results import is_sequence
 from te_ops._frontend.scope import tracing
 from te_ops._frontend.tape import apply, outputs_of
 from te_ops._frontend.topi_repairs.routing import culprit
+from te_ops._ir.graph import Graph
 from te_ops._jit.guards.recorder import Follow
-from te_ops._lower.graph import Graph, read_graph
+from te_ops._lower.graph import read_graph
 from te_ops._pipeline.isolation import isolated
 from te_ops._runtime.artifact import Signature
 from te_ops._spec import Spec

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from te_ops._codegen.cpu.llvm_target import tvm_target
-from te_ops._ir.nest import Call, Nest
-from te_ops._lower.graph import Graph
+from te_ops._ir.graph import Graph
+from te_ops._ir.nest import Extern, Nest
 from te_ops._runtime.target import Target
 from te_ops.schedules.cpu import config as cpu_config
 from te_ops.schedules.cpu import scheduler as cpu_plan
@@ -109,7 +109,7 @@ def _outline(item: Any) -> Any:
     """A rule's fields. The stages in them come from one graph, so their shapes tell them apart."""
     if isinstance(item, Nest):
         return item.axes, sorted(item.reduced), len(item.nodes), len(item.writes)
-    if isinstance(item, Call):
+    if isinstance(item, Extern):
         return item.inputs, item.outputs
     if dataclasses.is_dataclass(item):
         fields = (getattr(item, field.name) for field in dataclasses.fields(item))

@@ -7,7 +7,7 @@ from typing import Any
 import tvm
 
 from te_ops._codegen.cpu import objects
-from te_ops._lower.graph import Graph
+from te_ops._ir.graph import Graph
 from te_ops.schedules.aliasing import in_place_pairs
 from te_ops.schedules.cpu import entry, fallback, lone_lanes
 from te_ops.schedules.cpu.config import DEFAULT, Config

@@ -7,7 +7,7 @@ from tvm import tirx
 
 from te_ops._codegen.cuda import generate
 from te_ops._ir.expr import Buffer
-from te_ops._lower.graph import Graph
+from te_ops._ir.graph import Graph
 from te_ops._runtime.cuda.foreach import CHUNK, KERNEL, THREADS, rows_per_launch
 from te_ops.schedules.arithmetic import storage_dtype
 from te_ops.schedules.cuda import foreach

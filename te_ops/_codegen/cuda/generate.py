@@ -13,7 +13,7 @@ from tvm import ir, tirx
 
 from te_ops._errors import Unsupported
 from te_ops._ir.expr import Buffer
-from te_ops._lower.graph import Graph
+from te_ops._ir.graph import Graph
 from te_ops._runtime.cuda.program import Launch, Program
 from te_ops.schedules.builder import sequence
 from te_ops.schedules.cuda import checks
