@@ -11,6 +11,9 @@ from types import ModuleType
 
 from te_ops._errors import Error
 
+#: The distributions that a kernel is built and run with.
+TVM = ("apache-tvm", "apache-tvm-ffi")
+
 
 @functools.cache
 def version(distribution: str) -> str:

@@ -1,4 +1,4 @@
-"""What a kernel knows about an array before it sees one."""
+"""`Spec`, the shape, dtype and memory order of an array, and the dtypes that te-ops knows."""
 
 import math
 import operator
@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from te_ops._errors import BadType, BadValue
 from te_ops._spelling import suggestion
@@ -51,6 +53,7 @@ _AMBIGUOUS = {
 }
 LIBRARY_PREFIX = re.compile(r"^(np|numpy|jnp|jax\.numpy|ml_dtypes|torch)\.")
 
+NUMBERS = (bool, int, float)
 MAX_RANK = 64  # NumPy's
 
 
@@ -72,6 +75,20 @@ def dtype_name(dtype: Any) -> str:
         hint = suggestion(spelling, ITEMSIZE) if is_slip else ""
         raise BadType(f"expected a dtype among {', '.join(ITEMSIZE)}, got {dtype!r}{hint}")
     return _SPELLINGS[spelling]
+
+
+def is_number(value: Any) -> bool:
+    """A Python number, which has no dtype of its own."""
+    return isinstance(value, NUMBERS) and not isinstance(value, np.generic)
+
+
+def number_dtype(value: bool | int | float, *, beside_float64: bool) -> str:
+    """The dtype of a Python number in a direct call. It does not widen the arrays it meets."""
+    if isinstance(value, bool):
+        return "bool"
+    if isinstance(value, int):
+        return "int32" if -(2**31) <= value < 2**31 else "int64"
+    return "float64" if beside_float64 else "float32"
 
 
 def parse_shape(text: str, name: str = "`shape`") -> tuple[int, ...]:

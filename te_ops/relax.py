@@ -12,7 +12,7 @@ from te_ops._errors import BadType, BadValue, Unsupported, naming
 from te_ops._jit.kernel import Kernel, refuse_attributes
 from te_ops._jit.op import Op
 from te_ops._runtime import arrays
-from te_ops._spec import Spec, is_c_order, memory_shape
+from te_ops._spec import Spec, is_c_order, is_number, memory_shape
 
 __all__ = ["call", "link"]
 
@@ -73,7 +73,7 @@ def _kernel_of(function: Any, tensors: Sequence[Any], attributes: Mapping[str, A
     with naming(function.__name__):
         values = function._definition.complete_tensors(tensors)
         inputs = [
-            value if value is None or arrays.is_number(value) else _spec_of(name, value)
+            value if value is None or is_number(value) else _spec_of(name, value)
             for name, value in zip(
                 function._definition.tensor_names(len(values)), values, strict=True
             )
@@ -82,7 +82,7 @@ def _kernel_of(function: Any, tensors: Sequence[Any], attributes: Mapping[str, A
 
 
 def _argument(name: str, value: Any, spec: Spec) -> Any:
-    if arrays.is_number(value):
+    if is_number(value):
         value = relax.const(arrays.read_number(name, value, spec.dtype).view, spec.dtype)
     found, shape = _spec_of(name, value), memory_shape(spec)
     if found.dtype != spec.dtype:

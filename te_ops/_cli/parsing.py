@@ -10,7 +10,8 @@ from typing import Any
 
 from te_ops._cli.terminal import as_typed
 from te_ops._errors import BadValue, Error
-from te_ops._runtime.target import HOST, parse_target
+from te_ops._runtime.devices import parse_target
+from te_ops._runtime.target import HOST
 from te_ops._spec import LIBRARY_PREFIX, Spec, dtype_name, parse_shape
 
 LAYOUTS = ("NHWC", "NCHW")

@@ -12,7 +12,7 @@ from te_ops._bench.subjects import Subject
 from te_ops._cli import inputs as given
 from te_ops._cli import lookup, parsing
 from te_ops._errors import BadValue, naming
-from te_ops._runtime.target import parse_target
+from te_ops._runtime.devices import parse_target
 from te_ops._spec import Spec
 from te_ops.ops._core.checks import one_of
 from te_ops.ops._core.record import Record

@@ -12,7 +12,7 @@ from te_ops._errors import BadType
 from te_ops._frontend.limits import check_graph
 from te_ops._frontend.results import flatten, unflatten
 from te_ops._frontend.scope import is_tracing, tracing
-from te_ops._runtime.arrays import is_number, number_dtype
+from te_ops._spec import is_number, number_dtype
 from te_ops.lang import _as_tensor, const, te
 
 if TYPE_CHECKING:

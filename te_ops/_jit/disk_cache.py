@@ -1,27 +1,40 @@
-"""Finds a kernel in the disk cache, with its tuning records, or builds it and leaves it there."""
+"""Finds a kernel in the disk cache, under its tuning records, or else builds and stores it."""
 
 import contextlib
 import functools
 import hashlib
 import json
+import logging
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from te_ops import _libraries
 from te_ops._errors import BadValue, Error
 from te_ops._frontend.definition import Definition
-from te_ops._jit.guards.check import NO_GUARDS
+from te_ops._jit.guards.check import NO_GUARDS, Guards
 from te_ops._jit.guards.recorder import Follow, record
-from te_ops._runtime import artifact, cache, records
-from te_ops._runtime.cpu import loader
-from te_ops._runtime.executable import Executable, executable_of
+from te_ops._runtime import artifact, cache, devices, records
+from te_ops._runtime.executable import Executable
 from te_ops._runtime.target import Target
 from te_ops._spec import Spec
 from te_ops._version import VERSION
 
+_LOG = logging.getLogger("te_ops.cache")
+
 _Built = TypeVar("_Built")
+
+
+class Compiled(NamedTuple):
+    """A kernel, with what only the op that it came from knows."""
+
+    executable: Executable
+    target: Target
+    #: What its trace read. While they hold, a new trace would give the same kernel.
+    guards: Guards
+    #: Compiles the op again, for the generated source and its TIR.
+    recompile: Callable[[], tuple[str, Any]]
 
 
 def load_or_build(
@@ -31,8 +44,12 @@ def load_or_build(
     target: Target,
     *,
     by_name: bool,
-) -> Executable:
-    """`by_name` says that the op's identity fixes its maths, so that a hit needs no tracing."""
+    why: Callable[[artifact.Signature, Target], str],
+) -> Compiled:
+    """`by_name` says that the op's identity fixes its maths, so that a hit needs no tracing.
+
+    `why` gives the reason that the kernel was not in memory.
+    """
 
     def trace_afresh(*follow: Follow) -> Any:
         _libraries.import_compiler()
@@ -55,22 +72,29 @@ def load_or_build(
         recorded, guards = record(definition, attributes, trace_afresh)
         maths = repr((recorded.signature, recorded.graph.fingerprint()))
         trace, named_tuple = lambda: recorded, recorded.named_tuple
-    parts = maths, target.identity(), source_digest(), *map(_libraries.version, loader.RUNTIME)
+    machine = devices.at(target.device).cache_identity(target)
+    parts = maths, machine, source_digest(), *map(_libraries.version, _libraries.TVM)
     groups = _group_keys(cache.entry_name(cache.GROUPS, *parts), trace, target)
-    tuned = records.winners(groups, target.device, target.options)
+    tuned = records.winners(groups, target)
     name = cache.entry_name(cache.KERNEL, *parts, json.dumps(tuned, sort_keys=True))
     executable = None
     with contextlib.suppress(BadValue):
-        executable = executable_of(artifact.decode(cache.read(name) or b""), named_tuple)
+        executable = devices.load(artifact.decode(cache.read(name) or b""), named_tuple)
     if executable is None:
         traced = trace()
         from te_ops._pipeline.package import build
 
+        if _LOG.isEnabledFor(logging.INFO):
+            how = f"{target}, as tuned" if tuned else target
+            _LOG.info(
+                "compiling %s for %s: %s", traced.signature, how, why(traced.signature, target)
+            )
         built = _build(build, traced, target, tuned)
         cache.write(name, artifact.encode(built))
-        executable = executable_of(built, traced.named_tuple)
-    executable.recompile, executable.guards = recompile, guards
-    return executable
+        executable = devices.load(built, traced.named_tuple)
+    else:
+        _LOG.debug("loaded %s for %s from the disk cache", executable.signature, target)
+    return Compiled(executable, target, guards, recompile)
 
 
 def _group_keys(name: str, trace: Callable[[], Any], target: Target) -> list[str]:

@@ -1,4 +1,4 @@
-"""`vjp` and `grad`: ops made from ops."""
+"""`vjp` and `grad`, which make the op that computes another op's gradients."""
 
 from __future__ import annotations
 

@@ -1,44 +1,51 @@
 """An op compiled for fixed arrays, which can be inspected, saved and loaded."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from te_ops._errors import BadFile, BadType, BadValue, Unsupported, naming
-from te_ops._runtime import arrays, artifact, dynamo, files
+from te_ops._jit.guards.check import NO_GUARDS, Guards
+from te_ops._jit.memory_cache import newest_first
+from te_ops._runtime import arguments, arrays, artifact, devices, dynamo, files
 from te_ops._runtime.arrays import Array
-from te_ops._runtime.cpu import fast_path, loader
-from te_ops._runtime.executable import Executable, check_shape_and_dtype, executable_of
-from te_ops._spec import Spec
+from te_ops._runtime.executable import Executable, FastPath
+from te_ops._spec import Spec, is_number
 
 
 class Kernel:
     """An op for fixed shapes, dtypes and memory orders. Made by `Op.compile` and `te_ops.load`."""
 
-    def __init__(self, executable: Executable) -> None:
-        self._executable = executable
+    def __init__(
+        self,
+        executable: Executable,
+        guards: Guards = NO_GUARDS,
+        recompile: Callable[[], tuple[str, Any]] | None = None,
+    ) -> None:
+        self._executable, self._guards, self._recompile = executable, guards, recompile
         self._signature = executable.signature
-        self._shortcuts: tuple[fast_path.Shortcut, ...] = ()
+        self._fast_paths: tuple[FastPath, ...] = ()
 
     def __call__(self, /, *tensors: Any, out: Any = None, **attributes: Any) -> Any:
         """Run on arrays like those that it was compiled for."""
         if dynamo.is_tracing():
             return dynamo.untraced(self.__call__)(*tensors, out=out, **attributes)
         if not attributes:
-            for repeat in self._shortcuts:
-                if (result := repeat(tensors, out)) is not None:
+            for fast_path in self._fast_paths:
+                if (result := fast_path(tensors, out)) is not None:
                     return result
         with naming(self._signature.op):
             refuse_attributes(attributes)
-            inputs, given = self._read(tensors), self._executable.read_out(out)
+            inputs, given = self._read(tensors), arguments.read_out(self._signature, out)
             specs = self._signature.inputs + self._signature.outputs
             for array, spec in zip(inputs + given, specs, strict=True):
                 if array and spec:
                     _check_order(array, spec)
             result = self._executable.run(inputs, given)
-            if new := fast_path.make(self._executable, len(tensors), inputs, given):
-                self._shortcuts = fast_path.add(self._shortcuts, new)
+            device = devices.at(self._executable.artifact.requirements.device)
+            if new := device.fast_path(self._executable, len(tensors), inputs, given):
+                self._fast_paths = newest_first(new, self._fast_paths)
             return result
 
     def source(self) -> str:
@@ -48,11 +55,11 @@ class Kernel:
     def tir(self) -> Any:
         """The scheduled and lowered TIR that the code was generated from, as a `tvm.IRModule`."""
         with naming(self._signature.op):
-            if self._executable.recompile is None:
+            if self._recompile is None:
                 raise Unsupported(
                     "a kernel that was loaded or unpickled has no TIR; compile its op to get that"
                 )
-            source, module = self._executable.recompile()
+            source, module = self._recompile()
             if source != self.source():
                 raise BadValue(
                     "the op has changed since this kernel was compiled, so its TIR is gone; "
@@ -117,11 +124,11 @@ def refuse_attributes(attributes: Mapping[str, Any]) -> None:
 def _read_input(name: str, value: Any, spec: Spec | None) -> Array | None:
     if spec is None:
         return None
-    if arrays.is_number(value):
+    if is_number(value):
         array = arrays.read_number(name, value, spec.dtype)
     else:
-        array = arrays.read(name, value)
-    check_shape_and_dtype(array, spec)
+        array = arguments.read(name, value)
+    arguments.check_shape_and_dtype(array, spec)
     return array
 
 
@@ -156,14 +163,13 @@ def load(path: str | os.PathLike[str]) -> Kernel:
     except BadValue as error:
         raise BadValue(f"{file} {error}") from error.__cause__
     with naming(saved.signature.op):
-        if saved.requirements.device != "cuda":
-            loader.check(saved.requirements)
-        return Kernel(executable_of(saved))
+        devices.at(saved.requirements.device).check(saved.requirements)
+        return Kernel(devices.load(saved))
 
 
 def _decode(content: bytes) -> Kernel:
     """What the machine lacks is refused at the first call: an error here would hang a Pool."""
-    return Kernel(executable_of(artifact.decode(content)))
+    return Kernel(devices.load(artifact.decode(content)))
 
 
 def _path(path: Any) -> Path:

@@ -1,57 +1,72 @@
-"""Keeps each op's kernels in memory, for as long as their guards hold."""
+"""The in-memory cache: each op's kernels and fast paths, for as long as their guards hold."""
 
 import contextlib
 import functools
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from te_ops._frontend import attribute_values
 from te_ops._frontend.definition import Definition
-from te_ops._jit import disk_cache
+from te_ops._jit import disk_cache, recompiles
+from te_ops._jit.disk_cache import Compiled
 from te_ops._jit.guards.check import Guards
-from te_ops._runtime.cpu import fast_path
-from te_ops._runtime.cpu.fast_path import Shortcut
-from te_ops._runtime.executable import Executable
+from te_ops._runtime.artifact import Signature
+from te_ops._runtime.executable import FastPath
 from te_ops._runtime.lock import LOCK
 from te_ops._runtime.target import Target
 from te_ops._spec import Spec
 
 _KERNELS_PER_OP = 256
+# Calls that share a key differ in a later input or in `out=`; each one tried costs an allocation.
+_FAST_PATHS_PER_KEY = 8
 
-_memories: "weakref.WeakSet[Memory]" = weakref.WeakSet()
+_Entry = TypeVar("_Entry")
+
+_op_caches: "weakref.WeakSet[OpCache]" = weakref.WeakSet()
+#: Caches of things that were made from kernels, which `forget_all` empties too.
+dependants: "weakref.WeakSet[_Cache]" = weakref.WeakSet()
 _identities_hold = True
-_recordings: list[dict[Hashable, "Wanted"]] = []
+_recordings: list[dict[Hashable, "KernelRequest"]] = []
 
 
-class Wanted(NamedTuple):
+class _Cache(Protocol):
+    def forget(self) -> None: ...
+
+
+class KernelRequest(NamedTuple):
     """The arguments of a `find`."""
 
     definition: Definition
-    memory: "Memory"
+    memory: "OpCache"
     specs: tuple[Spec | None, ...]
     attributes: Mapping[str, Any]
     target: Target
 
 
-class Memory:
+class OpCache:
     """What this process keeps for one definition."""
 
     def __init__(self) -> None:
-        self.executables: OrderedDict[Hashable, Executable] = OrderedDict()
+        self.kernels: OrderedDict[Hashable, Compiled] = OrderedDict()
         #: Each with the check of its kernel's guards, if that has any.
-        self.shortcuts: dict[Hashable, tuple[tuple[Callable[[], bool] | None, Shortcut], ...]] = {}
+        self.fast_paths: dict[Hashable, tuple[tuple[Callable[[], bool] | None, FastPath], ...]] = {}
 
     def forget(self) -> None:
         with LOCK:
-            self.shortcuts, self.executables = {}, OrderedDict()
+            self.fast_paths, self.kernels = {}, OrderedDict()
 
-    def add_shortcut(self, key: Hashable, new: Shortcut, guards: Guards) -> None:
-        if len(self.shortcuts) >= _KERNELS_PER_OP:
-            self.shortcuts = {}  # They hold their kernels, and those in use are soon made again.
+    def add_fast_path(self, key: Hashable, new: FastPath, guards: Guards) -> None:
+        if len(self.fast_paths) >= _KERNELS_PER_OP:
+            self.fast_paths = {}  # They hold their kernels, and those in use are soon made again.
         guarded = guards.hold if guards else None, new
-        self.shortcuts[key] = fast_path.add(self.shortcuts.get(key, ()), guarded)
+        self.fast_paths[key] = newest_first(guarded, self.fast_paths.get(key, ()))
+
+
+def newest_first(new: _Entry, known: Sequence[_Entry]) -> tuple[_Entry, ...]:
+    """The fast paths that a call tries in turn."""
+    return (new, *known[: _FAST_PATHS_PER_KEY - 1])
 
 
 def set_rule(definition: Definition, rule: Callable[..., Any]) -> None:
@@ -74,18 +89,18 @@ def goes_by_name(definition: Definition, attributes: Mapping[str, Any]) -> bool:
 def forget_all() -> None:
     """Have every op look its kernels up again."""
     with LOCK:
-        for memory in _memories:
-            memory.forget()
+        for cache in (*_op_caches, *dependants):
+            cache.forget()
 
 
 @contextlib.contextmanager
-def recording() -> Iterator[dict[Hashable, Wanted]]:
+def recording() -> Iterator[dict[Hashable, KernelRequest]]:
     """Collects the kernels that any thread uses meanwhile, those that are in memory too."""
-    found: dict[Hashable, Wanted] = {}
+    found: dict[Hashable, KernelRequest] = {}
     with LOCK:
         _recordings.append(found)
-        for memory in _memories:
-            memory.shortcuts = {}  # They would go round `find`.
+        for memory in _op_caches:
+            memory.fast_paths = {}  # They would go round `find`.
     try:
         yield found
     finally:
@@ -100,43 +115,56 @@ def _is_ours(rule: Callable[..., Any]) -> bool:
 
 def find(
     definition: Definition,
-    memory: Memory,
+    memory: OpCache,
     specs: Sequence[Spec | None],
     attributes: Mapping[str, Any],
     target: Target,
-) -> Executable:
+) -> Compiled:
     """`attributes` are those that were given, normalised."""
-    wanted = Wanted(definition, memory, tuple(specs), attributes, target)
-    key = (wanted.specs, attribute_values.key(attributes), target)
-    executable = _find(key, wanted)
+    request = KernelRequest(definition, memory, tuple(specs), attributes, target)
+    key = (request.specs, attribute_values.key(attributes), target)
+    compiled = _find(key, request)
     for found in _recordings:
-        found[definition, key] = wanted
-    return executable
+        found[definition, key] = request
+    return compiled
 
 
-def _find(key: Hashable, wanted: Wanted) -> Executable:
-    definition, memory, specs, attributes, target = wanted
+def _find(key: Hashable, request: KernelRequest) -> Compiled:
+    definition, memory, specs, attributes, target = request
     if known := _in_memory(memory, key):
         return known
     with LOCK:
         if known := _in_memory(memory, key):  # Another thread has just built it.
             return known
         complete = definition.complete_attributes(attributes)
-        by_name = goes_by_name(definition, complete)
-        executable = disk_cache.load_or_build(definition, specs, complete, target, by_name=by_name)
-        _memories.add(memory)
-        if memory.executables.pop(key, None):
-            memory.shortcuts = {}
-        memory.executables[key] = executable
-        if len(memory.executables) > _KERNELS_PER_OP:
-            memory.executables.popitem(last=False)
-            memory.shortcuts = {}
-        return executable
+        compiled = disk_cache.load_or_build(
+            definition,
+            specs,
+            complete,
+            target,
+            by_name=goes_by_name(definition, complete),
+            why=functools.partial(_why_missed, memory, key),
+        )
+        _op_caches.add(memory)
+        if memory.kernels.pop(key, None):
+            memory.fast_paths = {}
+        memory.kernels[key] = compiled
+        if len(memory.kernels) > _KERNELS_PER_OP:
+            memory.kernels.popitem(last=False)
+            memory.fast_paths = {}
+        return compiled
 
 
-def _in_memory(memory: Memory, key: Hashable) -> Executable | None:
+def _in_memory(memory: OpCache, key: Hashable) -> Compiled | None:
     with contextlib.suppress(KeyError):
-        memory.executables.move_to_end(key)
-        if (executable := memory.executables[key]).guards.hold():
-            return executable
+        memory.kernels.move_to_end(key)
+        if (compiled := memory.kernels[key]).guards.hold():
+            return compiled
     return None
+
+
+def _why_missed(memory: OpCache, key: Hashable, signature: Signature, target: Target) -> str:
+    if stale := memory.kernels.get(key):
+        return recompiles.failed_guard(stale.guards)
+    earlier = [(c.executable.signature, c.target) for c in reversed([*memory.kernels.values()])]
+    return recompiles.difference(signature, target, earlier)

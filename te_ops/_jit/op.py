@@ -13,11 +13,9 @@ from te_ops._frontend.attribute_values import MARSHAL_VERSION
 from te_ops._frontend.definition import Definition, star_hint
 from te_ops._jit import memory_cache
 from te_ops._jit.kernel import Kernel
-from te_ops._runtime import arrays, dynamo
+from te_ops._runtime import arguments, arrays, devices, dynamo
 from te_ops._runtime.arrays import Array
-from te_ops._runtime.cpu import fast_path
-from te_ops._runtime.target import parse_target, target_of
-from te_ops._spec import Spec
+from te_ops._spec import Spec, is_number, number_dtype
 
 
 class Op:
@@ -30,8 +28,8 @@ class Op:
         self._attributes = dict(attributes or {})
         self._key = attribute_values.key(self._attributes)
         if definition.memory is None:
-            definition.memory = memory_cache.Memory()
-        self._memory: memory_cache.Memory = definition.memory
+            definition.memory = memory_cache.OpCache()
+        self._memory: memory_cache.OpCache = definition.memory
 
     def __call__(self, /, *tensors: Any, out: Any = None, **attributes: Any) -> Any:
         """Run on arrays, compiling first if need be. On TE tensors, return TE tensors."""
@@ -45,11 +43,11 @@ class Op:
                 getattr(first, "shape", None),
                 getattr(first, "dtype", None),
             )
-            shortcuts = self._memory.shortcuts.get(key, ())
+            fast_paths = self._memory.fast_paths.get(key, ())
         except Exception:  # An odd attribute or tensor, which the general call will look at.
-            key, shortcuts = None, ()
-        for guards_hold, repeat in shortcuts:
-            if (not guards_hold or guards_hold()) and (result := repeat(tensors, out)) is not None:
+            key, fast_paths = None, ()
+        for hold, fast_path in fast_paths:
+            if (not hold or hold()) and (result := fast_path(tensors, out)) is not None:
                 return result
         with naming(self._definition.name):
             if any(map(_is_symbolic, tensors)):
@@ -70,11 +68,15 @@ class Op:
             read = self._read(self._definition.complete_tensors(examples), Spec)
             specs = [x.spec if isinstance(x, Array) else x for x in read]
             device = arrays.device_of([x for x in read if isinstance(x, Array)])
-            parsed = target_of(device) if target is None else parse_target(target, device)
+            parsed = (
+                devices.target_at(device)
+                if target is None
+                else devices.parse_target(target, device)
+            )
             found = memory_cache.find(
                 self._definition, self._memory, specs, self._attributes, parsed
             )
-            return Kernel(found)
+            return Kernel(found.executable, found.guards, found.recompile)
 
     def bprop(self, rule: Callable[..., Any]) -> Callable[..., Any]:
         """Register `rule(*inputs, out, dout, **attributes)`, which returns a gradient per input."""
@@ -120,12 +122,14 @@ class Op:
         attributes = self._with(attributes)
         inputs = self._read(self._definition.complete_tensors(tensors))
         specs = [array and array.spec for array in inputs]
-        target = target_of(arrays.device_of(inputs))
-        executable = memory_cache.find(self._definition, self._memory, specs, attributes, target)
-        given = executable.read_out(out, self._definition.unversioned)
-        result = executable.run(inputs, given)
-        if key and (repeat := fast_path.make(executable, len(tensors), inputs, given)):
-            self._memory.add_shortcut(key, repeat, executable.guards)
+        place = arrays.device_of(inputs)
+        target = devices.target_at(place)
+        found = memory_cache.find(self._definition, self._memory, specs, attributes, target)
+        given = arguments.read_out(found.executable.signature, out, self._definition.unversioned)
+        result = found.executable.run(inputs, given)
+        make_fast_path = devices.at(place).fast_path
+        if key and (fast_path := make_fast_path(found.executable, len(tensors), inputs, given)):
+            self._memory.add_fast_path(key, fast_path, found.guards)
         return result
 
     def _read(self, values: Sequence[Any], *also: type) -> list[Any]:
@@ -135,8 +139,8 @@ class Op:
         inputs = list(values)
         for i, (name, value) in enumerate(zip(names, values, strict=True)):
             if arrays.is_array(value):
-                inputs[i] = arrays.read(name, value)
-            elif not (value is None or arrays.is_number(value) or isinstance(value, also)):
+                inputs[i] = arguments.read(name, value)
+            elif not (value is None or is_number(value) or isinstance(value, also)):
                 raise BadType(
                     f"`{name}` must be an array or a number, got {type(value).__name__}; "
                     + ("pass a Spec to `compile`" if isinstance(value, Spec) else star_hint(name))
@@ -144,8 +148,8 @@ class Op:
         specs = [x.spec if isinstance(x, Array) else x for x in inputs]
         wide = any(isinstance(spec, Spec) and spec.dtype == "float64" for spec in specs)
         for i, value in enumerate(values):
-            if arrays.is_number(value):
-                dtype = arrays.number_dtype(value, beside_float64=wide)
+            if is_number(value):
+                dtype = number_dtype(value, beside_float64=wide)
                 inputs[i] = arrays.read_number(names[i], value, dtype)
         return inputs
 

@@ -83,7 +83,7 @@ def _for_cpu(
         triple=llvm_target.triple(tvm_target),
         features=llvm_target.required_features(tvm_target),
         abi=loader.ABI,
-        versions={name: _libraries.version(name) for name in loader.RUNTIME},
+        versions={name: _libraries.version(name) for name in _libraries.TVM},
         libraries=tuple(code.libraries),
     )
     return code, requirements, (bytes(code.object_code), glue(requirements.triple))

@@ -1,1 +1,4 @@
-"""Checks arrays, and stores, loads and calls kernels. Never loads the compiler."""
+"""Checks arrays, and stores, loads and calls kernels. It never loads the compiler.
+
+`cpu/` and `cuda/` each implement `device_interface.py`, and `devices.py` chooses between them.
+"""

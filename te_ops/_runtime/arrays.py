@@ -1,20 +1,17 @@
-"""Sees NumPy arrays, PyTorch tensors, other DLPack arrays and numbers alike, as NumPy views."""
+"""One description for NumPy arrays, PyTorch tensors, other DLPack arrays and numbers."""
 
 import functools
 import math
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from te_ops import _libraries
 from te_ops._errors import BadType, BadValue, Unsupported
-from te_ops._spec import ITEMSIZE, Spec, dense_strides, dtype_name, is_float
-
-NUMBERS = (bool, int, float)
+from te_ops._spec import ITEMSIZE, NUMBERS, Spec, dense_strides, dtype_name, is_c_order, is_float
 
 #: 3 and 11 are pinned memory, and 13 is managed.
 _DLPACK_DEVICES = {1: "cpu", 2: "cuda", 3: "cpu", 10: "rocm", 11: "cpu", 13: "cuda"}
@@ -35,6 +32,16 @@ class Array:
     spec: Spec
     direct: bool
     versioned: bool = True
+
+    def lies_as(self, spec: Spec | None) -> bool:
+        """Whether a kernel for `spec` can use the array's own memory."""
+        return self.direct and self.spec == spec
+
+
+#: A call's inputs or outputs, with None for those that are absent.
+Arrays = Sequence[Array | None]
+#: Makes a fresh output.
+Allocator = Callable[[], Any]
 
 
 @functools.cache
@@ -59,11 +66,6 @@ def is_zero_tensor(value: Any) -> bool:
     return is_torch(value) and value._is_zerotensor()
 
 
-def is_number(value: Any) -> bool:
-    """A Python number, which has no dtype of its own."""
-    return isinstance(value, NUMBERS) and not isinstance(value, np.generic)
-
-
 def is_array(value: Any) -> bool:
     return isinstance(value, np.generic) or hasattr(value, "__dlpack__")
 
@@ -76,7 +78,7 @@ def is_scalar(value: Any) -> bool:
 def check_devices(names: Sequence[str], values: Sequence[Any]) -> str:
     """The one device that the arrays among `values` are on: "cpu", or such as "cuda:0"."""
     named = zip(names, values, strict=True)
-    devices = {name: _device(v) for name, v in named if is_array(v) and not is_scalar(v)}
+    devices = {name: place_of(v) for name, v in named if is_array(v) and not is_scalar(v)}
     elsewhere = next((name for name, device in devices.items() if device != "cpu"), None)
     if elsewhere is None:
         return "cpu"
@@ -96,7 +98,8 @@ def device_of(arguments: Sequence[Array | None]) -> str:
     return check_devices([array.name for array in present], [array.value for array in present])
 
 
-def _device(value: Any) -> str:
+def place_of(value: Any) -> str:
+    """Where an array is: "cpu", or such as "cuda:0"."""
     if is_torch(value):
         return "cpu" if value.is_cpu else str(value.device)
     if isinstance(value, np.ndarray | np.generic):
@@ -109,24 +112,6 @@ def _device(value: Any) -> str:
     return name if name == "cpu" else f"{name}:{index}"
 
 
-def read(name: str, value: Any) -> Array:
-    """Check an array, and find how it lies in memory."""
-    if is_zero_tensor(value):
-        return _read_zeros(name, value)
-    view = _view(name, value)
-    spec, dense = layout(view.shape, view.strides, checked_dtype(name, view.dtype))
-    direct = dense and view.dtype.isnative and address(view) % view.itemsize == 0
-    return Array(name, value, view, spec, direct and not (is_torch(value) and value.is_neg()))
-
-
-def _read_zeros(name: str, tensor: Any) -> Array:
-    _check_autograd(name, tensor)
-    zero = sys.modules["torch"].zeros((), dtype=tensor.dtype, device=tensor.device)
-    array = read(name, zero.expand(tensor.shape))
-    strides = tuple(step * tensor.itemsize for step in tensor.stride())
-    return replace(array, spec=layout(array.spec.shape, strides, array.spec.dtype)[0], direct=False)
-
-
 def read_number(name: str, value: bool | int | float, dtype: str) -> Array:
     if isinstance(value, float) and not is_float(dtype):
         raise BadType(f"`{name}` must be {dtype}, got the float {value}")
@@ -137,15 +122,6 @@ def read_number(name: str, value: bool | int | float, dtype: str) -> Array:
     except OverflowError:
         raise BadValue(f"`{name}` must fit in {dtype}, got {value}") from None
     return Array(name, value, view, Spec((), dtype), direct=True)
-
-
-def number_dtype(value: bool | int | float, *, beside_float64: bool) -> str:
-    """The dtype of a Python number in a direct call. It does not widen the arrays it meets."""
-    if isinstance(value, bool):
-        return "bool"
-    if isinstance(value, int):
-        return "int32" if -(2**31) <= value < 2**31 else "int64"
-    return "float64" if beside_float64 else "float32"
 
 
 @functools.lru_cache(maxsize=1024)
@@ -171,6 +147,16 @@ def _axis_order(shape: tuple[int, ...], strides: tuple[int, ...]) -> list[int]:
     return order
 
 
+def tensor_strides(spec: Spec) -> tuple[int, ...]:
+    """In elements. PyTorch reads channels_last from the strides, even of axes of length 1."""
+    order, rank = spec.order, len(spec.shape)
+    if rank in (4, 5) and not is_c_order(spec):
+        channels_last = (0, *range(2, rank), 1)
+        if Spec(spec.shape, spec.dtype, order=channels_last) == spec:
+            order = channels_last
+    return dense_strides(tuple(max(n, 1) for n in spec.shape), order)
+
+
 def checked_dtype(name: str, dtype: Any) -> str:
     try:
         return _cached_dtype_name(dtype)
@@ -181,30 +167,9 @@ def checked_dtype(name: str, dtype: Any) -> str:
 _cached_dtype_name = functools.lru_cache(maxsize=64)(dtype_name)
 
 
-def _view(name: str, value: Any) -> np.ndarray:
-    if isinstance(value, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
-        raise BadType(f"`{name}` is a masked array, whose mask would be lost; use `.filled()`")
-    if isinstance(value, np.ndarray | np.generic):
-        return np.asarray(value)
-    if _device(value) != "cpu":
-        from te_ops._runtime.cuda.footprint import footprint
-
-        return footprint(name, value)
-    if is_torch(value):
-        return _view_of_torch(name, value)
-    if not is_array(value):
-        raise BadType(
-            f"`{name}` must be a NumPy, PyTorch or other DLPack array, got {type(value).__name__}"
-        )
-    try:
-        return _view_of_dlpack(value)
-    except Exception as error:
-        raise BadType(f"`{name}` could not be read through DLPack: {error}") from error
-
-
 def check_torch(name: str, tensor: Any) -> None:
     """Refuse a tensor that is more, or less, than the memory it points to."""
-    _check_autograd(name, tensor)
+    check_autograd(name, tensor)
     if tensor.layout is not sys.modules["torch"].strided or tensor.is_nested:
         layout = "a nested tensor" if tensor.is_nested else tensor.layout
         raise BadType(f"`{name}` must be a strided tensor, got {layout}")
@@ -217,7 +182,7 @@ def check_torch(name: str, tensor: Any) -> None:
         raise BadType(f"`{name}` must hold its own data, got a {type(tensor).__name__} with none")
 
 
-def _check_autograd(name: str, tensor: Any) -> None:
+def check_autograd(name: str, tensor: Any) -> None:
     torch = sys.modules["torch"]
     proxy_tensor = sys.modules.get("torch.fx.experimental.proxy_tensor")
     if torch.jit.is_tracing() or (proxy_tensor and proxy_tensor.get_proxy_mode()):
@@ -230,20 +195,9 @@ def _check_autograd(name: str, tensor: Any) -> None:
         )
 
 
-def _view_of_torch(name: str, tensor: Any) -> np.ndarray:
-    check_torch(name, tensor)
-    # Tensor.numpy() refuses bfloat16, and would stop the tensor from ever being resized.
-    data, dtype = tensor.data_ptr() if tensor.numel() else 0, checked_dtype(name, tensor.dtype)
-    return view_of_memory(tensor, data, tuple(tensor.shape), tensor.stride(), dtype)
-
-
-def _view_of_dlpack(value: Any) -> np.ndarray:
-    if str(getattr(value, "dtype", "")) != "bfloat16":
-        return np.from_dlpack(value)
-    tensor = _libraries.import_ffi().from_dlpack(value)  # NumPy cannot import bfloat16
-    view = view_of_memory(tensor, tensor.data_ptr(), tensor.shape, tensor.strides, "bfloat16")
-    view.flags.writeable = False  # tvm_ffi does not say whether it is
-    return view
+def is_frozen(tensor: Any) -> bool:
+    """An inference tensor has no version counter to bump."""
+    return tensor.is_inference() and not sys.modules["torch"].is_inference_mode_enabled()
 
 
 def view_of_memory(

@@ -1,4 +1,4 @@
-"""Decides what it means when an array in `out=` shares memory with another."""
+"""Alias analysis for `out=`: an output may be one of the inputs, or else must not overlap any."""
 
 from collections.abc import Sequence
 

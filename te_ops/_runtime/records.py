@@ -4,7 +4,6 @@ They are the user's data, so they lie apart from the cache's entries, and nothin
 file is only ever appended to. Each line has a checksum, and one that is damaged spoils no other.
 """
 
-import contextlib
 import fcntl
 import hashlib
 import json
@@ -17,10 +16,9 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from te_ops._errors import BadFile, Error
-from te_ops._runtime import cache
-from te_ops._runtime.cpu import host, threads
-from te_ops._runtime.cuda import driver
+from te_ops._errors import BadFile
+from te_ops._runtime import cache, devices
+from te_ops._runtime.target import Target
 
 FORMAT = 1
 TRIAL, VERDICT = "trial", "verdict"
@@ -75,39 +73,18 @@ def directory() -> Path:
         return Path(os.devnull)
 
 
-def cpu_name(options: str | None) -> str:
-    """This machine as a device, with a target's options. What wins depends on the threads."""
-    model = [word for word in host.identity().split() if word not in host.features()]
-    return " ".join(filter(None, ["cpu", *model, f"threads={threads.count()}", options]))
-
-
-def gpu_name(gpu: driver.Device) -> str:
-    return f"cuda {gpu.arch} {gpu.name()}"
-
-
-def find_gpu(arch: str | None) -> driver.Device | None:
-    """This thread's GPU if it has that architecture, else the first that has."""
-    gpu, index = driver.present_device(), 0
-    with contextlib.suppress(Error):  # There are no more.
-        while gpu and gpu.arch != arch:
-            gpu, index = driver.device(index), index + 1
-        return gpu
-    return None
-
-
-def winners(groups: Iterable[str], kind: str, options: str | None) -> dict[str, dict[str, Any]]:
+def winners(groups: Iterable[str], target: Target) -> dict[str, dict[str, Any]]:
     """The configuration of each of these groups that has been tuned for a target."""
     found = {}
     for group in groups:
         if not os.path.isdir(directory() / group):
             continue
-        if kind == "cpu":
-            stored = read(group, cpu_name(options))
-        elif gpu := find_gpu(options):
-            stored = read(group, gpu_name(gpu))
+        if device := devices.at(target.device).tuning_name(target):
+            stored = read(group, device)
         else:  # The kernel is for another machine, of which we know only the architecture.
             everywhere = (r for path in files(group) for r in _read(path))
-            stored = [r for r in everywhere if r.device.startswith(f"cuda {options} ")]
+            kind = f"{target.device} {target.options} "
+            stored = [r for r in everywhere if r.device.startswith(kind)]
         if (latest := verdict(stored)) and latest.config:
             found[group] = latest.config
     return found

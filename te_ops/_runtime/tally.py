@@ -1,4 +1,4 @@
-"""An upper bound on the size of a cache folder, which a write reads without listing the folder.
+"""A running upper bound on the disk cache's size, so that a write need not list the folder.
 
 It is one file: a header with the size that the last count found, then a byte for each `_UNIT`
 written since. Appends need no lock, and the file's length is their sum.

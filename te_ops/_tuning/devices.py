@@ -10,11 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from te_ops._runtime import arrays, records
+from te_ops._runtime import arrays
 from te_ops._runtime.artifact import Artifact
 from te_ops._runtime.cpu import allocate, loader
+from te_ops._runtime.cpu.device import tuning_name
 from te_ops._runtime.cuda import driver
+from te_ops._runtime.cuda.device import gpu_name
 from te_ops._runtime.cuda.executable import CudaExecutable
+from te_ops._runtime.target import Target
 from te_ops._spec import Spec
 
 #: Runs a kernel once, and returns the seconds that it took.
@@ -27,7 +30,7 @@ _FLUSHED_CACHES = 2
 
 class Cpu:
     def __init__(self, options: str | None) -> None:
-        self.name = records.cpu_name(options)
+        self.name = tuning_name(Target("cpu", options))
 
     def allocate(self, size: int) -> np.ndarray:
         return allocate.numpy_allocator(Spec((size,), "uint8"))()
@@ -66,7 +69,7 @@ class Gpu:
     def __init__(self, index: int) -> None:
         self._gpu = driver.device(index)
         self._call, self._query = self._gpu.driver.call, self._gpu.driver.query
-        self.name = records.gpu_name(self._gpu)
+        self.name = gpu_name(self._gpu)
         self._call("cuCtxPushCurrent_v2", self._gpu.context)
         self._events = [c_void_p(self._query("cuEventCreate", c_void_p, 0)) for _ in range(2)]
         handle = self._query("cuDeviceGet", c_int, index)

@@ -12,16 +12,16 @@ import numpy as np
 from te_ops._errors import naming
 from te_ops._jit import memory_cache
 from te_ops._jit.op import Op
-from te_ops._runtime import arrays
+from te_ops._runtime import arguments, arrays
 from te_ops._runtime.lock import LOCK
-from te_ops._spec import Spec, byte_size, is_float
+from te_ops._spec import Spec, byte_size, is_float, is_number
 from te_ops.ops._core.record import RECORDS
 from te_ops.ops._core.samples import Draw, Workload
 
 
 @dataclass(frozen=True)
 class Job:
-    wanted: memory_cache.Wanted
+    wanted: memory_cache.KernelRequest
     #: Makes the user's own inputs. Where one is missing or a Spec, we make it up.
     examples: Callable[[], Sequence[Any]] = tuple
 
@@ -133,13 +133,13 @@ def _random(spec: Spec, draw: Draw, *, positive: bool) -> np.ndarray:
 
 
 def _on_host(value: Any, spec: Any) -> np.ndarray:
-    if arrays.is_number(value):
+    if is_number(value):
         return arrays.read_number("input", value, spec.dtype).view
     if arrays.is_torch(value):
         value = value.detach().cpu().resolve_neg()
     elif arrays.check_devices(["input"], [value]) != "cpu":
         value = value.get()  # CuPy's
-    return arrays.read("input", value).view
+    return arguments.read("input", value).view
 
 
 def _in_memory(values: np.ndarray, spec: Spec) -> np.ndarray:

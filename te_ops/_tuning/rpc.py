@@ -19,8 +19,9 @@ from tvm.rpc.server import PopenRPCServerState
 
 from te_ops._codegen.cpu.llvm_target import host_options
 from te_ops._errors import BadValue, Error
+from te_ops._runtime.devices import parse_target
 from te_ops._runtime.lock import LOCK
-from te_ops._runtime.target import Target, parse_target
+from te_ops._runtime.target import Target
 from te_ops._tuning.process import Message
 from te_ops._tuning.workers import Lost, Worker, check_key, in_background, tracker_address
 from te_ops._version import VERSION

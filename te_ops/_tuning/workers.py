@@ -8,7 +8,6 @@ from concurrent.futures import Future
 from typing import Any, Protocol
 
 from te_ops._errors import BadValue, Error
-from te_ops._runtime import records
 from te_ops._runtime.cuda import driver
 from te_ops._runtime.target import Target
 from te_ops._tuning.process import Child, Message
@@ -76,7 +75,7 @@ class Worker:
 
 def _gpu(target: Target) -> int:
     driver.load()
-    if not (gpu := records.find_gpu(target.options)):
+    if not (gpu := driver.find_device(target.options)):
         raise BadValue(
             f"tuning for {target.options} needs such a GPU, and this machine has none; "
             "name a tracker to measure on another"

@@ -14,8 +14,8 @@ from unittest import mock
 
 from te_ops._jit import memory_cache
 from te_ops._runtime import artifact
-from te_ops._runtime import target as _target
-from te_ops._runtime.cpu import fast_path, loader
+from te_ops._runtime.cpu import device, loader
+from te_ops._runtime.devices import parse_target
 from te_ops._spec import byte_size
 from tests.arm import guest
 
@@ -81,9 +81,9 @@ def running_on(cpu):
     """Meanwhile ops compile for that CPU, and kernels run there, on copies of their arrays."""
     memory_cache.forget_all()  # An earlier call's fast path would run this machine's code.
     with (
-        mock.patch.object(_target, "HOST", _target.parse_target(target(cpu))),
+        mock.patch.object(device, "HOST", parse_target(target(cpu))),
         mock.patch.object(loader, "link", lambda built: _link(cpu, built)),
-        mock.patch.object(fast_path, "make", lambda *arguments: None),
+        mock.patch.object(device, "fast_path", lambda *arguments: None),
     ):
         yield
 

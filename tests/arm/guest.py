@@ -11,7 +11,7 @@ from unittest import mock
 import te_ops
 from te_ops._runtime import artifact
 from te_ops._runtime.arrays import address
-from te_ops._runtime.executable import Executable
+from te_ops._runtime.cpu.executable import CpuExecutable
 from tests.guard_pages import fenced_bytes
 
 _PATIENCE_SECONDS = 300
@@ -54,7 +54,7 @@ def run(encoded, inputs, outputs):
 
 @functools.lru_cache(maxsize=16)
 def _executable(encoded):
-    return Executable(artifact.decode(encoded))
+    return CpuExecutable(artifact.decode(encoded))
 
 
 def _run(kernel, signature, inputs, outputs, *, at_end):

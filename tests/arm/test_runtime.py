@@ -8,7 +8,7 @@ import pytest
 
 import te_ops
 from te_ops._runtime.cpu import host
-from te_ops._runtime.executable import Executable
+from te_ops._runtime.cpu.executable import CpuExecutable
 from te_ops.ops._core.record import RECORDS
 from tests.arm import emulator
 from tests.ops.test_catalogue import USUAL, assert_right_on
@@ -70,7 +70,7 @@ def test_a_stray_access_is_caught():
     built = Arm(emulator.target("neoverse-v1")).build(add, [ramp(65)] * 2)
     shorter = te_ops.Spec((64,), "float32")
     signature = replace(built.signature, inputs=(shorter, shorter), outputs=(shorter,))
-    kernel = te_ops.Kernel(Executable(replace(built, signature=signature)))
+    kernel = te_ops.Kernel(CpuExecutable(replace(built, signature=signature)))
     crash = pytest.raises(te_ops.Error, match=f"ended with {-signal.SIGSEGV}")
     with emulator.running_on("neoverse-v1"), crash:
         kernel(ramp(64), ramp(64))

@@ -84,7 +84,7 @@ def cuda_models(request):
 
 @pytest.fixture
 def general_calls(monkeypatch):
-    """Has an entry for each call that took no shortcut."""
+    """Has an entry for each call that took no fast path."""
     calls, run = [], CudaExecutable.run
     monkeypatch.setattr(CudaExecutable, "run", lambda *args: calls.append(1) or run(*args))
     return calls

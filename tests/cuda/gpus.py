@@ -8,7 +8,7 @@ import sys
 import numpy as np
 
 from te_ops._jit.op import Op, _is_symbolic
-from te_ops._runtime import arrays
+from te_ops._runtime import arguments, arrays
 from te_ops._runtime.cuda import compiler, driver
 from tests.cuda.emulator import build
 
@@ -16,7 +16,7 @@ from tests.cuda.emulator import build
 class _Gpu:
     def put(self, array, device=0):
         """A copy on the device, in the same memory order."""
-        order = arrays.read("array", array).spec.order
+        order = arguments.read("array", array).spec.order
         packed = np.array(array.transpose(order), array.dtype.newbyteorder("="), order="C")
         return self.permute(self._upload(packed, device), np.argsort(order).tolist())
 
@@ -69,7 +69,7 @@ class TorchGpu(_Gpu):
         return tensor.permute(axes)
 
     def get(self, tensor):
-        return np.array(arrays.read("tensor", tensor.detach().cpu().resolve_neg()).view)
+        return np.array(arguments.read("tensor", tensor.detach().cpu().resolve_neg()).view)
 
     def byte_strides(self, tensor):
         return tuple(step * tensor.element_size() for step in tensor.stride())

@@ -5,7 +5,8 @@ import os
 
 import numpy as np
 
-from te_ops._runtime.arrays import numpy_dtype, read
+from te_ops._runtime.arguments import read
+from te_ops._runtime.arrays import numpy_dtype
 from te_ops._runtime.cuda import compiler, driver
 from te_ops._spec import byte_size, dense_strides
 from te_ops._tuning.devices import Gpu

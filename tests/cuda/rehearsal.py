@@ -39,9 +39,9 @@ def emulate(patch, inductor=False):
 
     gpus.emulate(patch, "torch")
     memory.trust_host_memory(True)
-    guards, device_of = torch._C._dynamo.guards, arrays._device
+    guards, device_of = torch._C._dynamo.guards, arrays.place_of
     patch.setattr(guards, "_empty_strided_cuda", guards._empty_strided_cpu)
-    patch.setattr(arrays, "_device", lambda x: "cuda:0" if arrays.is_torch(x) else device_of(x))
+    patch.setattr(arrays, "place_of", lambda x: "cuda:0" if arrays.is_torch(x) else device_of(x))
     patch.setattr(torch.Tensor, "cuda", lambda tensor, device=None: tensor.clone())
     patch.setattr(torch.cuda, "Event", Event)
     for name, answer in {"is_cpu": False, "is_cuda": True}.items():

@@ -10,7 +10,7 @@ from te_ops import Spec
 from te_ops._codegen.cpu.generate import explain_graph
 from te_ops._codegen.cpu.llvm_target import tvm_target
 from te_ops._lower.graph import read_graph
-from te_ops._runtime.target import parse_target
+from te_ops._runtime.devices import parse_target
 
 X = Spec((32, 56, 56, 64), "float32")
 C = Spec((64,), "float32")

@@ -60,6 +60,16 @@ def test_the_key_covers_all_that_shapes_the_code(builds, monkeypatch):
     assert len(builds) == 9
 
 
+def test_the_digest_covers_every_file_of_the_compiler(monkeypatch):
+    package, read = Path(te_ops.__file__).parent, set()
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read.add(path.resolve()) or b"")
+    disk_cache.source_digest.__wrapped__()
+    walk = os.walk(package, followlinks=True)
+    every = {Path(folder, name).resolve() for folder, _, names in walk for name in names}
+    assert (package / "schedules" / "cuda" / "prelude.cuh").resolve() in every
+    assert read == {path for path in every if path.suffix not in (".pyc", ".typed")}
+
+
 @pytest.mark.parametrize(
     "damage",
     [

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 import te_ops
 from te_ops._pipeline.package import build, group_keys
 from te_ops._pipeline.trace import trace
-from te_ops._runtime.arrays import read
-from te_ops._runtime.executable import executable_of
-from te_ops._runtime.target import parse_target
+from te_ops._runtime import devices
+from te_ops._runtime.arguments import read
+from te_ops._runtime.devices import parse_target
 from te_ops.schedules.cpu import blocked, entry, flow, memory, nest_rule, reduction, unroll_and_jam
 from te_ops.schedules.cpu.config import OPTIONS, Config
 from te_ops.schedules.cpu.machine import Machine
@@ -112,7 +112,7 @@ def _run(built, arrays, *, at_end, in_place=None):
         inputs[in_place[i]] if i in in_place else fenced_bytes(spec, fill, at_end=at_end)
         for i, spec in enumerate(built.signature.outputs)
     ]
-    te_ops.Kernel(executable_of(built))(*inputs, out=tuple(outputs))
+    te_ops.Kernel(devices.load(built))(*inputs, out=tuple(outputs))
     for i in set(range(len(inputs))) - set(in_place.values()):
         assert inputs[i].tobytes() == arrays[i].tobytes(), f"input {i} was changed"
     return outputs
@@ -128,7 +128,7 @@ def _run_between_rows(built, arrays, in_place):
         for i, spec in enumerate(built.signature.outputs)
     ]
     results = tuple(row.array for row in outputs)
-    te_ops.Kernel(executable_of(built))(*(row.array for row in inputs), out=results)
+    te_ops.Kernel(devices.load(built))(*(row.array for row in inputs), out=results)
     for i, row in enumerate(outputs):
         assert row.has_whole_neighbours(), f"output {i} ran over its row\n{built.explanation}"
     return results

@@ -10,7 +10,7 @@ import te_ops
 from te_ops import _libraries
 from te_ops._runtime import artifact
 from te_ops._runtime.cpu import loader
-from te_ops._runtime.executable import Executable
+from te_ops._runtime.cpu.executable import CpuExecutable
 
 MAX_CHUNKS = 256
 
@@ -86,7 +86,7 @@ def build(triple=None):
     versions = {name: _libraries.version(name) for name in loader.RUNTIME}
     needs = artifact.Requirements("cpu", triple, (), loader.ABI, versions, ())
     built = artifact.Artifact(signature, needs, frozenset(), "", b"", objects)
-    return te_ops.Kernel(Executable(built))
+    return te_ops.Kernel(CpuExecutable(built))
 
 
 def chunk_threads(kernel):

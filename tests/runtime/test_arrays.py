@@ -1,4 +1,4 @@
-"""Every kind of array gives NumPy's result. Each call is made twice, as repeats take a shortcut."""
+"""Every kind of array gives NumPy's result. Each call is made twice, to try the fast path."""
 
 import importlib.util
 import itertools
@@ -66,7 +66,7 @@ VIEWS = {
 def test_numpy_views(name):
     view = VIEWS[name]
     for _ in REPEATS:
-        assert_array_equal(add(X, X), 2 * X)  # leaves a shortcut that must not take the view
+        assert_array_equal(add(X, X), 2 * X)  # leaves a fast path that must not take the view
         assert_array_equal(add(X, view), X + view)
         assert_array_equal(add(view, X), X + view)
 

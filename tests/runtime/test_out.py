@@ -6,7 +6,7 @@ import torch
 from numpy.testing import assert_array_equal
 
 import te_ops
-from te_ops._runtime.executable import Executable
+from te_ops._runtime.cpu.executable import CpuExecutable
 from tests.runtime.small_ops import add, ramp, reverse, summarise
 
 X = ramp(4, 6)
@@ -136,7 +136,7 @@ def test_inference_tensors_are_written_only_in_inference_mode():
     assert_array_equal(x, 4 * X)
 
 
-def test_repeats_take_the_shortcut(copy, monkeypatch):
+def test_repeats_take_the_fast_path(copy, monkeypatch):
     x, y = copy(X), copy(X)
     kernel = add.compile(x, y)
     calls = [
@@ -151,6 +151,6 @@ def test_repeats_take_the_shortcut(copy, monkeypatch):
     ]
     for call in calls:
         call()
-    monkeypatch.delattr(Executable, "run")
+    monkeypatch.delattr(CpuExecutable, "run")
     for call in calls:
         assert call() is not None

@@ -8,6 +8,8 @@ import numpy as np
 import te_ops
 from te_ops._pipeline.package import group_keys
 from te_ops._runtime import records
+from te_ops._runtime.cpu.device import tuning_name
+from te_ops._runtime.target import Target
 from te_ops._tuning.jobs import Job
 from te_ops.lang import topi
 from te_ops.schedules.cpu.config import DEFAULT, OPTIONS
@@ -52,7 +54,7 @@ def some_change(position=0):
 
 
 def plant(group, config, device=None, when=None):
-    device = device or records.cpu_name(None)
+    device = device or tuning_name(Target("cpu"))
     record = records.Record(records.VERDICT, group, device, config, when or time.time(), "a(x: b)")
     records.append(record)
     return record

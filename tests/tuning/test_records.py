@@ -13,6 +13,7 @@ import te_ops
 from te_ops import Spec
 from te_ops._runtime import records
 from te_ops._runtime.cpu import host
+from te_ops._runtime.target import HOST
 from te_ops.lang import topi
 from tests.tuning.support import X, keys_of, plant, some_change, stored, triple
 
@@ -39,7 +40,7 @@ def test_format_1_still_opens_and_names_the_same_groups(te_ops_command, monkeypa
     monkeypatch.setenv("TE_OPS_NUM_THREADS", "2")
     keys = keys_of(column_sums, Spec((512, 64), "float32"))
     (verdict,) = stored("verdict")
-    assert records.winners(keys, "cpu", None) == {verdict.group: verdict.config}
+    assert records.winners(keys, HOST) == {verdict.group: verdict.config}
     assert [trial.ratio < 1 for trial in stored("trial")] == [False, True, True]
 
 

@@ -10,7 +10,8 @@ import sys
 import pytest
 
 import te_ops
-from te_ops._runtime import records
+from te_ops._runtime.cpu.device import tuning_name
+from te_ops._runtime.target import Target
 from te_ops._tuning import rpc as _rpc
 from te_ops._tuning import tune
 from te_ops._tuning.jobs import Job
@@ -108,7 +109,7 @@ def test_two_servers_measure_and_one_is_killed(start, slow_default, monkeypatch)
     monkeypatch.setenv("TE_OPS_NUM_THREADS", "1")
     assert "tuned" not in triple.compile(X).explain()
     monkeypatch.setenv("TE_OPS_NUM_THREADS", "5")
-    assert {record.device for record in stored("trial")} == {records.cpu_name(None)}
+    assert {record.device for record in stored("trial")} == {tuning_name(Target("cpu"))}
     te_ops._jit.memory_cache.forget_all()
     assert "tuned configuration" in triple.compile(X).explain()
 

@@ -23,7 +23,7 @@ from te_ops._bench.peers import GPU_PEERS
 from te_ops._bench.subjects import Subject
 from te_ops._errors import Error
 from te_ops._jit.kernel import Kernel, load
-from te_ops._runtime.executable import executable_of
+from te_ops._runtime import devices
 from te_ops.ops._core.record import RECORDS
 from te_ops.ops._core.samples import Workload
 
@@ -112,7 +112,7 @@ def _kernels(entry: Entry, folder: Path) -> dict[str, Kernel]:
     if entry["kernels"]:
         return {name: load(folder / file) for name, file in entry["kernels"].items()}
     built = configurations(subject_of(entry))
-    return {name: Kernel(executable_of(artifact)) for name, artifact in built.items()}
+    return {name: Kernel(devices.load(artifact)) for name, artifact in built.items()}
 
 
 def _reason(error: Exception) -> str:

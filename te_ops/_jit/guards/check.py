@@ -50,6 +50,10 @@ class Guards:
     def __len__(self) -> int:
         return len(self._guards)
 
+    def failed(self) -> list[Guard]:
+        """Those that no longer hold. It is slow, and only for messages."""
+        return [guard for guard in self._guards.values() if not _compile([guard])()]
+
     def __or__(self, other: "Guards") -> "Guards":
         if other._guards.keys() <= self._guards.keys():
             return self

@@ -1,19 +1,18 @@
-"""Makes outputs, of the same kind as the inputs."""
+"""Allocates a call's outputs, as arrays of the library that its inputs come from."""
 
 import ctypes
 import functools
 import mmap
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from te_ops._runtime import arrays
+from te_ops._runtime.arrays import Allocator, tensor_strides
 from te_ops._runtime.cpu import recycle
 from te_ops._spec import ITEMSIZE, Spec, byte_size, dense_strides, is_c_order
-
-Allocator = Callable[[], Any]
 
 _CACHE_LINE = 64
 # Below this, aligning costs more than the split loads and stores that it saves.
@@ -57,16 +56,6 @@ def torch_allocator(spec: Spec) -> Allocator:
         return tensor
 
     return on_huge_pages if size >= _HUGE_PAGES_FROM and hasattr(mmap, "MADV_HUGEPAGE") else plain
-
-
-def tensor_strides(spec: Spec) -> tuple[int, ...]:
-    """In elements. PyTorch reads channels_last from the strides, even of axes of length 1."""
-    order, rank = spec.order, len(spec.shape)
-    if rank in (4, 5) and not is_c_order(spec):
-        channels_last = (0, *range(2, rank), 1)
-        if Spec(spec.shape, spec.dtype, order=channels_last) == spec:
-            order = channels_last
-    return dense_strides(tuple(max(n, 1) for n in spec.shape), order)
 
 
 def _ask_for_huge_pages(start: int, size: int) -> None:

@@ -1,4 +1,4 @@
-"""The tables with which entry.ll checks the arrays of a repeated call, in place of Python."""
+"""The tables with which entry.ll checks a call's arrays on the fast path, in place of Python."""
 
 import ctypes
 import functools
@@ -18,7 +18,7 @@ _DLPACK_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}
 
 
 class Slot(NamedTuple):
-    """An array that a plan expects: an input, a fresh output, or one that came in `out=`.
+    """An array that a check expects: an input, a fresh output, or one that came in `out=`.
 
     The last must be apart from the inputs, but may be one of those at the indices `may_be`.
     """
@@ -29,7 +29,7 @@ class Slot(NamedTuple):
     may_be: Collection[int] = ()
 
 
-class Plan:
+class CallCheck:
     """`%Plan` in entry.ll, at `address` for as long as this object lives.
 
     The kernel's own arrays come first. Any slots after them are only checked.

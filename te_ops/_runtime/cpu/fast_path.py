@@ -1,57 +1,41 @@
-"""Repeats a call that has been checked once, at a small part of the cost.
-
-A shortcut takes `(tensors, out)` and returns the op's result, or None if the arguments are not
-like those that it was made from. It refuses nothing: what it declines gets the general call.
-"""
+"""The fast path on the CPU: native code checks the arrays against a table, and runs the kernel."""
 
 import operator
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from te_ops._errors import naming
 from te_ops._runtime import arrays
-from te_ops._runtime.arrays import Array
+from te_ops._runtime.arrays import Allocator, Arrays, is_frozen
 from te_ops._runtime.cpu import allocate, loader
-from te_ops._runtime.cpu.call_check import Plan, Slot, can_read_ndarrays
-from te_ops._runtime.executable import Executable, Pack, is_frozen, lies_as, mark_modified
-
-Shortcut = Callable[[tuple[Any, ...], Any], Any]
-Arrays = Sequence[Array | None]
-_Entry = TypeVar("_Entry")
-
-# Calls that share a key differ in a later input or in `out=`; each one tried costs an allocation.
-_SHORTCUTS_PER_KEY = 8
+from te_ops._runtime.cpu.call_check import CallCheck, Slot, can_read_ndarrays
+from te_ops._runtime.cpu.executable import CpuExecutable, mark_modified
+from te_ops._runtime.executable import FastPath
+from te_ops._runtime.results import Pack
 
 _call = getattr(operator, "call", lambda function: function())  # in C from Python 3.11
 
 
-def add(known: Sequence[_Entry], new: _Entry) -> tuple[_Entry, ...]:
-    return (new, *known[: _SHORTCUTS_PER_KEY - 1])
-
-
-def make(executable: Executable, count: int, inputs: Arrays, given: Arrays) -> Shortcut | None:
-    """A shortcut for calls like one, of `count` tensors, that has just run. Some have none."""
-    if executable.artifact.requirements.device == "cuda":
-        from te_ops._runtime.cuda import fast_path as on_gpu
-
-        return on_gpu.make(executable, count, inputs, given)
+def make_fast_path(
+    executable: CpuExecutable, count: int, inputs: Arrays, given: Arrays
+) -> FastPath | None:
     on_torch = any(array and arrays.is_torch(array.value) for array in inputs)
     if not _repeatable(executable, inputs, given, on_torch):
         return None
     outputs = _Outputs(executable, inputs, given, on_torch)
     slots = [Slot(array.spec, array.view.dtype, "input") for array in inputs if array]
-    plan = Plan(slots + outputs.slots, for_numpy=not on_torch)
-    run = _torch_runner(executable, plan, inputs, outputs) if on_torch else None
+    check = CallCheck(slots + outputs.slots, for_numpy=not on_torch)
+    run = _torch_runner(executable, check, inputs, outputs) if on_torch else None
     run_ndarrays = executable.entries.run_ndarrays
     gather_inputs, allocators = _input_gatherer(inputs[:count]), outputs.allocators
     only = allocators[0] if len(allocators) == 1 else None  # It saves a tenth of a small call.
     takes_out = any(given)
     pack = outputs.pack if outputs.rearranged else executable.pack
 
-    def shortcut(tensors: Any, out: Any) -> Any:
+    def fast_path(tensors: Any, out: Any) -> Any:
         if gather_inputs and (tensors := gather_inputs(tensors)) is None:
             return None
         if out is None and not takes_out:
@@ -60,7 +44,7 @@ def make(executable: Executable, count: int, inputs: Arrays, given: Arrays) -> S
             return None
         every = tensors + results
         try:
-            ran = run(every) if run else run_ndarrays(plan.address, id(every))
+            ran = run(every) if run else run_ndarrays(check.address, id(every))
         except (IndexError, MemoryError) as error:
             with naming(executable.signature.op):
                 raise loader.failure(error) from error
@@ -68,20 +52,20 @@ def make(executable: Executable, count: int, inputs: Arrays, given: Arrays) -> S
             return None  # Such as a tensor that DLPack cannot describe.
         return pack(results) if ran else None
 
-    return shortcut
+    return fast_path
 
 
-def _repeatable(executable: Executable, inputs: Arrays, given: Arrays, on_torch: bool) -> bool:
+def _repeatable(executable: CpuExecutable, inputs: Arrays, given: Arrays, on_torch: bool) -> bool:
     """Whether the call copied nothing, and had arrays of one kind that the glue can read."""
     kinds = set()
     specs = executable.signature.inputs + executable.signature.outputs
     for array, spec in zip([*inputs, *given], specs, strict=True):
-        if spec and (0 in spec.shape or (array and not lies_as(array, spec))):
+        if spec and (0 in spec.shape or (array and not array.lies_as(spec))):
             return False
         if array and not arrays.is_scalar(array.value):
             kinds.add(type(array.value))
         elif array and isinstance(array.value, int) and abs(array.value) >= 2**31:
-            return False  # It is int64 only while it is large, which a plan cannot check.
+            return False  # It is int64 only while it is large, which the table cannot check.
     if on_torch:
         exports = hasattr(sys.modules["torch"].Tensor, "__dlpack_c_exchange_api__")
         return exports and kinds <= _torch_types()
@@ -128,13 +112,13 @@ class _Outputs:
     write in place has a fresh one in its stead, and is itself checked in a further slot.
     """
 
-    def __init__(self, executable: Executable, inputs: Arrays, given: Arrays, on_torch: bool):
+    def __init__(self, executable: CpuExecutable, inputs: Arrays, given: Arrays, on_torch: bool):
         make_allocator = allocate.torch_allocator if on_torch else allocate.numpy_allocator
         in_place, unsafe = executable.artifact.in_place, executable.unsafe_outputs(inputs, given)
         present = [position for position, array in enumerate(inputs) if array]
         enabled = [(p, spec) for p, spec in enumerate(executable.signature.outputs) if spec]
         self.slots: list[Slot] = []
-        self._sources: list[tuple[int, allocate.Allocator | None]] = []
+        self._sources: list[tuple[int, Allocator | None]] = []
         for position, spec in enabled:
             if (array := given[position]) and position not in unsafe:
                 may_be = [i for i, source in enumerate(present) if (position, source) in in_place]
@@ -174,7 +158,7 @@ class _Outputs:
 
 
 def _torch_runner(
-    executable: Executable, plan: Plan, inputs: Arrays, outputs: _Outputs
+    executable: CpuExecutable, check: CallCheck, inputs: Arrays, outputs: _Outputs
 ) -> Callable[[tuple[Any, ...]], Any]:
     """Checks what DLPack leaves out of a tensor, and has the glue check the rest."""
     torch, types = sys.modules["torch"], _torch_types()
@@ -202,11 +186,11 @@ def _torch_runner(
             if tensor.requires_grad and torch.is_grad_enabled():
                 return None
         if not modified:
-            return run_tensors(plan.address, *every)
+            return run_tensors(check.address, *every)
         for i in modified:
             if is_frozen(every[i]):
                 return None
-        if not run_tensors(plan.address, *every):
+        if not run_tensors(check.address, *every):
             return None
         mark_modified([every[i] for i in versioned])
         return True

@@ -9,17 +9,13 @@ from typing import Any
 
 from te_ops import _libraries
 from te_ops._errors import BadValue, Error, OutOfMemory, Unsupported
-from te_ops._runtime import shutdown
 from te_ops._runtime.artifact import Artifact, Requirements
 from te_ops._runtime.cpu import host, threads
 from te_ops._runtime.lock import LOCK
 
 ABI = 1
-RUNTIME = ("apache-tvm", "apache-tvm-ffi")
 
 _SYSTEMS = {"linux": ("linux",), "darwin": ("darwin", "macos")}
-
-shutdown.guard_exit()
 
 
 @dataclass(frozen=True)
@@ -65,7 +61,7 @@ def check(needs: Requirements) -> None:
         )
     if missing := sorted(set(needs.features) - host.features()):
         raise Unsupported(f"the kernel needs CPU features that are missing: {', '.join(missing)}")
-    for name in RUNTIME:
+    for name in _libraries.TVM:
         needed, installed = needs.versions[name], _libraries.version(name)
         if _release(installed) < _release(needed):
             raise Unsupported(f"the kernel needs {name} {needed} or later, found {installed}")

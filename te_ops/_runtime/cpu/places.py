@@ -1,4 +1,4 @@
-"""Sees past OpenMP's binding of threads to CPUs.
+"""Finds the CPUs that the process may use when OpenMP has pinned its main thread.
 
 With OMP_PROC_BIND, OpenMP binds the main thread to the first of its places, and every thread that
 starts from there inherits that mask. The process may still use all of the places.

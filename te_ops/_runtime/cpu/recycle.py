@@ -1,4 +1,4 @@
-"""Keeps the memory of large NumPy outputs for the next output of the same size.
+"""A caching allocator: keeps the memory of large NumPy outputs for the next of the same size.
 
 malloc hands such blocks back to the system, which then clears them again page by page. That takes
 as long as a kernel does.

@@ -1,4 +1,4 @@
-"""Decides how many threads kernels use, and whose. The launcher in launch.ll does the rest."""
+"""The settings of launch.ll's thread pool: how many threads, and whether ours or PyTorch's."""
 
 import ctypes
 import functools
@@ -144,7 +144,7 @@ def _start_afresh(state: Pool) -> None:
 
 
 def _after_fork() -> None:
-    """A child has none of its parent's threads. It hires its own when a loop needs them."""
+    """A child has none of its parent's threads. It starts its own when a loop needs them."""
     global _looked_for_openmp
     _looked_for_openmp = True
     if _state.cache_info().currsize:

@@ -170,5 +170,15 @@ def present_device() -> Device | None:
         return None
 
 
+def find_device(arch: str | None) -> Device | None:
+    """This thread's GPU if it has that architecture, else the first that has."""
+    gpu, index = present_device(), 0
+    with contextlib.suppress(Error):  # There are no more.
+        while gpu and gpu.arch != arch:
+            gpu, index = device(index), index + 1
+        return gpu
+    return None
+
+
 _driver = functools.cache(Driver)
 _device = functools.cache(Device)

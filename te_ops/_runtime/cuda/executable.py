@@ -1,21 +1,18 @@
-"""Calls a kernel on a GPU's arrays, on their library's current stream, and waits for nothing."""
+"""The general call on a GPU: launches on the current stream of the arrays' library, and returns."""
 
 import contextlib
-from collections.abc import Sequence
 from typing import Any
 
 from te_ops._errors import BadType, BadValue, Error, Unsupported
 from te_ops._runtime import arrays
-from te_ops._runtime.arrays import Array
+from te_ops._runtime.arrays import Array, Arrays
 from te_ops._runtime.artifact import Artifact
 from te_ops._runtime.cuda import binary, compiler, driver
 from te_ops._runtime.cuda.frameworks import Framework, framework_of
 from te_ops._runtime.cuda.launcher import Abi1Launcher, Launcher
-from te_ops._runtime.executable import Executable, lies_as
+from te_ops._runtime.executable import Executable
 from te_ops._runtime.lock import LOCK
 from te_ops._spec import Spec
-
-Arrays = Sequence[Array | None]
 
 
 class CudaExecutable(Executable):
@@ -59,10 +56,10 @@ class CudaExecutable(Executable):
         """Whether the kernel can work on the array's own memory. Outputs count after the inputs."""
         spec = (self.signature.inputs + self.signature.outputs)[position]
         aligned = arrays.address(array.view) % self.alignments[position] == 0
-        return array.view.size == 0 or (aligned and lies_as(array, spec))
+        return array.view.size == 0 or (aligned and array.lies_as(spec))
 
     def run(self, inputs: Arrays, given: Arrays) -> Any:
-        framework, device = place_of([*inputs, *given])
+        framework, device = library_and_gpu([*inputs, *given])
         launch, unsafe = self.launcher(device), self.unsafe_outputs(inputs, given)
         with framework.on_device(device):
             sources = [self._source(framework, inputs, p) for p in range(len(inputs))]
@@ -124,7 +121,7 @@ def _bytes(array: Any) -> bytes:
     return array.view.tobytes() if arrays.is_scalar(array.value) else b""
 
 
-def place_of(arguments: Arrays) -> tuple[Framework, int]:
+def library_and_gpu(arguments: Arrays) -> tuple[Framework, int]:
     """The one library and the one GPU that a call's arrays belong to."""
     present = [array for array in arguments if array and not arrays.is_scalar(array.value)]
     device = arrays.device_of(present)

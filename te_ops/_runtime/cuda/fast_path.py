@@ -22,15 +22,17 @@ import numpy as np
 
 from te_ops._errors import Error
 from te_ops._runtime import arrays
-from te_ops._runtime.cpu.fast_path import Shortcut
-from te_ops._runtime.cuda.executable import Arrays, CudaExecutable, place_of
+from te_ops._runtime.arrays import Arrays
+from te_ops._runtime.cuda.executable import CudaExecutable, library_and_gpu
+from te_ops._runtime.executable import FastPath
 from te_ops._spec import Spec, byte_size
 
 _FROM_THE_FRAMEWORK = ("address", "copy", "current_device", "mark_modified", "on_device", "stream")
 
 
-def make(executable: Any, count: int, inputs: Arrays, given: Arrays) -> Shortcut | None:
-    """A shortcut for calls like one, of `count` tensors, that has just run. Some have none."""
+def make_fast_path(
+    executable: CudaExecutable, count: int, inputs: Arrays, given: Arrays
+) -> FastPath | None:
     for position, array in enumerate([*inputs, *given]):
         if array and arrays.is_scalar(array.value):
             if isinstance(array.value, int) and abs(array.value) >= 2**31:
@@ -45,7 +47,7 @@ class _Writer:
         self._executable, self._count, self._first_output = executable, count, len(inputs)
         self._specs: Sequence[Any] = executable.signature.inputs + executable.signature.outputs
         self._arguments: Sequence[Any] = [*inputs, *given]
-        self._framework, self._device = place_of(self._arguments)
+        self._framework, self._device = library_and_gpu(self._arguments)
         self._launcher = executable.launcher(self._device)
         present = [p for p, array in enumerate(self._arguments) if array]
         self._numbers = [p for p in present if arrays.is_scalar(self._arguments[p].value)]
@@ -67,7 +69,7 @@ class _Writer:
             "pack": executable.pack,
         }
 
-    def function(self) -> Shortcut | None:
+    def function(self) -> FastPath | None:
         modes = self._framework.modes(self._values(self._distinct), self._values(self._written))
         if any(mode() for mode in modes):
             return None

@@ -1,4 +1,4 @@
-"""Finds where an array lies on a GPU."""
+"""NumPy views of arrays on a GPU, which give their addresses and strides but are never read."""
 
 from typing import Any
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from te_ops._errors import BadType
 from te_ops._runtime import arrays
-from te_ops._runtime.cpu.allocate import Allocator, tensor_strides
+from te_ops._runtime.arrays import Allocator, tensor_strides
 from te_ops._spec import ITEMSIZE, Spec
 
 #: Whether some arrays are like those that it was made from, in all but their addresses.

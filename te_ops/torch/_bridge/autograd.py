@@ -96,7 +96,7 @@ class _Plans:
 
     def __init__(self) -> None:
         self.by_call: dict[Hashable, Plan] = {}
-        memory_cache._memories.add(self)  # type: ignore[arg-type]
+        memory_cache.dependants.add(self)
 
     def forget(self) -> None:
         self.by_call = {}

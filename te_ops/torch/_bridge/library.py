@@ -8,8 +8,8 @@ from torch import Tensor
 
 from te_ops._errors import naming
 from te_ops._frontend.results import flatten
+from te_ops._jit.kernel import Kernel
 from te_ops._jit.op import Op
-from te_ops._runtime.executable import Executable
 from te_ops._spec import Spec
 from te_ops.torch._bridge.names import name_of, op_as_traced, op_named
 from te_ops.torch._core import tensor_checks
@@ -22,9 +22,9 @@ def run(op: Op, inputs: Sequence[Any]) -> tuple[Any, ...]:
     if not tensor_checks.is_intercepted(inputs):
         return flatten(op(*inputs))
     tensors = tensor_checks.as_tensors(inputs)
-    executable = _executable(op, tensors)
-    outputs = torch.ops.te_ops.kernel(name_of(op, executable.guards), tensors)
-    return spread(outputs, executable.signature.outputs)
+    kernel = _compile(op, tensors)
+    outputs = torch.ops.te_ops.kernel(name_of(op, kernel._guards), tensors)
+    return spread(outputs, kernel._signature.outputs)
 
 
 def present(outputs: Sequence[Tensor | None]) -> list[Tensor]:
@@ -38,11 +38,11 @@ def spread(outputs: Sequence[Tensor], specs: Sequence[Spec | None]) -> tuple[Any
     return tuple(spec and next(remaining) for spec in specs)
 
 
-def _executable(op: Op, tensors: Sequence[Tensor | None]) -> Executable:
+def _compile(op: Op, tensors: Sequence[Tensor | None]) -> Kernel:
     device = tensor_checks.device_of(tensors)
     with naming(op._definition.name):
         specs = tensor_checks.specs_of(op, tensors)
-    return op.compile(*specs, target="cuda" if device.type == "cuda" else "cpu")._executable
+    return op.compile(*specs, target="cuda" if device.type == "cuda" else "cpu")
 
 
 def _kernel(name: str, tensors: Sequence[Tensor | None]) -> list[Tensor]:
@@ -51,7 +51,7 @@ def _kernel(name: str, tensors: Sequence[Tensor | None]) -> list[Tensor]:
 
 
 def _fake_kernel(name: str, tensors: Sequence[Tensor | None]) -> list[Tensor]:
-    specs = _executable(op_named(name), tensors).signature.outputs
+    specs = _compile(op_named(name), tensors)._signature.outputs
     device = tensor_checks.device_of(tensors)
     return [tensor_checks.empty(spec, device) for spec in specs if spec]
 

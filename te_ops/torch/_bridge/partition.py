@@ -20,7 +20,7 @@ from te_ops._jit.guards.check import NO_GUARDS, Guards
 from te_ops._jit.guards.recorder import record
 from te_ops._jit.op import Op
 from te_ops._runtime import cache
-from te_ops._runtime.executable import _find_named_tuple
+from te_ops._runtime.results import find_named_tuple
 from te_ops._spec import Spec, is_float
 
 Specs = tuple[Spec | None, ...]
@@ -89,7 +89,7 @@ def _decode(content: bytes) -> Split:
     if packing == "array":
         (form,) = form
     elif packing != "tuple":
-        form = _find_named_tuple(packing[0], tuple(packing[1]))(*form)
+        form = find_named_tuple(packing[0], tuple(packing[1]))(*form)
     pairs = tuple(map(tuple, passed))
     return Split(form, count, tuple(kept), tuple(extras), frozenset(varying), pairs)
 

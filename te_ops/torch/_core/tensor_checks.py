@@ -9,7 +9,7 @@ from torch import Tensor
 from te_ops._errors import BadType
 from te_ops._jit.op import Op
 from te_ops._runtime import arrays
-from te_ops._spec import ITEMSIZE, Spec, dense_strides
+from te_ops._spec import ITEMSIZE, NUMBERS, Spec, dense_strides, is_number, number_dtype
 from te_ops.torch._core.eager import PLAIN_TYPES
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat)
@@ -28,7 +28,7 @@ def overrides_functions(x: Any) -> bool:
 
 
 def overrides_anything(x: Any) -> bool:
-    return type(x) not in arrays.NUMBERS and (overrides_functions(x) or _has_own_dispatch(x))
+    return type(x) not in NUMBERS and (overrides_functions(x) or _has_own_dispatch(x))
 
 
 def is_intercepted(inputs: Sequence[Any], intercepts: Any = _has_own_dispatch) -> bool:
@@ -53,8 +53,8 @@ def specs_of(op: Op, inputs: Sequence[Any]) -> tuple[Spec | None, ...]:
 def _spec_of(name: str, x: Any, beside_float64: bool) -> Spec | None:
     if x is None:
         return None
-    if arrays.is_number(x):
-        return Spec((), arrays.number_dtype(x, beside_float64=beside_float64))
+    if is_number(x):
+        return Spec((), number_dtype(x, beside_float64=beside_float64))
     if not (isinstance(x, Tensor) or arrays.is_scalar(x)):
         raise BadType(
             f"`{name}` must be a PyTorch tensor, a number or None, got {type(x).__name__}"
@@ -84,8 +84,8 @@ def as_tensors(inputs: Sequence[Any]) -> list[Any]:
     def tensor_of(number: Any) -> Tensor:
         if isinstance(number, _SYMBOLIC):
             dtype = "int64" if isinstance(number, torch.SymInt) else f"float{64 if wide else 32}"
-        elif arrays.is_number(number):
-            dtype = arrays.number_dtype(number, beside_float64=wide)
+        elif is_number(number):
+            dtype = number_dtype(number, beside_float64=wide)
         else:
             dtype, number = str(number.dtype), number.item()
         return torch.scalar_tensor(number, dtype=getattr(torch, dtype), device=device)

@@ -13,12 +13,12 @@ from te_ops import _libraries
 from te_ops._errors import Error, naming
 from te_ops._jit import disk_cache
 from te_ops._jit.op import Op
-from te_ops._runtime import arrays, cache
+from te_ops._runtime import arguments, arrays, cache
 from te_ops._runtime.cuda import driver
 from te_ops._runtime.cuda.foreach import CHUNK, ForeachLauncher
 from te_ops._runtime.cuda.frameworks import Guard, Torch
 from te_ops._runtime.lock import LOCK
-from te_ops._spec import ITEMSIZE, Spec
+from te_ops._spec import ITEMSIZE, Spec, is_number, number_dtype
 
 #: The tensors of one call.
 Row = tuple[Tensor, ...]
@@ -60,7 +60,7 @@ def _kind_of(row: Row) -> _Kind | None:
     if any(mode() for mode in framework.modes(row, ())) or not guard(*row):
         return None
     try:
-        first, *others = read = [arrays.read("tensor", tensor) for tensor in row]
+        first, *others = read = [arguments.read("tensor", tensor) for tensor in row]
         device = int(arrays.device_of(read).removeprefix("cuda:"))
     except Error:  # The op's own call says it better.
         return None
@@ -100,12 +100,12 @@ def _launch(op: Op, kind: _Kind, rows: Sequence[Row], scalars: Sequence[Any], up
 
 def _read_scalar(value: Any, kind: _Kind) -> arrays.Array | None:
     """As a direct call reads it. None for what needs that call's checks."""
-    if arrays.is_number(value):
-        dtype = arrays.number_dtype(value, beside_float64=kind.dtype == "float64")
+    if is_number(value):
+        dtype = number_dtype(value, beside_float64=kind.dtype == "float64")
         return arrays.read_number("number", value, dtype)
     if not (arrays.is_scalar(value) or arrays.is_torch(value)):
         return None
-    array = arrays.read("tensor", value)
+    array = arguments.read("tensor", value)
     is_here = arrays.is_scalar(value) or arrays.device_of([array]) == f"cuda:{kind.device}"
     return array if is_here and array.direct and array.spec.shape in ((), (1,)) else None
 

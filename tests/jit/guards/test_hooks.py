@@ -32,7 +32,7 @@ def settings():
 
 
 def assert_follows(op, settings):
-    assert op.compile(X)._executable.guards.hold() and op(X)[0] == 2
+    assert op.compile(X)._guards.hold() and op(X)[0] == 2
     settings.gain = 5.0
     assert op(X)[0] == 5
 

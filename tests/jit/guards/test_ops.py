@@ -25,7 +25,7 @@ def scaled(x, settings):
 
 
 def guards_of(op):
-    return op.compile(X)._executable.guards
+    return op.compile(X)._guards
 
 
 def test_gradients_of_any_order_follow():

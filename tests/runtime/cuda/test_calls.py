@@ -1,4 +1,4 @@
-"""Calls on PyTorch's and CuPy's device arrays. A repeated call takes a shortcut."""
+"""Calls on PyTorch's and CuPy's device arrays. A repeated call takes a fast path."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -107,7 +107,7 @@ def test_a_strided_out_leaves_the_gaps_alone(gpu):
 def test_in_place(gpu, aligned):
     put = gpu.put if aligned else gpu.misaligned
     for _ in REPEATS:
-        reverse(gpu.put(X), out=gpu.put(Y))  # Its shortcut must not serve the call in place.
+        reverse(gpu.put(X), out=gpu.put(Y))  # Its fast path must not serve the call in place.
         x, y = put(X), put(X)
         add(x, gpu.put(Y), out=x)
         reverse(y, out=y)
@@ -115,7 +115,7 @@ def test_in_place(gpu, aligned):
         assert_array_equal(gpu.get(y), X[::-1])
 
 
-def test_an_output_that_cannot_be_written_in_place_has_a_shortcut_too(gpu, general_calls):
+def test_an_output_that_cannot_be_written_in_place_has_a_fast_path_too(gpu, general_calls):
     op = fresh(reverse)
     for x in (gpu.put(X), gpu.put(X)):
         assert op(x, out=x) is x
@@ -141,7 +141,7 @@ def test_a_call_in_place_makes_no_later_call_copy(gpu, general_calls):
     assert len(general_calls) == 2
 
 
-def test_an_out_of_nones_has_a_shortcut(gpu, general_calls):
+def test_an_out_of_nones_has_a_fast_path(gpu, general_calls):
     op = fresh(summarise)
     for out in ([None] * 3, [None] * 3, (None,) * 3, None):
         assert_array_equal(gpu.get(op(gpu.put(X), out=out).flipped), X[::-1])
@@ -314,7 +314,7 @@ def test_pytorch_tensors_that_require_grad(torch_gpu):
         reverse(x)
 
 
-def test_a_shortcut_stands_aside_for_pytorchs_modes(torch_gpu):
+def test_a_fast_path_stands_aside_for_pytorchs_modes(torch_gpu):
     from torch.fx.experimental.proxy_tensor import make_fx
 
     torch, op, x = torch_gpu.torch, fresh(reverse), torch_gpu.put(X)

@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 import te_ops
 from te_ops._runtime import artifact, cache
 from te_ops._runtime.cuda import binary, compiler, driver
-from te_ops._runtime.target import parse_target
+from te_ops._runtime.devices import parse_target
 from tests.cuda import emulator, gpus
 from tests.runtime.small_ops import ramp, reverse, summarise
 

@@ -10,9 +10,9 @@ from numpy.testing import assert_array_equal
 from tvm import te, tirx, topi
 
 import te_ops
+from te_ops._runtime import devices
 from te_ops._runtime.arrays import numpy_dtype
 from te_ops._runtime.cpu import host
-from te_ops._runtime.executable import executable_of
 from te_ops._spec import ITEMSIZE
 from tests.programs.cpu import Cpu
 
@@ -75,7 +75,7 @@ def test_a_cast_from_any_dtype_leaves_the_bytes_around_its_result(dtype, length)
         row[:] = x.astype("float64").astype(row.dtype)
     # Any other CPU borrows AVX-512's rules, so that its tails are masked too.
     built = Cpu(wide="avx512f" not in host.features()).build(op, inputs)
-    te_ops.Kernel(executable_of(built))(*inputs, out=out)
+    te_ops.Kernel(devices.load(built))(*inputs, out=out)
     assert_array_equal(memory, expected)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import te_ops
 from te_ops._codegen.cuda.generate import compile_graph
 from te_ops._pipeline.trace import trace
-from te_ops._runtime.arrays import read
+from te_ops._runtime.arguments import read
 from te_ops.schedules.cuda.config import DEFAULT
 from te_ops.schedules.cuda.scheduler import fused_stages
 from te_ops.schedules.groups import keys

@@ -11,7 +11,7 @@ from torch.ao import quantization
 from torch.ao.nn.quantized import FloatFunctional
 from torch.testing import assert_close
 
-from te_ops._runtime import arrays
+from te_ops._runtime import arguments
 from te_ops._runtime.cpu import allocate
 from te_ops.torch import accelerate, wrap
 from te_ops.torch._core.eager import dense
@@ -119,7 +119,7 @@ def test_any_view_is_laid_out_as_pytorch_lays_it_out(shape):
     for x in views(shape, random.Random(0)):
         normalised = F.batch_norm(x, None, None, training=True)
         assert moving(dense(x).stride()) == moving(normalised.stride())
-        output = allocate.tensor_strides(arrays.read("x", x).spec)
+        output = allocate.tensor_strides(arguments.read("x", x).spec)
         assert moving(output) == moving(x.relu().stride())
 
 
