@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from te_ops import _old_modules
 from te_ops._errors import Error
 from te_ops._jit.kernel import Kernel, load
 from te_ops._jit.op import Op, op
@@ -31,6 +32,8 @@ __all__ = [
 ]
 
 _MODULE_OF = {"grad": "_jit.gradient", "vjp": "_jit.gradient", "tune": "_tuning.tune"}
+
+_old_modules.install()
 
 
 def __getattr__(name: str) -> Any:

@@ -16,6 +16,7 @@ from te_ops._jit.kernel import Kernel
 from te_ops._runtime import arguments, arrays, devices, dynamo
 from te_ops._runtime.arrays import Array
 from te_ops._spec import Spec, is_number, number_dtype
+from te_ops._torch_internals import DYNAMO_MODULE
 
 
 class Op:
@@ -33,7 +34,7 @@ class Op:
 
     def __call__(self, /, *tensors: Any, out: Any = None, **attributes: Any) -> Any:
         """Run on arrays, compiling first if need be. On TE tensors, return TE tensors."""
-        if "torch._dynamo" in sys.modules and dynamo.is_tracing():  # The first test saves a call.
+        if DYNAMO_MODULE in sys.modules and dynamo.is_tracing():  # The first test saves a call.
             return dynamo.untraced(self.__call__)(*tensors, out=out, **attributes)
         try:
             first = tensors[0] if tensors else None

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from te_ops import _torch_internals
 from te_ops._errors import BadType, BadValue, Unsupported
 from te_ops._spec import ITEMSIZE, NUMBERS, Spec, dense_strides, dtype_name, is_c_order, is_float
 
@@ -63,7 +64,7 @@ def is_torch(value: Any) -> bool:
 
 def is_zero_tensor(value: Any) -> bool:
     """Autograd's stand-in for zeros, which has no memory."""
-    return is_torch(value) and value._is_zerotensor()
+    return is_torch(value) and _torch_internals.is_zero_tensor(value)
 
 
 def is_array(value: Any) -> bool:
@@ -184,8 +185,7 @@ def check_torch(name: str, tensor: Any) -> None:
 
 def check_autograd(name: str, tensor: Any) -> None:
     torch = sys.modules["torch"]
-    proxy_tensor = sys.modules.get("torch.fx.experimental.proxy_tensor")
-    if torch.jit.is_tracing() or (proxy_tensor and proxy_tensor.get_proxy_mode()):
+    if torch.jit.is_tracing() or _torch_internals.is_fx_tracing():
         raise Unsupported(f"`{name}` is being traced, and the trace would not record this call")
     is_dual = torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
     if is_dual or (tensor.requires_grad and torch.is_grad_enabled()):

@@ -4,9 +4,11 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from te_ops._torch_internals import DYNAMO_MODULE
+
 
 def is_tracing() -> bool:
-    return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+    return DYNAMO_MODULE in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
 
 
 def untraced(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from te_ops._old_modules import NEW_NAMES
 from te_ops._runtime.artifact import Signature
 
 Pack = Callable[[Sequence[Any]], Any]
@@ -25,6 +26,7 @@ def packer(signature: Signature, named_tuple: type | None) -> Pack:
 def find_named_tuple(path: str, fields: tuple[str, ...]) -> type:
     """The op's own result type if it is loaded, or one like it. Imports nothing."""
     module, _, name = path.partition(":")
+    module = NEW_NAMES.get(module, module)
     kind: Any = vars(sys.modules[module]).get(name) if sys.modules.get(module) else None
     return kind if getattr(kind, "_fields", None) == fields else _named_tuple(path, fields)
 

@@ -15,7 +15,8 @@ from types import SimpleNamespace
 
 HIDDEN = ("tvm", "tvm_ffi", "tvm_ffi_orcjit", "jax", "platformdirs", "rich", "typer")
 FOR_GOOD = SimpleNamespace(
-    setattr=lambda owner, name, value, raising=True: setattr(owner, name, value)
+    setattr=lambda owner, name, value, raising=True: setattr(owner, name, value),
+    setitem=dict.__setitem__,
 )
 _SITECUSTOMIZE = """
 from tests.cuda import rehearsal
@@ -35,12 +36,13 @@ def emulate(patch, inductor=False):
     from te_ops._bench.peers import torch_arrays
     from te_ops._runtime import arrays
     from tests.cuda import gpus
-    from tests.cuda.emulator import memory
+    from tests.cuda.emulator import memory, tensors
 
     gpus.emulate(patch, "torch")
     memory.trust_host_memory(True)
     guards, device_of = torch._C._dynamo.guards, arrays.place_of
     patch.setattr(guards, "_empty_strided_cuda", guards._empty_strided_cpu)
+    tensors.look_up_again(patch)
     patch.setattr(arrays, "place_of", lambda x: "cuda:0" if arrays.is_torch(x) else device_of(x))
     patch.setattr(torch.Tensor, "cuda", lambda tensor, device=None: tensor.clone())
     patch.setattr(torch.cuda, "Event", Event)

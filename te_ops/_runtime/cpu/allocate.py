@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from te_ops import _torch_internals
 from te_ops._runtime import arrays
 from te_ops._runtime.arrays import Allocator, tensor_strides
 from te_ops._runtime.cpu import recycle
@@ -45,10 +46,7 @@ def torch_allocator(spec: Spec) -> Allocator:
     dtype = getattr(torch, spec.dtype)
     steps = tensor_strides(spec)
     # The allocator that torch.compile's own kernels use takes a quarter of the time.
-    if undispatched := getattr(torch._C._dynamo.guards, "_empty_strided_cpu", None):
-        plain = functools.partial(undispatched, spec.shape, steps, dtype)
-    else:
-        plain = functools.partial(torch.empty_strided, spec.shape, steps, dtype=dtype, device="cpu")
+    plain = functools.partial(_torch_internals.empty_strided_cpu, spec.shape, steps, dtype)
 
     def on_huge_pages() -> Any:
         tensor = plain()

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from te_ops import _torch_internals
 from te_ops._errors import naming
 from te_ops._runtime import arrays
 from te_ops._runtime.arrays import Allocator, Arrays, is_frozen
@@ -162,26 +163,25 @@ def _torch_runner(
 ) -> Callable[[tuple[Any, ...]], Any]:
     """Checks what DLPack leaves out of a tensor, and has the glue check the rest."""
     torch, types = sys.modules["torch"], _torch_types()
-    forward_ad, run_tensors = torch.autograd.forward_ad, executable.entries.run_tensors
+    run_tensors = executable.entries.run_tensors
     is_scalar = [arrays.is_scalar(array.value) for array in inputs if array]
     count = len(is_scalar) + len(outputs.slots)
     modified = [i for i, slot in enumerate(outputs.slots, len(is_scalar)) if slot.role == "given"]
     versioned = [len(is_scalar) + slot for slot in outputs.versioned]
     callers = [i for i, scalar in enumerate(is_scalar) if not scalar] + modified
-    dispatch_modes, is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
+    dispatch_modes, is_tracing = (
+        _torch_internals.dispatch_mode_count,
+        _torch_internals.is_jit_tracing,
+    )
+    forward_ad_level, is_zero = _torch_internals.forward_ad_level, _torch_internals.is_zero_tensor
 
     def run(every: tuple[Any, ...]) -> Any:
-        if (
-            len(every) != count
-            or forward_ad._current_level >= 0
-            or dispatch_modes()
-            or is_tracing()
-        ):
+        if len(every) != count or forward_ad_level() >= 0 or dispatch_modes() or is_tracing():
             return None
         for i in callers:
             tensor = every[i]
             # A slice of a zero tensor has an address, though no memory.
-            if type(tensor) not in types or tensor.is_neg() or tensor._is_zerotensor():
+            if type(tensor) not in types or tensor.is_neg() or is_zero(tensor):
                 return None
             if tensor.requires_grad and torch.is_grad_enabled():
                 return None

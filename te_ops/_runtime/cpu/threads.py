@@ -9,6 +9,7 @@ from collections.abc import Callable
 from te_ops._errors import BadValue
 from te_ops._runtime.cpu import host, places
 from te_ops._runtime.lock import LOCK
+from te_ops._torch_internals import EXTENSION_MODULE
 
 _MAX_THREADS = 4096
 _OMP_PAUSE_SOFT = 1
@@ -74,7 +75,7 @@ def worker_attributes() -> ctypes.c_void_p:
 def notice_torch() -> None:
     """Move to PyTorch's threads once it is loaded: they spin after its ops and would fight ours."""
     global _looked_for_openmp
-    path = not _looked_for_openmp and getattr(sys.modules.get("torch._C"), "__file__", None)
+    path = not _looked_for_openmp and getattr(sys.modules.get(EXTENSION_MODULE), "__file__", None)
     if not path:
         return
     _looked_for_openmp = True

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+from te_ops import _torch_internals
 from te_ops._errors import BadType
 from te_ops._runtime import arrays
 from te_ops._runtime.arrays import Allocator, tensor_strides
@@ -28,19 +29,19 @@ class Torch:
 
     def __init__(self) -> None:
         torch = self._torch = sys.modules["torch"]
-        self.address = torch._C.TensorBase.data_ptr
-        self.stream = torch._C._cuda_getCurrentRawStream
-        self.current_device = torch._C._cuda_getDevice
+        self.address = _torch_internals.data_ptr
+        self.stream = _torch_internals.cuda_current_stream
+        self.current_device = _torch_internals.cuda_current_device
         self.on_device = torch.cuda.device
         #: Tells autograd, which would otherwise differentiate with the new values.
-        self.mark_modified = torch._C._increment_version
+        self.mark_modified = _torch_internals.increment_version
 
     def byte_strides(self, tensor: Any) -> tuple[int, ...]:
         return tuple(step * tensor.itemsize for step in tensor.stride())
 
     def allocator(self, spec: Spec) -> Allocator:
         """It allocates on the current device."""
-        empty = self._torch._C._dynamo.guards._empty_strided_cuda
+        empty = _torch_internals.empty_strided_cuda
         dtype = getattr(self._torch, spec.dtype)
         return functools.partial(empty, spec.shape, tensor_strides(spec), dtype)
 
@@ -52,15 +53,17 @@ class Torch:
 
         It fails if a tensor comes twice.
         """
-        guards = self._torch._C._dynamo.guards.TensorGuards
+        guards = _torch_internals.TensorGuards
         return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
     def modes(self, read: Sequence[Any], written: Sequence[Any]) -> list[Callable[[], Any]]:
         """What must all be false for a call on these tensors to skip its checks."""
-        torch = self._torch
-        forward_ad = torch.autograd.forward_ad
-        modes = [torch._C._len_torch_dispatch_stack, torch._C._is_tracing]
-        modes.append(lambda: forward_ad._current_level >= 0)
+        torch, forward_ad_level = self._torch, _torch_internals.forward_ad_level
+        modes: list[Callable[[], Any]] = [
+            _torch_internals.dispatch_mode_count,
+            _torch_internals.is_jit_tracing,
+        ]
+        modes.append(lambda: forward_ad_level() >= 0)
         if any(tensor.requires_grad for tensor in (*read, *written)):
             modes.append(torch.is_grad_enabled)
         if written and torch.is_inference_mode_enabled():

@@ -11,6 +11,7 @@ import threading
 import numpy as np
 import torch
 
+from te_ops import _torch_internals
 from tests.cuda.emulator import memory
 
 
@@ -46,6 +47,14 @@ def install(patch):
     patch.setattr(torch._C, "_cuda_getCurrentRawStream", _stream, raising=False)
     patch.setattr(torch._C, "_cuda_getDevice", lambda: _current.device, raising=False)
     patch.setattr(torch.cuda, "device", on_device)
+    look_up_again(patch)
+
+
+def look_up_again(patch):
+    """te-ops remembers PyTorch's private functions, and must forget the stand-ins afterwards."""
+    for name in ("empty_strided_cuda", "cuda_current_stream", "cuda_current_device"):
+        patch.setitem(vars(_torch_internals), name, None)
+        _torch_internals._look_up(name)
 
 
 def _empty_strided(size, stride, dtype):
