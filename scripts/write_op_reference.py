@@ -1,4 +1,4 @@
-"""Rewrite the part of docs/ops.md that comes from the catalogue's records and docstrings."""
+"""Rewrite the parts of docs/ops.md that come from the catalogue's records and docstrings."""
 
 import inspect
 import itertools
@@ -11,6 +11,19 @@ from te_ops.ops._record import RECORDS, Record
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "ops.md"
 MARKER = "<!-- scripts/write_op_reference.py writes the rest of this page. -->\n"
+
+INDEX_START = "<!-- scripts/write_op_reference.py writes this index. -->\n"
+INDEX_END = "<!-- The index ends here. -->\n"
+
+#: The headings of the index, each under the first op that it covers.
+INDEX_TITLES = {
+    "batch_norm": "Batch norm",
+    "fused_bn_reduce": "Fused ResNet-50 kernels",
+    "fake_quant_with_min_max": "Fake quantisation",
+    "batch_norm_fold": "Batch-norm folding",
+    "relu": "General ops",
+}
+INDEX_COLUMNS = "| Op | Summary | Passes | Exact | Gradient rule |\n|---|---|---|---|---|"
 
 #: The modules of te_ops.ops, in the order of the page.
 FAMILIES = (
@@ -57,13 +70,29 @@ def signature(record: Record) -> str:
     return textwrap.fill(f"{record.name}{bare}{outputs}", 100, subsequent_indent="    ")
 
 
-def facts(record: Record) -> str:
-    holds = {
-        f"Passes: {record.passes}.": True,
-        "Exact to the bit.": record.exact is True,
-        "Has a registered gradient rule.": record.bprop is not None,
-    }
-    return " ".join(fact for fact in holds if holds[fact])
+def description(record: Record) -> list[str]:
+    return inspect.cleandoc(record.op.__doc__ or "").split("\n\n")
+
+
+def index_row(record: Record) -> str:
+    first_sentence = " ".join(description(record)[0].split()).partition(". ")[0]
+    cells = (
+        f"[`{record.name}`](#{record.name})",
+        first_sentence.removesuffix(".").replace("|", r"\|"),
+        str(record.passes),
+        "yes" if record.exact is True else "",
+        "" if record.bprop is None else "yes",
+    )
+    return f"| {' | '.join(cells)} |"
+
+
+def index() -> str:
+    lines = []
+    for record in sorted(RECORDS.values(), key=place):
+        if title := INDEX_TITLES.get(record.name):
+            lines += ["", f"**{title}**", "", INDEX_COLUMNS]
+        lines.append(index_row(record))
+    return "\n".join(lines) + "\n\n"
 
 
 def paragraphs() -> Iterator[str]:
@@ -74,8 +103,7 @@ def paragraphs() -> Iterator[str]:
         for record in records:
             yield f"### {record.name}"
             yield f"```text\n{signature(record)}\n```"
-            yield from map(markdown, inspect.cleandoc(record.op.__doc__ or "").split("\n\n"))
-            yield f"*{facts(record)}*"
+            yield from map(markdown, description(record))
 
 
 def markdown(paragraph: str) -> str:
@@ -85,7 +113,11 @@ def markdown(paragraph: str) -> str:
 
 
 def updated(page: str) -> str:
-    return page[: page.index(MARKER)] + MARKER + "\n" + "\n\n".join(paragraphs()) + "\n"
+    opening = page[: page.index(INDEX_START)]
+    conventions = page[page.index(INDEX_END) : page.index(MARKER)]
+    # Formulas that follow each other share a block.
+    entries = "\n\n".join(paragraphs()).replace("\n```\n\n```text\n", "\n\n")
+    return f"{opening}{INDEX_START}{index()}{conventions}{MARKER}\n{entries}\n"
 
 
 if __name__ == "__main__":
