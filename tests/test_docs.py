@@ -3,9 +3,13 @@
 A block that cannot run here tells its reader so, in a first line that starts with `# Needs a GPU`
 or `# Needs another machine`. Such a block is only compiled.
 
+A block fenced as `text output` is exactly what the `python` block before it prints.
+
 Its links lead to files and headings that exist.
 """
 
+import contextlib
+import io
 import os
 import re
 from itertools import pairwise
@@ -18,30 +22,59 @@ from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TUTORIAL = ROOT / "docs" / "tutorial.md"
 NOT_HERE = ("# Needs a GPU", "# Needs another machine")
 
 
 def python_blocks(page):
-    """Each block's code, and the line of the page before its first."""
+    """Each block's code, the line of the page before its first, and any output that it promises."""
     tokens = MarkdownIt().parse(page.read_text(encoding="utf-8"))
-    fences = (token for token in tokens if token.type == "fence")
-    return [(f.content, f.map[0] + 1) for f in fences if f.info.split()[:1] in (["python"], ["py"])]
+    blocks = []
+    for fence in (token for token in tokens if token.type == "fence"):
+        words = fence.info.split()
+        if words[:1] in (["python"], ["py"]):
+            blocks.append((fence.content, fence.map[0] + 1, None))
+        elif words == ["text", "output"]:
+            blocks[-1] = (*blocks[-1][:2], fence.content)
+    return blocks
 
 
 def run_page(page):
     namespace = {"__name__": "__main__"}
-    for source, offset in python_blocks(page):
+    for source, offset, output in python_blocks(page):
         # With the padding, a traceback shows the page's own lines.
         code = compile("\n" * offset + source, str(page), "exec")
-        if not source.startswith(NOT_HERE):
+        if source.startswith(NOT_HERE):
+            continue
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
             exec(code, namespace)
+        if output is not None:
+            assert printed.getvalue() == output, f"{page.name}:{offset} prints something else"
     return namespace
 
 
 @pytest.mark.parametrize("page", [*filter(python_blocks, PAGES)], ids=lambda page: page.name)
 def test_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with mock.patch.dict(os.environ):
+    # What a page tunes must not change the schedules that other tests see.
+    with mock.patch.dict(os.environ, TE_OPS_TUNING_DIR=str(tmp_path / "tuning")):
+        run_page(page)
+
+
+def test_the_tutorial_skips_no_block_and_shows_real_output():
+    blocks = python_blocks(TUTORIAL)
+    assert not any(source.startswith(NOT_HERE) for source, _, _ in blocks)
+    samples = [output for source, _, output in blocks if ".explain()" in source]
+    assert samples
+    assert all(samples)
+
+
+def test_a_stale_output_is_found(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("```python\nprint(1)\n```\n\n```text output\n1\n```\n\n```text\n2\n```\n")
+    run_page(page)
+    page.write_text("```python\nprint(1)\n```\n\n```text output\n2\n```\n")
+    with pytest.raises(AssertionError, match="prints something else"):
         run_page(page)
 
 
@@ -97,8 +130,8 @@ def test_a_broken_link_is_found(tmp_path):
     assert broken_links(page) == [("page.md", "gone"), ("gone.svg", "")]
 
 
-def test_the_guides_first_op_does_not_overflow_in_float16():
-    (source, _), *_ = python_blocks(ROOT / "docs" / "writing-ops.md")
+def test_the_tutorials_op_does_not_overflow_in_float16():
+    (source, _, _), *_ = python_blocks(TUTORIAL)
     namespace = {}
     exec(source, namespace)
     x = np.array([[4], [300]], "float16").repeat(4096, axis=1)
