@@ -36,7 +36,8 @@ def explain(
         tasks = f"{step.schedule.tasks} {task}(s)"
         origin = f"{configuration} configuration"
         if step.tuned:
-            origin = f"tuned configuration ({step.tuned})"
+            changes = ", ".join(f"{name}={value}" for name, value in sorted(step.tuned.items()))
+            origin = f"tuned configuration ({changes})"
         lines.append(f"{title}: {rule}, {tasks}, {origin}")
         lines += details.splitlines()
         written = {b: n for stage in step.stages for b, n in stage.written.items()}

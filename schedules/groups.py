@@ -14,7 +14,6 @@ from typing import Any
 
 from te_ops._ir.index import Axis, Index
 from te_ops._ir.nest import LOOKAHEAD, Nest, Stage
-from te_ops._runtime.records import describe
 from te_ops.schedules.step import Step
 
 #: Some fields of a configuration, and the values that replace their defaults.
@@ -37,8 +36,7 @@ class Setting:
     changes: Changes | None = None
 
     def mark(self, steps: Iterable[Step]) -> list[Step]:
-        tuned = describe(self.changes or {})
-        return [replace(step, group=self.group, tuned=tuned) for step in steps]
+        return [replace(step, group=self.group, tuned=self.changes or {}) for step in steps]
 
 
 def settle(

@@ -1,6 +1,7 @@
 """A scheduled piece of a kernel."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from te_ops._ir.nest import Stage
@@ -27,8 +28,8 @@ class Step:
     schedule: Schedule
     #: The key of the fused group whose configuration it has.
     group: str | None = None
-    #: What tuning has changed in that configuration, in words.
-    tuned: str = ""
+    #: The fields of that configuration that tuning has changed, with their values.
+    tuned: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def size(self) -> int:
