@@ -64,7 +64,7 @@ def tune(job: Job, pool: Pool, budget: Budget, bar: Bar, timeout: float | None) 
             if group.space.tuned(winner) != tuned or not others:
                 tuned, timing = group.space.tuned(winner), None if others else win
             report = _with_trials(report, trials)
-        in_use = dict.fromkeys(step.tuned for step in planner.steps(tuned) if step.tuned)
+        in_use = dict.fromkeys(records.describe(s.tuned) for s in planner.steps(tuned) if s.tuned)
         if in_use and not timing:
             timing = workshop.compare({}, tuned, _CLOSING_ROUNDS)
     if timing and timing.failure:
