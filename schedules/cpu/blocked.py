@@ -12,8 +12,8 @@ from te_ops._ir.index import Axis, Index
 from te_ops._ir.nest import Nest, Stage
 from te_ops.schedules.cpu import nest_rule
 from te_ops.schedules.cpu.builder import Builder
+from te_ops.schedules.cpu.cache_policy import Flow
 from te_ops.schedules.cpu.config import Config
-from te_ops.schedules.cpu.flow import Flow
 from te_ops.schedules.cpu.machine import CORES, PARTIAL_SHARE, Machine
 from te_ops.schedules.cpu.nests import schedule_nest
 from te_ops.schedules.cpu.reuse import keep_costly

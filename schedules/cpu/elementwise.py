@@ -9,8 +9,8 @@ from te_ops._ir.nest import Nest
 from te_ops.schedules.builder import digits
 from te_ops.schedules.cpu import nest_rule
 from te_ops.schedules.cpu.builder import Builder
+from te_ops.schedules.cpu.cache_policy import Flow
 from te_ops.schedules.cpu.config import Config
-from te_ops.schedules.cpu.flow import Flow
 from te_ops.schedules.cpu.machine import Machine
 from te_ops.schedules.cpu.prefetch import prefetch
 from te_ops.schedules.cpu.tiles import Tile

@@ -8,8 +8,8 @@ from te_ops._ir.expr import Buffer, Node
 from te_ops._ir.index import Axis, Index
 from te_ops._ir.nest import Nest, Write
 from te_ops.schedules.cpu.builder import Builder
+from te_ops.schedules.cpu.cache_policy import Flow, dense_axes
 from te_ops.schedules.cpu.config import Config
-from te_ops.schedules.cpu.flow import Flow, dense_axes
 from te_ops.schedules.cpu.machine import CACHE_LINE, PARALLEL_BYTES, Machine
 from te_ops.schedules.cpu.nontemporal import Bypass
 from te_ops.schedules.cpu.tiles import Lanes, Tile

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from te_ops._fusion.blocks import with_partials
 from te_ops._ir.nest import Nest
+from te_ops.schedules.cpu.cache_policy import Flow
 from te_ops.schedules.cpu.config import DEFAULT, Config
 from te_ops.schedules.cpu.elementwise import Elementwise
-from te_ops.schedules.cpu.flow import Flow
 from te_ops.schedules.cpu.machine import Machine
 from te_ops.schedules.cpu.reduction import Reduction
 from te_ops.schedules.cpu.unroll_and_jam import copies, jam

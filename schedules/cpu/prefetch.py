@@ -8,7 +8,7 @@ from te_ops._ir.index import Axis, Index, flatten
 from te_ops._ir.nest import Nest
 from te_ops.schedules.cpu import memory
 from te_ops.schedules.cpu.builder import Builder
-from te_ops.schedules.cpu.flow import Flow, dense_axes
+from te_ops.schedules.cpu.cache_policy import Flow, dense_axes
 from te_ops.schedules.cpu.machine import CACHE_LINE
 from te_ops.schedules.cpu.tiles import Lanes
 

@@ -23,9 +23,9 @@ from te_ops.schedules.builder import digits
 from te_ops.schedules.cpu import nest_rule
 from te_ops.schedules.cpu.accumulator import Accumulator, Slots
 from te_ops.schedules.cpu.builder import Builder
+from te_ops.schedules.cpu.cache_policy import Flow
 from te_ops.schedules.cpu.config import Config
 from te_ops.schedules.cpu.elementwise import Elementwise
-from te_ops.schedules.cpu.flow import Flow
 from te_ops.schedules.cpu.machine import CORES, PARTIAL_SHARE, Machine
 from te_ops.schedules.cpu.prefetch import Stretch, prefetch
 from te_ops.schedules.cpu.tiles import Tile

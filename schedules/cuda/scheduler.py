@@ -15,9 +15,9 @@ from te_ops.schedules.cuda.elementwise import Elementwise
 from te_ops.schedules.cuda.fallback import Fallback
 from te_ops.schedules.cuda.fused import Fused
 from te_ops.schedules.cuda.inner import InnerReduction
-from te_ops.schedules.cuda.leading import Recomputed, postpone_counters
 from te_ops.schedules.cuda.nests import schedule_nest
 from te_ops.schedules.cuda.outer import OuterReduction
+from te_ops.schedules.cuda.prologue import Recomputed, postpone_counters
 from te_ops.schedules.cuda.scatter import Scatter
 from te_ops.schedules.cuda.selection import Selection, selections
 from te_ops.schedules.cuda.tables import hoist_if_it_pays

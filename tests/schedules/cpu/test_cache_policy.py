@@ -8,7 +8,7 @@ from tvm import topi
 import te_ops
 from te_ops import Spec
 from te_ops._runtime.cpu import host
-from te_ops.schedules.cpu import flow
+from te_ops.schedules.cpu import cache_policy
 from tests.targets import TARGETS, target_name
 
 PAST = "stores past the cache"
@@ -18,7 +18,7 @@ on_x86 = pytest.mark.skipif(host.architecture() != "x86_64", reason="only x86 by
 
 @pytest.fixture
 def tiny_cache(monkeypatch, cache_dir):
-    monkeypatch.setattr(flow, "CACHE_BYTES", 1)
+    monkeypatch.setattr(cache_policy, "CACHE_BYTES", 1)
 
 
 def check_at_every_alignment(kernel, expected, *inputs):
