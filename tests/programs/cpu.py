@@ -14,7 +14,15 @@ from te_ops._pipeline.trace import trace
 from te_ops._runtime.arrays import read
 from te_ops._runtime.executable import executable_of
 from te_ops._runtime.target import parse_target
-from te_ops.schedules.cpu import blocked, entry, flow, memory, nest_rule, reduction, unroll_and_jam
+from te_ops.schedules.cpu import (
+    blocked,
+    cache_policy,
+    entry,
+    memory,
+    nest_rule,
+    reduction,
+    unroll_and_jam,
+)
 from te_ops.schedules.cpu.config import OPTIONS, Config
 from te_ops.schedules.cpu.machine import Machine
 from tests.guard_pages import MiddleRow, fenced, fenced_bytes
@@ -73,9 +81,9 @@ class Cpu:
             yield memory, "_pieces", _in_narrow_registers(memory._pieces)
         if self.toy:
             yield nest_rule, "PARALLEL_BYTES", 1
-            yield flow, "_PREFETCH_FROM_BYTES", 1
-            yield flow, "CACHE_BYTES", 1
-            yield flow, "MIN_RUN_BYTES", 1
+            yield cache_policy, "_PREFETCH_FROM_BYTES", 1
+            yield cache_policy, "CACHE_BYTES", 1
+            yield cache_policy, "MIN_RUN_BYTES", 1
             yield entry, "_STEPS_IN_A_FUNCTION", 1 + self.toy % 3
             yield unroll_and_jam, "_MIN_POINTS", 1
             yield blocked, "_MIN_RUN_BYTES", 1
