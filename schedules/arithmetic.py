@@ -1,4 +1,4 @@
-"""Spells NumPy's meaning out in operations that every code generator gets right.
+"""Lowers expressions, with NumPy's semantics, to operations that every back end gets right.
 
 Afterwards a 16-bit float is a float32 that holds its value, and in memory it is its bits. Nothing
 is undefined: integers wrap, division by zero gives 0, NaN passes through maximum and minimum.
@@ -34,7 +34,7 @@ class _Extreme(NamedTuple):
 
 
 class Arithmetic:
-    """Lowers expressions, each once."""
+    """Lowers expressions, and remembers the result for each node."""
 
     def __init__(self) -> None:
         self._values: dict[Node, Node] = {}
@@ -61,7 +61,7 @@ class Arithmetic:
         return cast(value, storage_dtype(node.dtype))
 
     def operation(self, node: Node, dtype: str, args: list[Node]) -> Node:
-        """The node's operation in `dtype`, on lowered operands. A target may know a better way."""
+        """The node's operation in `dtype`, on lowered operands. Targets override this."""
         if node.op in ("max", "min") and dtype != "bool":
             return self._extreme(node.op, *args)
         return _operation(node, dtype, args)
@@ -95,7 +95,7 @@ class Arithmetic:
         return node.op == "load" and node.dtype == "bfloat16"
 
     def _extreme(self, op: str, a: Node, b: Node) -> Node:
-        """One instruction passes a NaN in `a`. A chain of them tests for the other NaNs once."""
+        """A maximum or minimum. x86's keeps a NaN in `a`; a chain tests for other NaNs once."""
         if a.op == "const" or len(a.axes) < len(b.axes):
             a, b = b, a
         left, right = (self._extremes.get(x) or _Extreme(x, x, expr.FALSE) for x in (a, b))
@@ -255,7 +255,7 @@ def _convert(value: Node, dtype: str) -> Node:
 
 
 def _widen(bits: Node, dtype: str) -> Node:
-    """Without the fence LLVM would compare and select in 16 bits, which is slower."""
+    """16 bits as a float32, fenced: LLVM would compare and select in 16 bits, which is slower."""
     if dtype == "float16":
         return apply("fence", cast(bitcast(bits, dtype), "float32"))
     return apply("fence", bitcast(cast(bits, "uint32") << 16, "float32"))

@@ -1,4 +1,4 @@
-"""The pieces of TIR that the rules of both targets are written with."""
+"""Helpers for building TIR, shared by the rules of both targets."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ from tvm import ir, tirx
 from te_ops._ir.index import Index
 from te_ops._spec import is_float
 
-# Only TIR's node constructors are used here and beside: its operators fold floats unsafely.
+# Only TIR's node constructors are used in this package: its operators fold floats unsafely.
 
 OPERATORS: dict[str, Callable[..., Any]] = {
     "add": tirx.Add,
@@ -71,7 +71,7 @@ def sequence(statements: list[Any]) -> Any:
 
 
 def floor_divide(value: Any, dividend: Index, divisor: int, width: int = 1) -> Any:
-    """Lift the dividend above zero, where the cheaper unsigned division rounds down."""
+    """Floor division, as a cheaper unsigned division of a dividend shifted above zero."""
     dtype = str(value.ty.dtype)
 
     def spread(number: int) -> Any:
@@ -85,7 +85,7 @@ def floor_divide(value: Any, dividend: Index, divisor: int, width: int = 1) -> A
 
 
 def digits(number: Index, extents: Sequence[int]) -> list[Index]:
-    """Split a count over several loops into a position in each, the last fastest."""
+    """Unflatten a number into an index for each of several loops, the last fastest."""
     positions = []
     for extent in reversed(extents[1:]):
         positions.append(number % extent)

@@ -1,4 +1,4 @@
-"""Describes a plan to the user."""
+"""Writes the text of `Kernel.explain()`."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -9,19 +9,19 @@ from te_ops.schedules.step import Step
 from te_ops.schedules.workspace import workspace
 
 #: Says what keeps a nest from running at full speed, given the buffers' names.
-SlowParts = Callable[[Nest, Mapping[Buffer, str]], Iterable[str]]
+SlowPaths = Callable[[Nest, Mapping[Buffer, str]], Iterable[str]]
 
 
 def explain(
     graph: Graph,
     steps: Sequence[Step],
     argument_names: Sequence[str],
-    slow_parts: SlowParts,
+    slow_paths: SlowPaths,
     *,
     task: str = "task",
     configuration: str = "default",
 ) -> str:
-    """A pass is a step over at least half as many points as the largest; the rest are small."""
+    """Describe each step. One at least half the size of the largest is called a pass."""
     names = dict(zip(graph.arguments, argument_names, strict=True))
     temporaries, workspace_bytes = workspace(graph, steps)
     names |= {buffer: f"t{i}" for i, buffer in enumerate(temporaries)}
@@ -51,7 +51,7 @@ def explain(
                 for stage in step.stages
                 if isinstance(stage, Nest) and stage.size == step.size > 1
             ]
-            notes = dict.fromkeys(note for nest in nests for note in slow_parts(nest, names))
+            notes = dict.fromkeys(note for nest in nests for note in slow_paths(nest, names))
             lines += (f"  slow: {note}" for note in notes)
     lines.append(f"workspace: {workspace_bytes} bytes")
     return "\n".join(lines)

@@ -1,8 +1,8 @@
-"""Fused groups: the pieces of a kernel that each take a configuration, and a tuning record.
+"""Fused groups: the units of tuning. Each has its own configuration and tuning record.
 
-A group starts at each sweep that fusion has made. Later sweeps over the same data count as part of
-it, since its configuration decides whether they take turns with it in cache. Where they do not,
-they lead groups of their own. Small steps belong to none.
+A group starts at each large stage that fusion leaves. Later passes over the same data belong to it,
+since its configuration decides whether they are blocked together with it. If they are not, they
+start groups of their own. Small steps belong to no group.
 """
 
 import hashlib
@@ -29,24 +29,25 @@ _LEAST_SHARE = 1 / 16
 
 @dataclass(frozen=True)
 class Setting:
-    """How a stage is to be scheduled. `changes` are those that tuning has made to `config`."""
+    """A stage's configuration and group. `changes` are those that tuning made to `config`."""
 
     config: Any
     group: str | None = None
     changes: Changes | None = None
 
     def mark(self, steps: Iterable[Step]) -> list[Step]:
+        """The steps, labelled with this group and its tuned changes."""
         return [replace(step, group=self.group, tuned=self.changes or {}) for step in steps]
 
 
-def settle(
+def assign_settings(
     stages: Sequence[Stage],
     hoist: Callable[[Nest, Any], list[Nest]],
     config: Any,
     options: Options,
     tuned: Tuned | None,
 ) -> dict[Stage, Setting]:
-    """The stages in order, after hoisting, each with its group's setting."""
+    """Hoist each stage, and give the resulting stages in order, each with its setting."""
     groups, settings = keys(stages), dict[Stage, Setting]()
     for stage in stages:
         setting = Setting(config, groups.get(stage))
@@ -59,13 +60,16 @@ def settle(
 
 
 def are_offered(changes: Changes, options: Options) -> bool:
-    """False for a record of a release that had other fields or values. Half of it is no winner."""
+    """Whether every change is among the options.
+
+    A record from another release may have others. It is then ignored whole, as the rest was not timed.
+    """
     # As text, since True equals 1.
     return all(repr(value) in map(repr, options.get(name, ())) for name, value in changes.items())
 
 
 def keys(stages: Sequence[Stage]) -> dict[Stage, str]:
-    """The key of the group that each sweep leads, given the stages before hoisting."""
+    """The key of the group that each large stage starts, given the stages before hoisting."""
     least = _LEAST_SHARE * max((stage.size for stage in stages), default=0)
     return {
         stage: _key([stage, *(s for s in stages[i + 1 : i + LOOKAHEAD] if _share_data(stage, s))])

@@ -1,4 +1,4 @@
-"""A scheduled piece of a kernel."""
+"""A step: what a schedule rule makes of some stages, one parallel loop or one launch."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,11 +8,11 @@ from te_ops._ir.nest import Stage
 
 
 class Schedule(Protocol):
-    """A rule together with its configuration for one piece of work."""
+    """A rule applied to some stages, with all its parameters chosen."""
 
     @property
     def tasks(self) -> int:
-        """How many pieces can run side by side."""
+        """How many tasks (on CUDA, thread blocks) can run in parallel."""
 
     def describe(self) -> str: ...
 

@@ -1,4 +1,4 @@
-"""float32 exp, log, log1p, sigmoid, tanh and erf without branches, where TVM would call libm."""
+"""Vectorisable float32 exp, log, log1p, sigmoid, tanh and erf, where TVM would call libm."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -43,8 +43,8 @@ def _from_exponent(biased: Node) -> Node:
     return bitcast(biased << 23, "float32")
 
 
-def _exp_parts(x: Node, bias: int = _BIAS) -> tuple[Node, Node]:
-    """For `exp(x) = 2^n · (1 + q)`: an integer whose low bits are n + bias, and the small q."""
+def _reduced_exp(x: Node, bias: int = _BIAS) -> tuple[Node, Node]:
+    """Range reduction, `exp(x) = 2^n · (1 + q)`: an integer with low bits n + bias, and q."""
     # Adding 1.5·2^23 rounds to an integer, and leaves that integer in the low bits.
     rounder = 1.5 * 2**23 + bias
     shifted = apply("fmuladd", x, 1 / math.log(2), rounder)
@@ -59,7 +59,7 @@ def _exp(x: Node) -> Node:
     vanishes = x < -104
     bounded = select(vanishes, const(0, x.dtype), select(x > 89, const(89, x.dtype), x))
     # Two factors reach the denormals and infinity, which one exponent cannot.
-    both, q = _exp_parts(bounded, 2 * _BIAS)
+    both, q = _reduced_exp(bounded, 2 * _BIAS)
     first, second = _from_exponent(both >> 1), _from_exponent(both - (both >> 1))
     return select(vanishes, const(0, x.dtype), apply("fmuladd", first, q, first) * second)
 
@@ -68,13 +68,13 @@ def _sigmoid(x: Node) -> Node:
     """½/(½ + exp(−x)/2). The sum hides a tiny exponential, and half of one overflows in time."""
     negated = x * -1
     bounded = select(negated < -20, const(-20, x.dtype), negated)
-    n, q = _exp_parts(select(bounded > 89.25, const(89.25, x.dtype), bounded), _BIAS - 1)
+    n, q = _reduced_exp(select(bounded > 89.25, const(89.25, x.dtype), bounded), _BIAS - 1)
     return const(0.5, x.dtype) / apply("fmuladd", q + 1, _from_exponent(n), 0.5)
 
 
 def _tanh(x: Node) -> Node:
     size = apply("fabs", x)
-    n, q = _exp_parts(select(size > 10, const(10, x.dtype), size) * 2)
+    n, q = _reduced_exp(select(size > 10, const(10, x.dtype), size) * 2)
     scale = _from_exponent(n)
     expm1 = apply("fmuladd", scale, q, scale - 1)
     return apply("copysign", expm1 / (expm1 + 2), x)
@@ -107,7 +107,7 @@ def _erf(x: Node) -> Node:
         2 / math.sqrt(math.pi) * (-1) ** k / math.factorial(k) / (2 * k + 1) for k in range(11)
     ]
     size = apply("fabs", x)
-    n, q = _exp_parts(
+    n, q = _reduced_exp(
         _polynomial(select(size > 4, const(4, x.dtype), size) - 2.5, _fit(_log_erfc, 9, 1.5))
     )
     tail = const(1, x.dtype) - (q + 1) * _from_exponent(n)

@@ -1,4 +1,4 @@
-"""Lays out the buffers that are neither inputs nor outputs."""
+"""Lays out the workspace, which holds the buffers that are neither inputs nor outputs."""
 
 from collections.abc import Sequence
 

@@ -1,1 +1,1 @@
-"""The schedule rules for the CPU."""
+"""The schedule rules for the CPU. Each step becomes one loop over tasks, usually parallel."""

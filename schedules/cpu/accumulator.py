@@ -1,4 +1,4 @@
-"""The running values of one reduction within one task."""
+"""The accumulators of one reduction within one task."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ from te_ops.schedules.cpu.vectors import Vector
 
 
 class Slots:
-    """Which accumulator vector each vector of a tile adds to.
+    """Maps each vector of a tile to the accumulator vector, or slot, that it adds to.
 
     Vectors share one when their lanes belong to the same results. A row sum needs a single slot;
     a sum per channel needs one for each different pattern of channels.
@@ -79,7 +79,7 @@ class Accumulator:
         return vector.compute([expr.select(live, value, identity) for value, identity in pairs])
 
     def add(self, row: Index, tile_terms: Sequence[list[Node]]) -> None:
-        """Terms for one slot are combined first, so that only one step waits for the last tile."""
+        """Accumulate a tile. Its terms are combined first, to keep the loop-carried chain short."""
         by_slot: dict[int, list[list[Node]]] = {}
         for slot, vector_terms in zip(self._slots.of_vector, tile_terms, strict=False):
             by_slot.setdefault(slot, []).append(vector_terms)
@@ -98,7 +98,7 @@ class Accumulator:
             self._set(self._running, place, self._reducer.identity)
 
     def store(self, row: Index, tile: Sequence[Lanes]) -> None:
-        """Combine the lanes that belong to each result, by halves, and store the results."""
+        """Reduce the lanes that belong to each result, as a tree, and store the results."""
         builder, slots, members = self._builder, self._slots, self._slots.members(tile)
         vector = vectors.scalars(builder)
         sources = [self._get(self._totals, row * len(slots) + slot) for slot in range(len(slots))]
@@ -107,7 +107,7 @@ class Accumulator:
         depth = 1 << (max(map(len, members.values())) - 1).bit_length()
         identity = len(slots) * slots.width
         picks = [m[i] if i < len(m) else identity for i in range(depth) for m in members.values()]
-        values = [vectors.pick(parts, slots.width, picks) for parts in zip(*sources, strict=True)]
+        values = [vectors.pick(held, slots.width, picks) for held in zip(*sources, strict=True)]
         width = len(picks)
         while width > len(members):
             low = [vectors.pick([value], width, range(width // 2)) for value in values]

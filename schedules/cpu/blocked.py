@@ -1,4 +1,4 @@
-"""The rule for several sweeps over the same data: one block at a time, while it is in cache."""
+"""The cache-blocking rule: several passes over the same data run on one block at a time."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from te_ops._ir.index import Axis, Index
 from te_ops._ir.nest import Nest, Stage
 from te_ops.schedules.cpu import nest_rule
 from te_ops.schedules.cpu.builder import Builder
-from te_ops.schedules.cpu.cache_policy import Flow
+from te_ops.schedules.cpu.cache_policy import CachePolicy
 from te_ops.schedules.cpu.config import Config
 from te_ops.schedules.cpu.machine import CORES, PARTIAL_SHARE, Machine
 from te_ops.schedules.cpu.nests import schedule_nest
@@ -21,16 +21,16 @@ from te_ops.schedules.cpu.stack import aligned_address
 from te_ops.schedules.step import Schedule, Step
 
 _BLOCK = -3
-# A block that a core's share of the caches cannot hold costs no more than whole sweeps would,
-# unless it is also fetched ahead.
+# A block that a core's share of the caches cannot hold costs no more than whole passes would,
+# unless it is also prefetched.
 _MAX_BLOCK_BYTES, _MAX_OVERLAP_BYTES = 8 << 20, 2 << 20
-# Shorter stretches of memory do not stream.
+# Shorter contiguous runs do not reach full bandwidth.
 _MIN_RUN_BYTES = 4 << 10
 
 
 @dataclass(frozen=True)
 class _Body:
-    """The work on one block, and the buffers in which its sweeps pass values on."""
+    """The work on one block, and the buffers in which its nests keep values for later ones."""
 
     schedules: list[Schedule]
     kept: list[Buffer]
@@ -87,7 +87,7 @@ def match(
     sized = [(chain, n) for chain in chains if (n := _slices_per_block(chain, config.block))]
     if not sized:
         return None
-    chain, slices = max(sized, key=lambda option: len(option[0].sweeps))
+    chain, slices = max(sized, key=lambda option: len(option[0].passes))
     block = Axis(_BLOCK, math.ceil(chain.slices / slices))
 
     members, finishes = {}, []
@@ -97,23 +97,23 @@ def match(
             finishes.append(finish)
         members[nest] = axis
 
-    flow = Flow.of(list(members), machine, config)
+    policy = CachePolicy.of(list(members), machine, config)
     overlap = config.overlap and slices * chain.slice_bytes <= _MAX_OVERLAP_BYTES
 
     def body(count: int) -> _Body:
-        parts = []
+        nests = []
         for nest, axis in members.items():
             per_slice = axis.extent // chain.slices
             start = Index.of(block) * (slices * per_slice)
-            parts.append(blocks.restrict(nest, axis, start, count * per_slice))
-        parts, kept = keep_costly(parts)
-        # Memory would idle during the sweeps that find their data in the cache.
-        longest = max(reversed(parts), key=nest_rule.cost)
+            nests.append(blocks.restrict(nest, axis, start, count * per_slice))
+        nests, kept = keep_costly(nests)
+        # Memory would idle during the passes that find their data in the cache.
+        longest = max(reversed(nests), key=nest_rule.cost)
         steps = []
-        for part in parts:
-            next_block = block if overlap and part is longest else None
-            its_flow = replace(flow, cached=frozenset(kept), next_block=next_block)
-            steps += schedule_nest(part, machine, config, parallel=False, flow=its_flow)
+        for nest in nests:
+            next_block = block if overlap and nest is longest else None
+            its_policy = replace(policy, cached=frozenset(kept), next_block=next_block)
+            steps += schedule_nest(nest, machine, config, parallel=False, policy=its_policy)
         return _Body([step.schedule for step in steps], kept)
 
     rest = chain.slices % slices

@@ -1,4 +1,4 @@
-"""Checks each load and store of a fallback stage, which may trust indices that are data."""
+"""Adds bounds checks to a fallback stage, whose indices may come from its data."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -19,7 +19,7 @@ _EVALUATES = {
 
 
 def with_checked_stores(body: Any) -> Any:
-    """Along each axis, so before the arrays are flattened."""
+    """Check each store along each axis. This must run before the arrays are flattened."""
 
     def checked(store: Any) -> Any:
         pairs = zip(store.indices, store.buffer.ty.shape, strict=True)
@@ -30,7 +30,7 @@ def with_checked_stores(body: Any) -> Any:
 
 
 def with_checked_loads(body: Any) -> Any:
-    """After TVM's simplifier, which would take minutes over these conditions."""
+    """Check each load. This runs after TVM's simplifier, which would take minutes over it."""
     return tvm_ffi.structural_map(body, (tuple(_EVALUATES), _checked))
 
 
@@ -43,7 +43,7 @@ def _checked(statement: Any) -> Any:
     seen: set[int] = set()
     parts = [getattr(statement, field) for field in _EVALUATES[type(statement)]]
     conditions = [_safe(part, seen) for part in (*getattr(statement, "indices", ()), *parts)]
-    if (safe := _in_turn(conditions)) is None:
+    if (safe := _short_circuit_and(conditions)) is None:
         return statement
     check = _assertion(safe)
     if isinstance(statement, tirx.While):
@@ -72,14 +72,14 @@ def _safe(e: Any, seen: set[int]) -> Any:
         body = tvm_ffi.structural_map(
             e.body, (ir.Var, lambda v: e.value if v.same_as(e.var) else v)
         )
-        return _in_turn([_safe(e.value, seen), _safe(body, seen)])
+        return _short_circuit_and([_safe(e.value, seen), _safe(body, seen)])
     if isinstance(e, ir.Call) and e.op.name == "prim.if_then_else":
         return _safe_choice(e.args[0], e.args[1], e.args[2], seen)
     if isinstance(e, ir.Call):
         operands = [] if e.op.name.endswith("address_of") else list(e.args)
     else:
         operands = [getattr(e, part) for part in ("a", "b", "value") if hasattr(e, part)]
-    return _in_turn([_safe(operand, seen) for operand in operands])
+    return _short_circuit_and([_safe(operand, seen) for operand in operands])
 
 
 def _safe_choice(condition: Any, then: Any, otherwise: Any, seen: set[int]) -> Any:
@@ -88,7 +88,7 @@ def _safe_choice(condition: Any, then: Any, otherwise: Any, seen: set[int]) -> A
     if all(branch is None for branch in branches):
         return first
     taken = tirx.if_then_else(condition, *(True if b is None else b for b in branches))
-    return _in_turn([first, taken])
+    return _short_circuit_and([first, taken])
 
 
 def _inside(array: Any, indices: Any, seen: set[int]) -> Any:
@@ -97,11 +97,11 @@ def _inside(array: Any, indices: Any, seen: set[int]) -> Any:
         if i.ty.dtype.lanes == 1 and (key := tvm_ffi.structural_hash([i, n])) not in seen:
             seen.add(key)
             conditions += [_safe(i, seen), tirx.all(i >= 0, i < n)]
-    return _in_turn(conditions)
+    return _short_circuit_and(conditions)
 
 
-def _in_turn(conditions: Iterable[Any]) -> Any:
-    """All of them. A later one may load what an earlier one checks, so it waits for that."""
+def _short_circuit_and(conditions: Iterable[Any]) -> Any:
+    """All of the conditions, in order: a later one may load what an earlier one checks."""
     result = None
     for condition in reversed([c for c in conditions if c is not None]):
         result = condition if result is None else tirx.if_then_else(condition, result, False)

@@ -1,4 +1,4 @@
-"""Writes TIR statements. Loop variables are axes, so addresses stay in our exact index algebra."""
+"""Builds a CPU function's TIR. Loop variables are axes, so addresses stay exact `Index`es."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -46,7 +46,7 @@ class Builder:
         self._blocks[-1].append(statement)
 
     def bind(self, value: Any) -> Any:
-        """Evaluate once, here.
+        """Evaluate a value here, once, and return an expression that reads it.
 
         The value goes through a stack slot, which LLVM removes. A `tirx.Bind` would feed it to
         TVM's analyser, which is slow on long chains and fails on vectors of booleans.

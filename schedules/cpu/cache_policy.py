@@ -1,4 +1,4 @@
-"""How a sweep's arrays travel between memory and the caches."""
+"""Decides how a nest uses the caches: what it prefetches, and which stores are non-temporal."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,28 +14,28 @@ _PREFETCH_FROM_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
-class Flow:
-    #: How far ahead to ask for lines, in bytes. None until a rule has settled it.
+class CachePolicy:
+    #: The prefetch distance, in bytes. None until `resolved` has chosen it.
     prefetch: int | None
-    #: The outputs that go straight to memory.
-    bypassing: frozenset[Buffer]
-    #: The arrays that are close at hand, and need no prefetch.
+    #: The outputs that take non-temporal stores.
+    nontemporal: frozenset[Buffer]
+    #: The arrays that are in cache already, and need no prefetch.
     cached: frozenset[Buffer] = frozenset()
-    #: The axis that counts blocks, if this sweep fetches the next one while it works.
+    #: The axis that counts blocks, if this nest prefetches the next one while it works.
     next_block: Axis | None = None
 
     @staticmethod
-    def of(nests: Sequence[Nest], machine: Machine, config: Config) -> "Flow":
-        """For nests that run as one step."""
+    def of(nests: Sequence[Nest], machine: Machine, config: Config) -> "CachePolicy":
+        """The policy for nests that run as one step."""
         read = {buffer: n for nest in nests for buffer, n in nest.reads.items()}
         written = {buffer: n for nest in nests for buffer, n in nest.written.items()}
         is_large = sum((read | written).values()) > CACHE_BYTES
-        bypass = machine.bypasses and (is_large if config.bypass is None else config.bypass)
+        bypass = machine.nontemporal and (is_large if config.bypass is None else config.bypass)
         outputs = frozenset(written.keys() - read.keys() if bypass else ())
-        return Flow(config.prefetch, outputs)
+        return CachePolicy(config.prefetch, outputs)
 
-    def settled(self, nest: Nest, longest: int) -> "Flow":
-        """For a task that walks at most so many points of the nest in a row."""
+    def resolved(self, nest: Nest, longest: int) -> "CachePolicy":
+        """The final policy, for tasks that each take at most `longest` consecutive points."""
 
         def run_bytes(buffer: Buffer, offset: Index) -> int:
             return min(longest, nest.points(frozenset(dense_axes(nest, offset)))) * buffer.itemsize
@@ -43,15 +43,18 @@ class Flow:
         plain = [(w.buffers[0], w.offset) for w in nest.writes if not w.reducer]
         long = {buffer for buffer, offset in plain if run_bytes(buffer, offset) >= MIN_RUN_BYTES}
         prefetch = _distance(nest) if self.prefetch is None else self.prefetch
-        return replace(self, prefetch=prefetch, bypassing=self.bypassing & long)
+        return replace(self, prefetch=prefetch, nontemporal=self.nontemporal & long)
 
     def describe(self) -> str:
-        notes = {"stores past the cache": self.bypassing, "fetches the next block": self.next_block}
+        notes = {
+            "stores past the cache": self.nontemporal,
+            "fetches the next block": self.next_block,
+        }
         return "".join(f", {note}" for note, holds in notes.items() if holds)
 
 
 def dense_axes(nest: Nest, offset: Index) -> tuple[Axis, ...]:
-    """The trailing axes along which an array has no gaps."""
+    """The innermost axes over which an access is contiguous."""
     length = 1
     for i in reversed(range(len(nest.axes))):
         if offset.coefficient(nest.axes[i]) != length:
@@ -63,5 +66,5 @@ def dense_axes(nest: Nest, offset: Index) -> tuple[Axis, ...]:
 def _distance(nest: Nest) -> int:
     if all(buffer.nbytes < _PREFETCH_FROM_BYTES for buffer, _ in nest.streams):
         return 0
-    # The streams share the same few buffers for lines in flight.
+    # The streams share the core's few line fill buffers.
     return 2048 if len(nest.streams) <= 2 else 1024 if len(nest.streams) == 3 else 512

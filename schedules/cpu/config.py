@@ -1,4 +1,4 @@
-"""The choices that only a timing can settle. Any combination gives a correct kernel."""
+"""The tunable parameters of the CPU rules. Any combination gives a correct kernel."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,27 +6,27 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Config:
-    """None leaves a choice to the rule."""
+    """None leaves a choice to the rule. Tuning records store the fields' names."""
 
-    #: In a tile.
+    #: The vectors in a tile, which is the unroll factor of the innermost loop.
     vectors: int | None = None
     #: The vectors of a tile whose instructions are interleaved, to hide their latency.
     together: int = 4
-    #: How far ahead of each stream to ask for its lines, in bytes.
+    #: The software prefetch distance, in bytes.
     prefetch: int | None = None
-    #: The distant parts of a nest that are taken at once, to share tables and running values.
+    #: The unroll-and-jam factor of a nest's outermost loop.
     jam: int | None = None
-    #: Whether outputs go straight to memory, on the CPUs where that can pay.
+    #: Whether outputs take non-temporal stores, on the CPUs where those can pay.
     bypass: bool | None = None
-    #: Whether to wake the other threads.
+    #: Whether to run on several threads.
     parallel: bool | None = None
-    #: The pieces that a parallel sweep is cut into.
+    #: The most tasks that a parallel loop is cut into.
     tasks: int = 256
-    #: The bytes in a row that a reduction reads for neighbouring results.
+    #: The contiguous bytes that an outer reduction reads before it moves to the next row.
     stretch: int = 16 << 10
-    #: The bytes that several sweeps take turns on; 0 sweeps the whole arrays instead.
+    #: The bytes of a block in cache blocking; 0 turns cache blocking off.
     block: int = 64 << 10
-    #: Whether one sweep of a block fetches the next block.
+    #: Whether the work on one block prefetches the next block.
     overlap: bool = True
 
 

@@ -9,7 +9,7 @@ from te_ops._ir.nest import Nest
 from te_ops.schedules.builder import digits
 from te_ops.schedules.cpu import nest_rule
 from te_ops.schedules.cpu.builder import Builder
-from te_ops.schedules.cpu.cache_policy import Flow
+from te_ops.schedules.cpu.cache_policy import CachePolicy
 from te_ops.schedules.cpu.config import Config
 from te_ops.schedules.cpu.machine import Machine
 from te_ops.schedules.cpu.prefetch import prefetch
@@ -22,7 +22,7 @@ _TRANSPOSE_RUN = 128
 
 @dataclass(frozen=True)
 class Elementwise:
-    """A piece is `run` tiles of one row, and each task takes `share` pieces."""
+    """A row is cut into pieces of `run` tiles, and each task takes `share` pieces."""
 
     CHOICES: ClassVar = ("vectors", "together", "jam", "prefetch", "bypass", "parallel", "tasks")
 
@@ -30,21 +30,21 @@ class Elementwise:
     tile: Tile
     run: int
     share: int
-    flow: Flow
-    together: int
+    policy: CachePolicy
+    interleave: int
 
     @staticmethod
     def default(
-        nest: Nest, machine: Machine, config: Config, flow: Flow, *, parallel: bool
+        nest: Nest, machine: Machine, config: Config, policy: CachePolicy, *, parallel: bool
     ) -> "Elementwise":
         tile = nest_rule.tile_for(nest, machine, config)
         tasks = nest_rule.task_count(nest, config) if parallel else 1
         rows = math.prod(axis.extent for axis in tile.outer(nest))
         run, longest = math.ceil(tile.count / math.ceil(tasks / rows)), nest.size // tasks
-        if _crossing(nest, tile):
+        if _transposed_axes(nest, tile):
             run, longest = min(run, math.ceil(_TRANSPOSE_RUN / tile.size)), 0
         share = math.ceil(rows * math.ceil(tile.count / run) / tasks)
-        return Elementwise(nest, tile, run, share, flow.settled(nest, longest), config.together)
+        return Elementwise(nest, tile, run, share, policy.resolved(nest, longest), config.together)
 
     @property
     def tasks(self) -> int:
@@ -52,30 +52,30 @@ class Elementwise:
         return math.ceil(rows * math.ceil(self.tile.count / self.run) / self.share)
 
     def describe(self) -> str:
-        return f"elementwise, {self.tile.describe()}{self.flow.describe()}"
+        return f"elementwise, {self.tile.describe()}{self.policy.describe()}"
 
     def emit(self, builder: Builder) -> None:
         nest, tile = self.nest, self.tile
-        across = _crossing(nest, tile)
+        across = _transposed_axes(nest, tile)
         outer = [axis for axis in tile.outer(nest) if axis not in across]
         runs = math.ceil(tile.count / self.run)
         extents = [*(axis.extent for axis in outer), runs, *(axis.extent for axis in across)]
         with builder.loop(self.tasks, parallel=True) as task:
-            work = nest_rule.Sweep(builder, nest, tile, self.flow, self.together)
+            emitter = nest_rule.TileEmitter(builder, nest, tile, self.policy, self.interleave)
             first = task * self.share
             with builder.loop(self.share, limit=Index((), math.prod(extents)) - first) as piece:
                 position = digits(first + piece, extents)
                 run = position.pop(len(outer))
                 origin = dict(zip(outer + across, position, strict=True))
-                work.prepare(origin)
+                emitter.prepare(origin)
                 for number, short in tile.loop(builder, run * self.run, self.run):
                     vectors = tile.vectors(origin, number, short=short)
-                    prefetch(builder, nest, vectors, self.flow)
-                    work.run(vectors)
-            work.close()
+                    prefetch(builder, nest, vectors, self.policy)
+                    emitter.run(vectors)
+            emitter.close()
 
 
-def _crossing(nest: Nest, tile: Tile) -> list[Axis]:
-    """The outer axes along which some array is dense, though the tile runs another way."""
+def _transposed_axes(nest: Nest, tile: Tile) -> list[Axis]:
+    """The axes outside the tile along which some array is contiguous."""
     strides = [offset for _, offset in nest.streams]
     return [axis for axis in tile.outer(nest) if any(s.coefficient(axis) == 1 for s in strides)]

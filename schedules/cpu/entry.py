@@ -26,7 +26,7 @@ Offsets = Mapping[Buffer, int]
 
 
 def functions(graph: Graph, steps: Sequence[Step], machine: Machine) -> tuple[Any, dict[str, Any]]:
-    """The kernel, and the fallback stages and later steps that it calls."""
+    """The kernel's function, and those that it calls: fallback stages and outlined steps."""
     builder = Builder(machine)
     arrays = tirx.Var("arrays", ir.PointerType(ir.PrimType("void")))
     _declare_arguments(builder, graph, arrays)
@@ -43,11 +43,13 @@ def functions(graph: Graph, steps: Sequence[Step], machine: Machine) -> tuple[An
         message = f"there is no memory for {size} bytes of workspace"
         _require(builder, tirx.Not(tirx.isnullptr(base)), "MemoryError", message)
 
-    parts = []
+    statuses = []
     for first in range(0, len(steps), _STEPS_IN_A_FUNCTION):
         batch = steps[first : first + _STEPS_IN_A_FUNCTION]
         if first and not any(isinstance(step.schedule, Fallback) for step in batch):
-            parts.append(builder.call(_part(builder, graph, batch, offsets), (arrays, base)))
+            statuses.append(
+                builder.call(_outlined_function(builder, graph, batch, offsets), (arrays, base))
+            )
         else:
             _emit(builder, batch, base, offsets)
 
@@ -58,7 +60,7 @@ def functions(graph: Graph, steps: Sequence[Step], machine: Machine) -> tuple[An
     for flag, stage in zip(flags, graph.faults.values(), strict=True):
         message = f"an index computed at run time is out of bounds in stage {stage!r}"
         _require(builder, tirx.EQ(flag, integer(0, "uint8")), "IndexError", message)
-    for status in parts:
+    for status in statuses:
         _require(builder, tirx.EQ(status, integer(0, "int32")), "RuntimeError", "a step failed")
     for status, reason in builder.statuses:
         message = f"TVM's own code refused its input ({reason}); check its dtype and indices"
@@ -67,8 +69,10 @@ def functions(graph: Graph, steps: Sequence[Step], machine: Machine) -> tuple[An
     return tirx.PrimFunc([arrays], builder.body(), ret_type=ir.PrimType("int32")), builder.callees
 
 
-def _part(kernel: Builder, graph: Graph, steps: Sequence[Step], offsets: Offsets) -> Any:
-    """A function for some of the steps. It takes integers, as a fallback stage does."""
+def _outlined_function(
+    kernel: Builder, graph: Graph, steps: Sequence[Step], offsets: Offsets
+) -> Any:
+    """A function for some of the steps. It takes addresses as integers, as a fallback does."""
     builder = Builder(kernel.machine)
     arrays, base = tirx.Var("arrays", "int64"), tirx.Var("workspace", "int64")
     _declare_arguments(builder, graph, arrays)

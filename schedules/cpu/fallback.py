@@ -1,4 +1,4 @@
-"""The last rule: a stage that only TVM can lower runs as TVM lowers it, without a schedule."""
+"""The fallback rule: an opaque stage runs as TVM lowers it, without a schedule."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -29,7 +29,7 @@ class Fallback:
 
 
 def _on_pointers(function: Any) -> Any:
-    """The function on bare addresses, without TVM's belief that they are aligned to 64 bytes.
+    """The function on bare addresses, without TVM's assumption that they are 64-byte aligned.
 
     They come as integers, as the kernel's own do. TVM would tell LLVM that an array behind a
     pointer parameter overlaps none of the kernel's, and stores to it would be dropped.

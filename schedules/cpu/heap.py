@@ -1,4 +1,4 @@
-"""A min-heap of integers that keeps the largest ones offered to it, without a branch."""
+"""A branch-free min-heap of integers, which keeps the largest ones offered to it."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from te_ops.schedules.cpu.builder import Builder
 
 
 class Heap:
-    """Slots 1 to `count` hold entries. The tree is filled out with a ceiling that never moves."""
+    """Slots 1 to `count` hold entries. The rest of the tree is padded with the largest integer."""
 
     def __init__(self, builder: Builder, address: Any, count: int, bits: int) -> None:
         self._builder, self._count = builder, count
@@ -44,7 +44,7 @@ class Heap:
         return least
 
     def replace_least(self, entry: Any) -> None:
-        """The path of smaller children does not depend on the entry, which just sinks along it."""
+        """Sift an entry down from the root, along the path of the smaller children."""
         bind, entry = self._builder.bind, self._builder.bind(entry)
         at, sinking = integer(1), entry
         for _ in range(self._count.bit_length() - 1):

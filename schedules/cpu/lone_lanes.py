@@ -1,4 +1,4 @@
-"""Turns each masked store of one lane into a scalar store, before LLVM does so wrongly.
+"""Works around an LLVM bug: turns each masked store of a single lane into a scalar store.
 
 On AVX-512, LLVM 22.1.0 folds a narrowing into the masked store that follows it. If one lane is
 live it then stores that lane at its old width, over the neighbours (llvm/llvm-project#179489).

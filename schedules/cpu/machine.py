@@ -9,14 +9,14 @@ CACHE_LINE = 64
 #: Work is split for this many cores, whatever the machine has, so a result has the same bits at
 #: any thread count. Several tasks to a core balance them.
 CORES = 64
-#: Partial results may take this share of the bytes that they sum up.
+#: Partial results may take this share of the bytes that they reduce.
 PARTIAL_SHARE = 1 / 32
 #: Below this many bytes, or their worth in arithmetic, waking threads costs more than it saves.
 PARALLEL_BYTES = 256 << 10
 #: A step that moves more than this leaves little of its output in any cache.
 CACHE_BYTES = 32 << 20
 # One core of these has so few lines in flight that it writes faster through its caches.
-_SLOW_TO_BYPASS = ("skylake-avx512", "cascadelake", "cooperlake")
+_SLOW_NONTEMPORAL = ("skylake-avx512", "cascadelake", "cooperlake")
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,8 @@ class Machine:
     lanes: int
     #: Whether it has mask registers, with which any access can leave lanes out at no cost.
     masks: bool
-    #: Whether stores that bypass the caches are known to pay.
-    bypasses: bool
+    #: Whether non-temporal stores are known to pay.
+    nontemporal: bool
 
     @staticmethod
     def of(target: Any) -> "Machine":
@@ -34,5 +34,5 @@ class Machine:
         return Machine(
             lanes=16 if "avx512f" in features else 8 if "avx" in features else 4,
             masks="avx512f" in features,
-            bypasses="sse2" in features and target.attrs.get("mcpu") not in _SLOW_TO_BYPASS,
+            nontemporal="sse2" in features and target.attrs.get("mcpu") not in _SLOW_NONTEMPORAL,
         )

@@ -9,24 +9,24 @@ _LOGIC = ("and", "or", "not")
 class MaskArithmetic(Arithmetic):
     """Keeps conditions at the width of a float32.
 
-    Left alone, LLVM packs a condition that it lifts out of a loop into bytes, and unpacks it again
+    Left alone, LLVM packs a condition that it hoists out of a loop into bytes, and unpacks it again
     in every iteration.
     """
 
     def operation(self, node: Node, dtype: str, args: list[Node]) -> Node:
         if node.op in ("select", "and", "or"):
-            args = [_mask(arg) < 0 if _is_lifted(arg, node) else arg for arg in args]
+            args = [_mask(arg) < 0 if _is_invariant_condition(arg, node) else arg for arg in args]
         return super().operation(node, dtype, args)
 
     def nan_where(self, condition: Node, value: Node) -> Node:
-        """All ones are a NaN, and more of a core's ports can do an `or` than a blend."""
+        """An `or` with the mask: all ones are a NaN, and more ports can do that than a blend."""
         if value.dtype != "float32":
             return super().nan_where(condition, value)
         return bitcast(bitcast(value, "int32") | _mask(condition), "float32")
 
 
-def _is_lifted(operand: Node, user: Node) -> bool:
-    """Conditions on indices are left as they are, since loads settle them lane by lane."""
+def _is_invariant_condition(operand: Node, user: Node) -> bool:
+    """Whether LLVM would hoist it. Conditions on indices are left for loads to resolve."""
     if operand.dtype != "bool" or not operand.axes < user.axes:
         return False
     parts = walk([operand], enter=lambda node: node.op in _LOGIC)

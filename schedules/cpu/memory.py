@@ -19,7 +19,7 @@ SHUFFLE_REACH = 4
 
 
 def _first(offsets: Offsets) -> int | None:
-    """Where lane 0 would be, if the live lanes are side by side in order."""
+    """The offset that lane 0 would have, if the live lanes are consecutive."""
     firsts = {offset - lane for lane, offset in enumerate(offsets) if offset is not None}
     return firsts.pop() if len(firsts) == 1 else None
 
@@ -38,7 +38,7 @@ def _ramp(builder: Builder, start: Index, width: int) -> Any:
 
 
 def _pieces(builder: Builder, buffer: Buffer, offsets: Offsets, *, masked: bool) -> list[range]:
-    """The lanes, a register at a time. LLVM can abort when it splits a masked access itself.
+    """Split the lanes into registers, since LLVM can abort when it splits a masked access.
 
     Unless `masked`, registers are halved until each piece is all live or all idle.
     """
@@ -59,7 +59,7 @@ def _live(offsets: Offsets) -> Any:
 def load(
     builder: Builder, buffer: Buffer, start: Index, offsets: Offsets, mask: Any = None
 ) -> tuple[Any, int]:
-    """The value and its width. Only consecutive lanes can take a mask."""
+    """Load a vector, and return it with its width. Only consecutive lanes can take a mask."""
     array, width = builder.buffers[buffer], len(offsets)
     used = sorted({offset for offset in offsets if offset is not None})
 

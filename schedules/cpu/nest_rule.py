@@ -1,4 +1,4 @@
-"""What the rules for one nest have in common."""
+"""What the elementwise and reduction rules share: the cost model, and the code for a tile."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -8,10 +8,10 @@ from te_ops._ir.expr import Buffer, Node
 from te_ops._ir.index import Axis, Index
 from te_ops._ir.nest import Nest, Write
 from te_ops.schedules.cpu.builder import Builder
-from te_ops.schedules.cpu.cache_policy import Flow, dense_axes
+from te_ops.schedules.cpu.cache_policy import CachePolicy, dense_axes
 from te_ops.schedules.cpu.config import Config
 from te_ops.schedules.cpu.machine import CACHE_LINE, PARALLEL_BYTES, Machine
-from te_ops.schedules.cpu.nontemporal import Bypass
+from te_ops.schedules.cpu.nontemporal import NontemporalWriter
 from te_ops.schedules.cpu.tiles import Lanes, Tile
 from te_ops.schedules.cpu.vectors import Vector
 
@@ -20,7 +20,7 @@ _LIGHT_NODES, _HEAVY_NODES = 20, 64
 
 
 def cost(nest: Nest) -> int:
-    """The bytes that the nest moves, plus its arithmetic in bytes that take as long."""
+    """An estimate of the nest's time, in bytes: its traffic, plus an equivalent for arithmetic."""
     # A load that skips along an array pays for the rest of each cache line too.
     skipped = sum(
         min(CACHE_LINE, buffer.nbytes // max(nest.size, 1)) - buffer.itemsize
@@ -39,7 +39,7 @@ def task_count(nest: Nest, config: Config) -> int:
 
 
 def tile_for(nest: Nest, machine: Machine, config: Config) -> Tile:
-    """Vectors enough to hide the loop and their latency, few enough to compile quickly."""
+    """A tile with vectors enough to hide latency, and few enough to compile quickly."""
     if config.vectors:
         return Tile.of(nest, machine.lanes, config.vectors, row_vectors=config.vectors + 1)
     if nest.size < 4096:
@@ -51,24 +51,27 @@ def tile_for(nest: Nest, machine: Machine, config: Config) -> Tile:
     return Tile.of(nest, machine.lanes, 8 if is_short else 4, row_vectors=8)
 
 
-class Sweep:
-    """Emits one task's work on the tiles of a nest, but for the accumulation."""
+class TileEmitter:
+    """Emits one task's loads, arithmetic and stores for each tile. The caller accumulates."""
 
-    def __init__(self, builder: Builder, nest: Nest, tile: Tile, flow: Flow, together: int) -> None:
-        self._builder, self._nest, self._tile, self._together = builder, nest, tile, together
+    def __init__(
+        self, builder: Builder, nest: Nest, tile: Tile, policy: CachePolicy, interleave: int
+    ) -> None:
+        self._builder, self._nest, self._tile, self._interleave = builder, nest, tile, interleave
         self._plain = [write for write in nest.writes if not write.reducer]
         room = len(tile.vectors({}, Index())) * tile.width
-        self._bypasses = {
-            write: Bypass(builder, write.buffers[0], room)
+        self._writers = {
+            write: NontemporalWriter(builder, write.buffers[0], room)
             for write in self._plain
-            if write.buffers[0] in flow.bypassing and tile.axis in dense_axes(nest, write.offset)
+            if write.buffers[0] in policy.nontemporal
+            and tile.axis in dense_axes(nest, write.offset)
         }
         self._prepared: list[Vector] = []
 
     def prepare(self, origin: Mapping[Axis, Index]) -> None:
-        """Compute the values that are the same in every tile at this origin.
+        """Compute the loop invariants: the values that are the same in every tile at this origin.
 
-        LLVM cannot lift their loads out of the loops, since the arrays may overlap.
+        LLVM cannot hoist their loads out of the loops, since the arrays may overlap.
         """
 
         def fixed_despite(moving: set[Axis]) -> list[Node]:
@@ -88,25 +91,25 @@ class Sweep:
         vectors = list(map(Vector.moved_to, self._prepared, tile))
         with contextlib.ExitStack() as stack:
             targets = [self._target(write, tile, stack) for write in self._plain]
-            for first in range(0, len(vectors), self._together):
-                group = vectors[first : first + self._together]
-                Vector.compute_in_step(group, self._lowered())
+            for first in range(0, len(vectors), self._interleave):
+                group = vectors[first : first + self._interleave]
+                Vector.compute_interleaved(group, self._lowered())
                 for vector in group:
                     vector.assign(targets)
         return vectors
 
     def close(self) -> None:
-        for bypass in self._bypasses.values():
-            bypass.close()
+        for writer in self._writers.values():
+            writer.close()
 
     def _target(
         self, write: Write, tile: Sequence[Lanes], stack: contextlib.ExitStack
     ) -> tuple[Buffer, Index, Node]:
-        if write not in self._bypasses:
+        if write not in self._writers:
             return write.buffers[0], write.offset, write.values[0]
         start = write.offset.substitute(tile[0].origin)
         count = sum(point is not None for lanes in tile for point in lanes.points)
-        window = stack.enter_context(self._bypasses[write].staged(start, count))
+        window = stack.enter_context(self._writers[write].staged(start, count))
         return window, write.offset - start, write.values[0]
 
     def _lowered(self) -> list[Node]:

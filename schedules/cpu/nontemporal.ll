@@ -1,9 +1,9 @@
-; Writes an array past the caches, which saves reading its old contents. x86 only.
+; Writes an array with non-temporal stores, which saves reading its old contents. x86 only.
 ;
 ; Such stores must fill whole aligned cache lines. So results are staged in a small buffer that is
 ; aligned as their destination is, and leave it a few lines at a time. TVM inlines all of this.
 
-; The line that the stage's first byte belongs to, and the first and last + 1 of its bytes in use.
+; The line that the buffer's first byte belongs to, and the first and last + 1 of its bytes in use.
 %Stream = type { ptr, i64, i64 }
 
 define void @te_ops_bypass_open(ptr %stream) {
@@ -11,7 +11,7 @@ define void @te_ops_bypass_open(ptr %stream) {
   ret void
 }
 
-; Where in the stage to put the results that belong at %target.
+; Where in the buffer to put the results that belong at %target.
 define ptr @te_ops_bypass_reserve(ptr %stream, ptr %stage, ptr %target) {
 start:
   %state = load %Stream, ptr %stream
@@ -57,7 +57,7 @@ define void @te_ops_bypass_close(ptr %stream, ptr %stage) {
   ret void
 }
 
-; Sends every line that has been filled to its end, and moves the rest to the front of the stage.
+; Sends every line that has been filled to its end, and moves the rest to the front of the buffer.
 define void @te_ops_bypass_send(ptr %stream, ptr %stage) {
 start:
   %state = load %Stream, ptr %stream

@@ -1,4 +1,4 @@
-"""Stores that bypass the caches. `nontemporal.ll` does the work, and explains how."""
+"""Non-temporal stores. `nontemporal.ll` does the work, and explains how."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,13 +20,13 @@ MIN_RUN_BYTES = 2 << 10
 _BATCH_BYTES = 384
 
 
-class Bypass:
-    """One task's stores to one array, at most `size` neighbouring elements at a time."""
+class NontemporalWriter:
+    """One task's non-temporal stores to one array, up to `size` consecutive elements at a time."""
 
     def __init__(self, builder: Builder, array: Buffer, size: int) -> None:
         self._builder, self._array, self._size = builder, array, size
         room = _BATCH_BYTES + size * array.itemsize + CACHE_LINE
-        self._stage = aligned_address(builder, room)
+        self._staging = aligned_address(builder, room)
         self._stream = builder.address(builder.local("int64", 3), Index())
         builder.imports.add(Path(__file__).with_suffix(".ll").read_text())
         self._call("open", self._stream)
@@ -35,16 +35,16 @@ class Bypass:
     def staged(self, start: Index, count: int) -> Iterator[Buffer]:
         """A buffer whose first `count` elements go to the array, from `start` on."""
         builder, window = self._builder, Buffer(self._array.dtype, self._size)
-        arguments = self._stream, self._stage, builder.address(self._array, start)
+        arguments = self._stream, self._staging, builder.address(self._array, start)
         builder.declare(
             window, tirx.call_extern("handle", "te_ops_bypass_reserve", *arguments), "staged"
         )
         yield window
         sizes = integer(count * self._array.itemsize), integer(_BATCH_BYTES)
-        self._call("commit", self._stream, self._stage, *sizes)
+        self._call("commit", self._stream, self._staging, *sizes)
 
     def close(self) -> None:
-        self._call("close", self._stream, self._stage)
+        self._call("close", self._stream, self._staging)
 
     def _call(self, name: str, *arguments: Any) -> None:
         self._builder.emit(

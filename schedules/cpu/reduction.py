@@ -1,15 +1,15 @@
-"""The rule for a nest with reductions, and any elementwise results that share its sweep.
+"""The rule for a nest with reductions, and any elementwise results that share its pass.
 
 Every pattern gets the same loops, and they follow memory order:
 
-    for each task:                  a block of rows of results, and a part of their terms
-        for each run in the part:
-            for each step of the run, and each row of the block, the faster one inside:
+    for each task:                  a block of rows of results, and one split of their terms
+        for each run in the split:  a few iterations, accumulated in the reduction's own dtype
+            for each iteration of the run, and each row of the block, the faster one inside:
                 accumulate one tile
             add the run to the totals
         store the totals
 
-With several parts, each stores a partial result, and a small second nest combines them.
+With several splits, each stores partial results, and a small second nest combines them.
 """
 
 import math
@@ -23,19 +23,19 @@ from te_ops.schedules.builder import digits
 from te_ops.schedules.cpu import nest_rule
 from te_ops.schedules.cpu.accumulator import Accumulator, Slots
 from te_ops.schedules.cpu.builder import Builder
-from te_ops.schedules.cpu.cache_policy import Flow
+from te_ops.schedules.cpu.cache_policy import CachePolicy
 from te_ops.schedules.cpu.config import Config
 from te_ops.schedules.cpu.elementwise import Elementwise
 from te_ops.schedules.cpu.machine import CORES, PARTIAL_SHARE, Machine
-from te_ops.schedules.cpu.prefetch import Stretch, prefetch
+from te_ops.schedules.cpu.prefetch import Span, prefetch
 from te_ops.schedules.cpu.tiles import Tile
 
 # A float32 result passes through at most two runs and about ten other roundings, which keeps a
 # sum within 5e-6 of the sum of its terms' sizes.
 _MAX_RUN = 32
-# A block's running values should stay in the first-level cache.
+# A block's accumulators should stay in the first-level cache.
 _RUNNING_BYTES = 16 << 10
-_PART = -2
+_SPLIT = -2
 
 
 @dataclass(frozen=True)
@@ -86,19 +86,19 @@ class Reduction:
     tile: Tile
     run: int
     block: int
-    parts: int
+    splits: int
     parallel: bool
-    flow: Flow
-    together: int
+    policy: CachePolicy
+    interleave: int
 
     @staticmethod
     def default(
-        nest: Nest, machine: Machine, config: Config, flow: Flow, *, parallel: bool
+        nest: Nest, machine: Machine, config: Config, policy: CachePolicy, *, parallel: bool
     ) -> "Reduction":
         tile = nest_rule.tile_for(nest, machine, config)
         kept, reduced = _Loops.kept_and_reduced(nest, tile)
         accumulators = sum(len(write.values) for write in nest.writes if write.reducer)
-        run, block, parts = min(reduced.extents()[-1], _MAX_RUN), 1, 1
+        run, block, splits = min(reduced.extents()[-1], _MAX_RUN), 1, 1
 
         if reduced.outside(kept):
             # Neighbouring results read neighbouring memory, so take enough of them to stream.
@@ -109,72 +109,74 @@ class Reduction:
 
         if parallel:
             wanted = nest_rule.task_count(nest, config)
-            part_bytes = 4 * accumulators * nest.points(frozenset(nest.kept))
+            partial_bytes = 4 * accumulators * nest.points(frozenset(nest.kept))
             runs = reduced.groups(run)
-            most_parts = max(1, min(runs, int(nest.traffic * PARTIAL_SHARE / part_bytes)))
-            most_parts = _even(runs, most_parts)
-            while block > 1 and kept.groups(block) * most_parts < min(wanted, CORES):
+            most_splits = max(1, min(runs, int(nest.traffic * PARTIAL_SHARE / partial_bytes)))
+            most_splits = _even(runs, most_splits)
+            while block > 1 and kept.groups(block) * most_splits < min(wanted, CORES):
                 block = math.ceil(block / 2)
             if kept.groups(block) < CORES:
-                parts = _even(runs, min(most_parts, math.ceil(wanted / kept.groups(block))))
+                splits = _even(runs, min(most_splits, math.ceil(wanted / kept.groups(block))))
         block = _even(kept.extents()[-1], block)
-        longest = nest.size // (parts * kept.groups(block))
+        longest = nest.size // (splits * kept.groups(block))
         if reduced.outside(kept) and kept.groups(block) > 1:
             longest = block * _row_points(kept, reduced)
-        flow = flow.settled(nest, longest)
-        return Reduction(nest, tile, run, block, parts, parallel, flow, config.together)
+        policy = policy.resolved(nest, longest)
+        return Reduction(nest, tile, run, block, splits, parallel, policy, config.together)
 
     @property
-    def part(self) -> Axis:
-        """The axis that counts the parts."""
-        return Axis(_PART, self.parts)
+    def split_axis(self) -> Axis:
+        """The axis that counts the splits of a split reduction."""
+        return Axis(_SPLIT, self.splits)
 
     @property
     def tasks(self) -> int:
         kept, _ = _Loops.kept_and_reduced(self.nest, self.tile)
-        return self.parts * kept.groups(self.block) if self.parallel else 1
+        return self.splits * kept.groups(self.block) if self.parallel else 1
 
     def describe(self) -> str:
         return (
             f"{_pattern(self.nest)} reduction, {self.tile.describe()}, "
-            f"runs of {self.run}, blocks of {self.block}, {self.parts} part(s)"
-            f"{self.flow.describe()}"
+            f"runs of {self.run}, blocks of {self.block}, {self.splits} part(s)"
+            f"{self.policy.describe()}"
         )
 
     def emit(self, builder: Builder) -> None:
         kept, _ = _Loops.kept_and_reduced(self.nest, self.tile)
-        extents = [self.parts, kept.groups(self.block)]
+        extents = [self.splits, kept.groups(self.block)]
         with builder.loop(math.prod(extents), parallel=self.parallel) as task:
             _Task(builder, self, *digits(task, extents)).emit()
 
 
 class _Task:
-    """Emits the work on one block and one part."""
+    """Emits one task: one block of results, and one split of their terms."""
 
-    def __init__(self, builder: Builder, rule: Reduction, part: Index, block: Index) -> None:
-        self._builder, self._rule, self._part, self._block = builder, rule, part, block
+    def __init__(self, builder: Builder, rule: Reduction, split: Index, block: Index) -> None:
+        self._builder, self._rule, self._split, self._block = builder, rule, split, block
         self._kept, self._reduced = _Loops.kept_and_reduced(rule.nest, rule.tile)
-        self._runs = math.ceil(self._reduced.groups(rule.run) / rule.parts)
+        self._runs = math.ceil(self._reduced.groups(rule.run) / rule.splits)
         slots = _slots(rule.nest, rule.tile)
         self._accumulators = [
             Accumulator(builder, write, slots, rule.block, several_runs=self._runs > 1)
             for write in rule.nest.writes
             if write.reducer
         ]
-        self._sweep = nest_rule.Sweep(builder, rule.nest, rule.tile, rule.flow, rule.together)
-        self._sweep.prepare({})
+        self._emitter = nest_rule.TileEmitter(
+            builder, rule.nest, rule.tile, rule.policy, rule.interleave
+        )
+        self._emitter.prepare({})
 
     def emit(self) -> None:
-        rule, first_run = self._rule, self._part * self._runs
+        rule, first_run = self._rule, self._split * self._runs
         remaining = Index((), self._reduced.groups(rule.run)) - first_run
         with self._builder.loop(self._runs, limit=remaining) as i:
             for origin, row, short in self._tiles(first_run + i):
                 self._accumulate(origin, row, short=short)
             for accumulator in self._accumulators:
                 accumulator.finish_run()
-        self._sweep.close()
+        self._emitter.close()
         for origin, row, short in self._rows():
-            origin[rule.part] = self._part
+            origin[rule.split_axis] = self._split
             tile = rule.tile.vectors(origin, origin.get(rule.tile.axis, Index()), short=short)
             for accumulator in self._accumulators:
                 accumulator.store(row, tile)
@@ -183,25 +185,25 @@ class _Task:
         return self._kept.group(self._builder, self._block, self._rule.block)
 
     def _tiles(self, run: Index) -> Iterator[tuple[dict[Axis, Index], Index, bool]]:
-        def steps() -> Iterator[tuple[dict[Axis, Index], Index, bool]]:
+        def iterations() -> Iterator[tuple[dict[Axis, Index], Index, bool]]:
             return self._reduced.group(self._builder, run, self._rule.run)
 
         if self._reduced.outside(self._kept) == self._reduced.axes:
-            for step, _, _ in steps():
-                yield from ((step | at, row, short) for at, row, short in self._rows())
+            for term, _, _ in iterations():
+                yield from ((term | at, row, short) for at, row, short in self._rows())
         else:
             for at, row, _ in self._rows():
-                yield from ((step | at, row, short) for step, _, short in steps())
+                yield from ((term | at, row, short) for term, _, short in iterations())
 
     def _accumulate(self, origin: dict[Axis, Index], row: Index, *, short: bool) -> None:
         rule = self._rule
         tile = rule.tile.vectors(origin, origin.get(rule.tile.axis, Index()), short=short)
-        prefetch(self._builder, rule.nest, tile, rule.flow, self._stretch(origin, row))
-        vectors = self._sweep.run(tile)
+        prefetch(self._builder, rule.nest, tile, rule.policy, self._span(origin, row))
+        vectors = self._emitter.run(tile)
         for accumulator in self._accumulators:
             accumulator.add(row, list(map(accumulator.terms, vectors)))
 
-    def _stretch(self, origin: dict[Axis, Index], row: Index) -> Stretch | None:
+    def _span(self, origin: dict[Axis, Index], row: Index) -> Span | None:
         outside = self._reduced.outside(self._kept)
         if not outside or self._kept.groups(self._rule.block) == 1:
             return None
@@ -209,7 +211,7 @@ class _Task:
         place = row * points
         if tile.axis in self._reduced.axes:
             place += origin[tile.axis] * tile.size
-        return Stretch(self._rule.block * points, place, outside[-1])
+        return Span(self._rule.block * points, place, outside[-1])
 
 
 def _row_points(kept: _Loops, reduced: _Loops) -> int:

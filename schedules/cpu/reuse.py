@@ -1,4 +1,4 @@
-"""Keeps a costly value from one sweep of a block for the next, instead of computing it again.
+"""Value reuse: one nest of a block stores a costly value, so later ones need not recompute it.
 
 Softmax sums exp(x − peak), and then divides the same exponentials by the sum.
 """
@@ -48,5 +48,5 @@ def _costly_in_common(first: Nest, later: Sequence[Nest]) -> Node | None:
 
 def _is_costly(value: Node) -> bool:
     lowered = Arithmetic().value(value)
-    steps = [node for node in expr.walk([lowered]) if node.op not in _FREE]
-    return len(steps) >= _COSTLY or bool(library_calls([lowered]))
+    operations = [node for node in expr.walk([lowered]) if node.op not in _FREE]
+    return len(operations) >= _COSTLY or bool(library_calls([lowered]))

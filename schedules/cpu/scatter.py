@@ -1,4 +1,4 @@
-"""The rule for rows of zeros with a few values put in."""
+"""The rule for `ScatterRows`: rows of zeros, with values added at given positions."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Chooses a rule for each stage."""
+"""The CPU scheduler: chooses a rule for each stage."""
 
 from collections.abc import Sequence
 
@@ -13,20 +13,20 @@ from te_ops.schedules.cpu.machine import Machine
 from te_ops.schedules.cpu.nests import schedule_nest
 from te_ops.schedules.cpu.scatter import Scatter
 from te_ops.schedules.cpu.selection import Selection
-from te_ops.schedules.groups import Setting, Tuned, settle
+from te_ops.schedules.groups import Setting, Tuned, assign_settings
 from te_ops.schedules.step import Schedule, Step
 
 
 def fused_stages(graph: Graph) -> list[Stage]:
-    """What the groups are found in. Hoisting comes later."""
+    """The graph's stages after fusion and before hoisting, which the groups' keys come from."""
     return fuse(graph, lambda nest: [nest])
 
 
 def plan(
     stages: Sequence[Stage], machine: Machine, config: Config = DEFAULT, tuned: Tuned | None = None
 ) -> list[Step]:
-    """The steps for the `fused_stages`. A group has `config`, with its changes in `tuned`."""
-    settings = settle(stages, lambda nest, _: hoist(nest), config, OPTIONS, tuned)
+    """Schedule the `fused_stages`. Each group takes `config`, with its changes in `tuned`."""
+    settings = assign_settings(stages, lambda nest, _: hoist(nest), config, OPTIONS, tuned)
 
     def schedule(pending: list[Stage]) -> list[Step]:
         steps: list[Step] = []

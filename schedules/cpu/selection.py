@@ -1,4 +1,4 @@
-"""The rule for the largest few of each row.
+"""The rule for `SelectLargest`: the top k of each row.
 
 A heap holds the best so far. The row is scanned in vectors for elements that beat the heap's
 least, and in random data only about k·ln(n/k) do.
@@ -110,8 +110,8 @@ class _Row:
             memory.prefetch(builder, x, offset + (_PREFETCH_BYTES + byte) // x.itemsize, soon=True)
         lanes, lane = consecutive(_GROUP)
         vector = Vector(builder, lanes.only([i < length for i in range(_GROUP)]))
-        bar = self._element(self._position(self._heap.least()))
-        beats = vector.tir(~(expr.load(x, offset + lane) <= bar) & vector.live())
+        threshold = self._element(self._position(self._heap.least()))
+        beats = vector.tir(~(expr.load(x, offset + lane) <= threshold) & vector.live())
         pending = builder.bind(ir.Call("tirx.reinterpret", [beats], ret_ty="uint64"))
 
         zero, one = integer(0, "uint64"), integer(1, "uint64")

@@ -1,4 +1,4 @@
-"""Names the parts of a nest that are not vectorised, so that no slow path is silent."""
+"""Finds what is not vectorised in a nest, for the `slow:` lines of `explain`."""
 
 from collections.abc import Iterator, Mapping
 

@@ -11,7 +11,7 @@ from te_ops.schedules.cpu.machine import CACHE_LINE
 
 
 def aligned_address(builder: Builder, nbytes: int) -> Any:
-    """TVM aligns the stack to 16 bytes only, and a vector across two lines is twice as slow."""
+    """Allocate on a cache line. TVM aligns to 16 bytes, and a vector across two lines is slow."""
     room = builder.local("uint8", nbytes + CACHE_LINE)
     inside = builder.address(room, Index((), CACHE_LINE - 1))
     return tirx.call_llvm_pure_intrin(inside.ty, "llvm.ptrmask", inside, integer(-CACHE_LINE))

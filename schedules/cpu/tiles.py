@@ -1,4 +1,4 @@
-"""Covers the fastest axes of a nest with vectors.
+"""Tiles: the vectors that one iteration of a nest's innermost loop works on.
 
 A tile takes `step` values of one axis and the whole of every faster axis. So with C = 3 and 16
 lanes, a tile of 16 pixels is three full vectors, whose lanes hold these channels:
@@ -39,7 +39,7 @@ class Lanes:
         return len(self.points)
 
     def offsets(self, index: Index) -> list[int | None]:
-        """What each lane adds to the index's value at the origin, quotients aside."""
+        """What each lane adds to the index's value at the origin, ignoring quotients."""
         steps = [index.coefficient(axis) for axis in self.axes]
         return [None if p is None else sum(map(int.__mul__, p, steps)) for p in self.points]
 
@@ -68,7 +68,7 @@ class Tile:
 
     @staticmethod
     def of(nest: Nest, width: int, vectors: int, *, row_vectors: int) -> "Tile":
-        """A tile of about so many vectors that leaves few lanes idle.
+        """A tile of about `vectors` vectors that leaves few lanes idle.
 
         A row of at most `row_vectors` is not cut.
         """

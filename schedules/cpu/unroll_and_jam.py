@@ -1,4 +1,4 @@
-"""Works on several distant parts of a nest at once, so that they share what stays the same.
+"""Unroll-and-jam of a nest's outermost loop, with the copies far apart in memory.
 
     for m in 0..8: s[c] += x[m, c] − p[c]   ->   for m in 0..4: s[c] += (x[m, c] − p[c])
                                                                       + (x[m + 4, c] − p[c])
@@ -17,36 +17,38 @@ _MAX_NODES = 64
 _MIN_POINTS = 1 << 15
 
 
-def copies(nest: Nest, config: Config) -> int:
-    """How many parts of the slowest axis to take at once."""
+def unroll_factor(nest: Nest, config: Config) -> int:
+    """How many copies of the body to jam together: a divisor of the outermost extent."""
     if not nest.axes or (nest.reduced and nest.axes[0] not in nest.reduced):
         return 1
-    most = min(config.jam or _wanted(nest), nest.axes[0].extent // 2)
+    most = min(config.jam or _default_factor(nest), nest.axes[0].extent // 2)
     return next((n for n in range(most, 1, -1) if nest.axes[0].extent % n == 0), 1)
 
 
-def _wanted(nest: Nest) -> int:
-    """A core reads a few streams faster than one, but more would evict one another."""
+def _default_factor(nest: Nest) -> int:
+    """Aim at a few streams: a core reads those faster than one, but more evict one another."""
     if not nest.reduced or nest.size < _MIN_POINTS:
         return 1
     return max(1, min(_STREAMS // max(len(nest.streams), 1), _MAX_NODES // len(nest.nodes)))
 
 
-def jam(nest: Nest, count: int) -> Nest:
-    if count == 1:
+def unroll_and_jam(nest: Nest, factor: int) -> Nest:
+    if factor == 1:
         return nest
     whole, *others = nest.axes
-    part = Axis(whole.position, whole.extent // count)
+    shortened = Axis(whole.position, whole.extent // factor)
     same = {axis: Index.of(axis) for axis in others}
-    parts = [
-        nest.reindexed([part, *others], same | {whole: Index.of(part) + i * part.extent})
-        for i in range(count)
+    copies = [
+        nest.reindexed(
+            [shortened, *others], same | {whole: Index.of(shortened) + i * shortened.extent}
+        )
+        for i in range(factor)
     ]
     writes: list[Write] = []
-    for alike in zip(*(part.writes for part in parts), strict=True):
+    for alike in zip(*(copy.writes for copy in copies), strict=True):
         if reducer := alike[0].reducer:
             terms = reducer.combine_all([write.values for write in alike])
             writes.append(replace(alike[0], values=tuple(terms)))
         else:
             writes += alike
-    return replace(parts[0], writes=tuple(writes))
+    return replace(copies[0], writes=tuple(writes))

@@ -54,7 +54,7 @@ class Vector:
         self._registers: dict[Node, Register] = {}
 
     def moved_to(self, lanes: Lanes) -> "Vector":
-        """A vector elsewhere, for which all that this one has computed holds too."""
+        """A vector for other lanes, which reuses all that this one has computed."""
         moved = Vector(self._builder, lanes)
         moved._registers.update(self._registers)
         return moved
@@ -90,8 +90,8 @@ class Vector:
         )
 
     @staticmethod
-    def compute_in_step(vectors: Sequence["Vector"], lowered: Sequence[Node]) -> None:
-        """Each operation for all the vectors in turn, so that their latencies overlap."""
+    def compute_interleaved(vectors: Sequence["Vector"], lowered: Sequence[Node]) -> None:
+        """Emit each operation for all the vectors before the next, so that latencies overlap."""
         for node in expr.walk(lowered, enter=lambda node: node not in vectors[0]._registers):
             for vector in vectors:
                 vector._register(node)
@@ -175,7 +175,7 @@ class Vector:
     def _masked_load(
         self, buffer: Buffer, start: Index, offsets: memory.Offsets, mask: Node, lanes: Lanes
     ) -> Any:
-        """Where masks are emulated lane by lane, only vectors across an edge take that path."""
+        """A masked load. Where masks are emulated, a vector wholly inside takes a plain load."""
         live = self._register(mask).spread(lanes.width)
         masked, _ = memory.load(self._builder, buffer, start, offsets, live)
         inside = _holds_in_every_lane(mask, lanes)
@@ -198,7 +198,7 @@ def _holds_in_every_lane(mask: Node, lanes: Lanes) -> Node:
 
 
 def _narrowest(index: Index) -> str:
-    """int32 where every partial sum fits, since its vectors are half the size."""
+    """An index's dtype: int32, whose vectors are half the size, if every partial sum fits."""
     sums = [index, *(quotient.dividend for quotient in index.quotients())]
     parts = [Index((term,)) for s in sums for term in s.terms] + [
         Index((), s.constant) for s in sums

@@ -1,4 +1,4 @@
-"""The part of a reduction that a thread does alone."""
+"""The serial loop of a reduction: what each thread accumulates on its own."""
 
 from collections.abc import Callable, Sequence
 
@@ -12,7 +12,7 @@ from te_ops.schedules.cuda.thread import Thread, Variable
 
 #: One value for each member of a reducer's tuple.
 Values = list[Node]
-#: The packets of points that a thread takes in one step.
+#: The packets of points that a thread takes in one iteration.
 Tile = Sequence[Sequence[Point]]
 
 # A float32 term passes through one long and one short run, and at most 36 other roundings. That
@@ -25,7 +25,7 @@ def reductions(nest: Nest) -> list[tuple[Write, Reducer]]:
 
 
 def combine_all(reducer: Reducer, terms: Sequence[Values]) -> Values:
-    """Pairwise, which rounds least and leaves the most to do in parallel."""
+    """Combine the terms pairwise, which rounds least and has the shortest dependency chain."""
     queue = list(terms)
     while len(queue) > 1:
         queue = [*queue[2:], reducer.combine(queue[0], queue[1])]
@@ -37,38 +37,43 @@ def masked(reducer: Reducer, mask: Node, values: Sequence[Node]) -> Values:
 
 
 def accumulate(
-    thread: Thread, nest: Nest, tile_at: Callable[[Index], Tile], steps: int, run: int, slots: int
+    thread: Thread,
+    nest: Nest,
+    tile_at: Callable[[Index], Tile],
+    iterations: int,
+    run: int,
+    slots: int,
 ) -> list[list[Values]]:
-    """Sweep over `steps` tiles, and give each reduction's result in each slot.
+    """Loop over `iterations` tiles, and give each reduction's result in each slot.
 
     Point i of a packet goes to slot `i % slots`. A float32 sum of more than one run keeps its
     totals in float64, so its error does not grow with its length.
     """
     reducers = [reducer for _, reducer in reductions(nest)]
-    runs = ceil_div(steps, run) if any(map(_is_float32_sum, reducers)) else 1
-    run = ceil_div(steps, runs)
+    runs = ceil_div(iterations, run) if any(map(_is_float32_sum, reducers)) else 1
+    run = ceil_div(iterations, runs)
 
-    def sweep(first: Index) -> list[list[Values]]:
-        running = [[_Running(thread, reducer) for _ in range(slots)] for reducer in reducers]
-        with thread.loop(run) as step:
-            terms = _terms(thread, nest, tile_at(first + step), slots)
+    def one_run(first: Index) -> list[list[Values]]:
+        running = [[_Accumulator(thread, reducer) for _ in range(slots)] for reducer in reducers]
+        with thread.loop(run) as iteration:
+            terms = _terms(thread, nest, tile_at(first + iteration), slots)
             _add(running, terms)
         return [[slot.get() for slot in row] for row in running]
 
-    _compute_fixed_values(thread, nest, tile_at)
+    _compute_invariants(thread, nest, tile_at)
     if runs == 1:
-        return sweep(Index())
+        return one_run(Index())
     wide = [named("add", "float64") if _is_float32_sum(r) else r for r in reducers]
-    totals = [[_Running(thread, reducer) for _ in range(slots)] for reducer in wide]
+    totals = [[_Accumulator(thread, reducer) for _ in range(slots)] for reducer in wide]
     with thread.loop(runs) as number:
-        _add(totals, sweep(number * run))
+        _add(totals, one_run(number * run))
     return [
         [list(map(expr.cast, slot.get(), reducer.dtypes)) for slot in row]
         for reducer, row in zip(reducers, totals, strict=True)
     ]
 
 
-class _Running:
+class _Accumulator:
     def __init__(self, thread: Thread, reducer: Reducer) -> None:
         self._reducer = reducer
         self._variables = [Variable(thread, value) for value in reducer.identity]
@@ -84,7 +89,7 @@ class _Running:
             variable.set(value)
 
 
-def _add(running: Sequence[Sequence[_Running]], terms: Sequence[Sequence[Values]]) -> None:
+def _add(running: Sequence[Sequence[_Accumulator]], terms: Sequence[Sequence[Values]]) -> None:
     for row, row_terms in zip(running, terms, strict=True):
         for slot, values in zip(row, row_terms, strict=True):
             slot.add(values)
@@ -94,15 +99,15 @@ def _is_float32_sum(reducer: Reducer) -> bool:
     return reducer.kind == "add" and reducer.dtypes == ["float32"]
 
 
-def _compute_fixed_values(thread: Thread, nest: Nest, tile_at: Callable[[Index], Tile]) -> None:
-    """The compiler cannot lift their loads out of the loop, since the arrays may overlap."""
+def _compute_invariants(thread: Thread, nest: Nest, tile_at: Callable[[Index], Tile]) -> None:
+    """Hoist the loop invariants. The compiler cannot, since the arrays may overlap."""
     nodes = expr.walk(nest.values, enter=lambda node: bool(node.axes & nest.reduced))
     if fixed := [node for node in nodes if node.args and not node.axes & nest.reduced]:
         thread.compute([value for point in tile_at(Index())[0] for value in point.values(fixed)])
 
 
 def _terms(thread: Thread, nest: Nest, tile: Tile, slots: int) -> list[list[Values]]:
-    """Reduce one tile, and store the elementwise results that share the sweep."""
+    """Reduce one tile, and store the elementwise results that share the pass."""
     terms = []
     for write, reducer in reductions(nest):
         by_slot: list[list[Values]] = [[] for _ in range(slots)]

@@ -12,11 +12,11 @@ from te_ops._ir.nest import Nest, Stage
 
 
 class Trap(Buffer):
-    """Takes no memory. A thread that stores a true value here traps."""
+    """A buffer that takes no memory: a thread that stores a true value in it traps."""
 
 
 def with_traps(graph: Graph) -> Graph:
-    """A reduction into a fault's flag becomes elementwise, and can join the sweep it guards."""
+    """Turn each reduction into a fault flag into elementwise traps, which can join a pass."""
 
     def convert(stage: Stage) -> Stage:
         if not isinstance(stage, Nest) or not graph.faults.keys() & stage.written:

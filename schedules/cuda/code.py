@@ -18,8 +18,8 @@ _FIRST_AXIS = 1000
 _ROLLED = {"disable_unroll": True}
 
 
-class Code:
-    """The body of one kernel. Its thread, block and loop numbers are axes of our index algebra."""
+class KernelBody:
+    """The body of one kernel. Its thread, block and loop numbers are axes of an `Index`."""
 
     def __init__(self) -> None:
         #: The blocks in the grid, and the threads in each.
@@ -54,7 +54,7 @@ class Code:
 
     @contextmanager
     def blocks(self, count: int, threads: int) -> Iterator[Index]:
-        """Give each of `count` tasks to a block. Inside such a task, the block does all in turn."""
+        """Give each of `count` tasks to a block. Nested in another such call, it is a loop."""
         if self.grid:
             assert threads == self.threads
             with self.loop(count) as task:
@@ -79,7 +79,7 @@ class Code:
 
     @contextmanager
     def loop(self, over: Axis | int) -> Iterator[Index]:
-        """The rules unroll what they want unrolled, so the compiler is told not to."""
+        """A loop that the compiler must not unroll: the rules do their own unrolling."""
         axis = over if isinstance(over, Axis) else self.axis(over)
         if axis.extent == 1:
             yield Index()
@@ -102,7 +102,7 @@ class Code:
         return Index.of(axis)
 
     def divide(self, number: Index, divisor: int) -> tuple[Index, Index]:
-        """Quotient and remainder. As axes of their own they keep the range that a remainder has."""
+        """Quotient and remainder, as new axes so that their bounds stay known."""
         quotient, remainder = number // divisor, number % divisor
         if not any(remainder.quotients()):
             return quotient, remainder
@@ -126,7 +126,7 @@ class Code:
         return tirx.Add(total, integer(index.constant, dtype)) if index.constant else total
 
     def _quotient(self, quotient: Quotient) -> Any:
-        """Lift the dividend above zero, where the cheaper unsigned division rounds down."""
+        """Floor division, as a cheaper unsigned division of a dividend shifted above zero."""
         if quotient not in self.known:
             dividend, divisor = quotient
             lift = max(0, -(dividend.bounds[0] // divisor))

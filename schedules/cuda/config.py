@@ -1,4 +1,4 @@
-"""What the rules know about a GPU, and the choices that only a timing can settle."""
+"""What the rules assume about a GPU, and their tunable parameters."""
 
 from dataclasses import dataclass
 
@@ -13,16 +13,18 @@ SHARED_BYTES = 48 << 10
 
 @dataclass(frozen=True)
 class Config:
+    """Any combination gives a correct kernel. Tuning records store the fields' names."""
+
     name: str = "default"
-    #: In a block; a power of two from 64 to 512.
+    #: The threads in a block: a power of two from 64 to 512.
     threads: int = 256
-    #: The packets that a thread asks for before it waits for the first.
+    #: The vectorised loads that a thread issues before it waits for the first.
     in_flight: int = 4
     #: A reduction with few results is split until it has about this many blocks.
     blocks: int = 4 * MULTIPROCESSORS
-    #: The threads that lie side by side in an outer reduction.
+    #: The threads of a block along the kept axis of an outer reduction.
     columns: int = 16
-    #: The most that a block may sweep several times in one launch, counting on the caches.
+    #: The most bytes that a block may read in several passes of one launch, relying on the caches.
     cached_bytes: int = 128 << 10
     #: The most points of small steps that a block does in one launch, to save further launches.
     merged_points: int = 16 << 10
@@ -32,7 +34,7 @@ class Config:
 
 DEFAULT = Config()
 
-#: What tuning may try. `plan.choices` names the fields that each rule reads.
+#: What tuning may try. `scheduler.choices` names the fields that each rule reads.
 OPTIONS: dict[str, tuple[int, ...]] = {
     "threads": (64, 128, 256, 512),
     "in_flight": (2, 4, 8),

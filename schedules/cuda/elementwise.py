@@ -71,7 +71,7 @@ class Elementwise:
 
 
 def _width(nest: Nest, config: Config) -> int:
-    """Half a packet where that keeps it within a plane, as of 14x14, and so in one channel."""
+    """The packet width, halved if that keeps a packet within one channel's plane, as of 14x14."""
     width = points.packet_width(nest, config)
     if width < 8 or nest.axes[-1].extent % width != width // 2:
         return width
@@ -80,7 +80,7 @@ def _width(nest: Nest, config: Config) -> int:
 
 
 def _stride(nest: Nest, width: int, unroll: int, threads: int) -> int:
-    """A distance at which the per-channel values repeat, if one leaves few threads idle."""
+    """The distance between a thread's packets: a period of the per-channel values, if one fits."""
     tables = [load.axes.intersection(nest.axes) for load in nest.loads]
     tables = [axes for axes in tables if axes and nest.axes[0] not in axes]
     if unroll == 1 or not tables:

@@ -1,4 +1,4 @@
-"""The last rule: a stage that only TVM can lower runs with the loops that it was written with.
+"""The fallback rule: an opaque stage runs with the loops that it was written with.
 
 Its outer loops are spread over threads if they are known to be independent: those over a
 `te.compute`'s result, or the one parallel loop of a `te.extern`. Anything else gets one thread.
@@ -30,7 +30,7 @@ class Fallback:
     stage: Opaque
     #: The stage with flat arrays and CUDA's own functions.
     lowered: Any
-    #: Its outermost loops, as far as their turns can run side by side.
+    #: Its outermost loops, as far as their iterations are independent.
     loops: tuple[Any, ...]
     threads: int
 
@@ -69,34 +69,34 @@ class Fallback:
 
 
 def _refuse_what_cannot_run(stage: Opaque) -> None:
-    parts = list(stage.function.params)
+    nodes = list(stage.function.params)
 
-    def note(part: Any) -> Any:
-        parts.append(part)
-        return part
+    def note(node: Any) -> Any:
+        nodes.append(node)
+        return node
 
     kinds = (ir.Call, tirx.Cast, tirx.AllocBuffer, tirx.AssertStmt, tirx.AttrStmt)
     tvm_ffi.structural_map(stage.function.body, (kinds, note))
-    for part in parts:
-        if obstacle := _obstacle(part):
+    for node in nodes:
+        if obstacle := _obstacle(node):
             raise Unsupported(f"{stage.reason}, and it cannot be built for CUDA: {obstacle}")
 
 
-def _obstacle(part: Any) -> str | None:
-    if isinstance(part, ir.Call) and "packed" in part.op.name:
-        return f"it calls the host function {part.args[0].value}; use it on the CPU"
-    if isinstance(part, ir.Var | tirx.Cast) and str(part.ty.dtype) not in _DTYPES:
-        return f"such a stage cannot compute in {part.ty.dtype}; cast its inputs to float32"
-    if isinstance(part, tirx.AllocBuffer) and part.buffer.scope() != "local":
+def _obstacle(node: Any) -> str | None:
+    if isinstance(node, ir.Call) and "packed" in node.op.name:
+        return f"it calls the host function {node.args[0].value}; use it on the CPU"
+    if isinstance(node, ir.Var | tirx.Cast) and str(node.ty.dtype) not in _DTYPES:
+        return f"such a stage cannot compute in {node.ty.dtype}; cast its inputs to float32"
+    if isinstance(node, tirx.AllocBuffer) and node.buffer.scope() != "local":
         return "it allocates memory; make that a further output of the stage"
-    if isinstance(part, tirx.AssertStmt) or getattr(part, "attr_key", "") == "thread_extent":
+    if isinstance(node, tirx.AssertStmt) or getattr(node, "attr_key", "") == "thread_extent":
         return "it has assertions or threads of its own; write it with plain loops"
     return None
 
 
 def _lower(function: Any) -> Any:
-    """Only the passes that the code generator cannot do without. None simplifies a float."""
-    # TE gives an array an unknown offset, and believes that it is aligned to 64 bytes.
+    """Run only the compiler passes that the code generator needs. None simplifies a float."""
+    # TE gives an array an unknown offset, and assumes that it is aligned to 64 bytes.
     plain = {
         old: tirx.decl_buffer(old.ty.shape, old.ty.dtype, "array", data_alignment=1, layout=None)
         for old in function.params
@@ -123,7 +123,7 @@ def _lower(function: Any) -> Any:
 
 
 def _with_plain_names(body: Any, parameters: Any) -> Any:
-    """TVM prints a variable's name as it stands, and the op's author chose it."""
+    """Rename the variables: TVM prints names as they are, and the op's author chose them."""
     renamed = {parameter: parameter for parameter in parameters}
 
     def rename(variable: Any) -> Any:
@@ -133,7 +133,7 @@ def _with_plain_names(body: Any, parameters: Any) -> Any:
 
 
 def _missing_intrinsic(call: Any) -> Any:
-    """TVM has these for the CPU, and not or only in part for CUDA."""
+    """Supply the intrinsics that TVM has for the CPU, and not or only in part for CUDA."""
     if call.op.name == "tirx.fma":
         dtype = str(call.ty.dtype)
         return tirx.call_pure_extern(dtype, "fmaf" if dtype == "float32" else "fma", *call.args)

@@ -28,7 +28,7 @@ def only_nest(stages: Sequence[Stage]) -> Nest:
 
 
 def emit(thread: Thread, nest: Nest, threads: int, count: Node, aligned: Node) -> None:
-    """The first `count` points: in packets if those are all and `aligned`, else one by one."""
+    """Emit the first `count` points: in packets for a whole, aligned chunk, else one by one."""
     width = points.packet_width(nest, DEFAULT)
     is_whole = aligned & count.equals(nest.size)
     with thread.blocks(1, threads):

@@ -1,6 +1,6 @@
 """The rule for several nests in one launch: each block takes its own slices through all of them.
 
-That pays in two cases. Sweeps over the same data, as in softmax, find it in cache the second time.
+That pays in two cases. Passes over the same data, as in softmax, find it in cache the second time.
 And small steps, as from batch norm's partial sums to its scale and shift, save their launches.
 """
 
@@ -20,7 +20,7 @@ from te_ops.schedules.cuda.points import ceil_div
 from te_ops.schedules.cuda.thread import Thread, below
 
 _BLOCK = -3
-# A block aims at this many bytes, in stretches of at least a cache line.
+# A block aims at this many bytes, in contiguous runs of at least a cache line.
 _BLOCK_BYTES = 32 << 10
 _RUN_BYTES = 128
 # Less than this takes less time than a launch, on however few multiprocessors.
@@ -78,18 +78,20 @@ class Fused:
         written: set[Hashable] = set()
         read: set[Hashable] = set()
         for nest, axis in self.members.items():
-            written |= {self._share(w.offset, axis) for w in nest.writes if output in w.buffers}
+            written |= {self._partition(w.offset, axis) for w in nest.writes if output in w.buffers}
             for load in nest.loads:
                 if load.attr is source:
-                    read.add(self._share(load.index, axis) if load.args[1] is NO_SHIFT else None)
+                    read.add(
+                        self._partition(load.index, axis) if load.args[1] is NO_SHIFT else None
+                    )
         return self.tasks == 1 or not written or read <= written
 
-    def _share(self, offset: Index, axis: Axis | None) -> Hashable:
-        """Equal for two accesses only if they deal an array's elements to the slices alike."""
+    def _partition(self, offset: Index, axis: Axis | None) -> Hashable:
+        """A key that is equal for two accesses only if each slice touches the same elements."""
         return (axis and own_stride(offset, axis, self.slices)) or (offset, axis)
 
     def extended(self, stages: Sequence[Stage]) -> tuple["Fused", list[Stage]]:
-        """With as many of the following small nests as can join, and the stages that are left."""
+        """This launch with the following small nests that can join, and the stages left."""
         fused = self
         for stage in stages[:LOOKAHEAD]:
             if not isinstance(stage, Nest) or not (larger := fused._joined(stage)):
@@ -100,15 +102,17 @@ class Fused:
     def _joined(self, nest: Nest) -> "Fused | None":
         if nest.size > self.config.merged_points * min(self.tasks, _SMALL_BLOCKS):
             return None
-        made = self._made()
+        made = self._written_strides()
         is_apart = nest.size == 1 and not made.keys() & nest.reads
         for axis in [None] if self.slices == 1 or is_apart else nest.kept:
-            if axis is None or (axis.extent % self.slices == 0 and self._owns(nest, axis, made)):
+            if axis is None or (
+                axis.extent % self.slices == 0 and self._reads_own_slices(nest, axis, made)
+            ):
                 members = {**self.members, nest: axis}
                 return Fused(members, self.slices, self.per_block, self.config)
         return None
 
-    def _owns(self, nest: Nest, axis: Axis, made: Mapping[Buffer, int | None]) -> bool:
+    def _reads_own_slices(self, nest: Nest, axis: Axis, made: Mapping[Buffer, int | None]) -> bool:
         """Whether each slice of the nest reads only what the same slice has made."""
         return all(
             load.args[1] is NO_SHIFT
@@ -118,7 +122,7 @@ class Fused:
             if load.attr in made
         )
 
-    def _made(self) -> dict[Buffer, int | None]:
+    def _written_strides(self) -> dict[Buffer, int | None]:
         return {
             buffer: axis and own_stride(write.offset, axis, self.slices)
             for nest, axis in self.members.items()
@@ -137,12 +141,12 @@ class Fused:
         return rules
 
 
-def match_sweeps(stages: Sequence[Stage], config: Config) -> tuple[Chain, Fused] | None:
-    """The longest chain of sweeps from the first stage whose slices fit the caches."""
+def match_passes(stages: Sequence[Stage], config: Config) -> tuple[Chain, Fused] | None:
+    """The longest chain of passes from the first stage whose slices fit the caches."""
     sized = [(chain, n) for chain in blocks.chains(stages) if (n := _per_block(chain, config))]
     if not sized:
         return None
-    chain, per_block = max(sized, key=lambda option: len(option[0].sweeps))
+    chain, per_block = max(sized, key=lambda option: len(option[0].passes))
     return chain, Fused(chain.members, chain.slices, per_block, config)
 
 
@@ -152,7 +156,7 @@ def _per_block(chain: Chain, config: Config) -> int | None:
     most = min(config.cached_bytes // chain.slice_bytes, chain.slices)
     if chain.slices * chain.slice_bytes > _SMALL_BYTES:
         most = min(most, chain.slices // MULTIPROCESSORS)
-    # Each block's stretches must start on a packet's boundary.
+    # Each block's runs must start on a packet's boundary.
     counts = [
         n
         for n in range(ceil_div(_RUN_BYTES, chain.run_bytes), most + 1)
@@ -165,7 +169,7 @@ def _per_block(chain: Chain, config: Config) -> int | None:
 
 
 def start_small(nest: Nest, config: Config) -> Fused:
-    """The nest alone, sliced by its results unless one block can do it all."""
+    """A launch of one small nest, sliced by its results unless one block can do it all."""
     if not nest.kept or nest.size <= config.merged_points // 4:
         return Fused({nest: None}, 1, 1, config)
     axis = max(nest.kept, key=lambda axis: axis.extent)
@@ -177,6 +181,6 @@ def start_small(nest: Nest, config: Config) -> Fused:
 
 
 def start_with(rule: InnerReduction | OuterReduction, config: Config) -> Fused:
-    """A reduction along one kept axis, in the blocks that it would have had alone."""
+    """A launch of a reduction with one kept axis, in the blocks that it would have alone."""
     (axis,) = rule.nest.kept
     return Fused({rule.nest: axis}, axis.extent, min(axis.extent, rule.results_per_block), config)

@@ -57,7 +57,7 @@ class InnerReduction:
     unroll: int
     #: The threads that share a result: a power of two.
     team: int
-    parts: int
+    splits: int
     run: int
 
     @staticmethod
@@ -75,15 +75,15 @@ class InnerReduction:
             team //= 2
         unroll = min(unroll, ceil_div(packets, team))
         tasks = ceil_div(results * team, config.threads)
-        count = partial_results.count_parts(ceil_div(packets, team * unroll), tasks, blocks)
+        count = partial_results.count_splits(ceil_div(packets, team * unroll), tasks, blocks)
         run = LONG_RUN if blocks > 1 else SHORT_RUN
         return InnerReduction(nest, config.threads, width, unroll, team, count, run)
 
-    def split(self) -> tuple["InnerReduction", Nest | None]:
-        """This reduction as it runs, and the nest that combines its parts if it has several."""
-        if self.parts == 1:
+    def with_final_nest(self) -> tuple["InnerReduction", Nest | None]:
+        """The rule as launched, and the nest that combines its partial results if it is split."""
+        if self.splits == 1:
             return self, None
-        partial, finish = partial_results.split(self.nest, self.parts)
+        partial, finish = partial_results.split_reduction(self.nest, self.splits)
         return replace(self, nest=partial), finish
 
     @property
@@ -93,25 +93,25 @@ class InnerReduction:
     @property
     def tasks(self) -> int:
         results = self.nest.points(frozenset(self.nest.kept))
-        return ceil_div(results, self.results_per_block) * self.parts
+        return ceil_div(results, self.results_per_block) * self.splits
 
     def describe(self) -> str:
         kept, reduced = self.nest.kept, self.nest.reduced
         pattern = "full" if not kept else "inner" if min(reduced) > max(kept) else "inner and outer"
         return (
             f"{pattern} reduction, {self.threads} threads of {self.unroll} x {self.width} points,"
-            f" teams of {self.team}, {self.parts} part(s)"
+            f" teams of {self.team}, {self.splits} part(s)"
         )
 
     def emit(self, thread: Thread) -> None:
         nest, per_block = self.nest, self.results_per_block
         with thread.blocks(self.tasks, self.threads) as task:
-            group, part = thread.divide(task, self.parts)
-            part = thread.define(partial_results.part_axis(self.parts), part)
+            group, split = thread.divide(task, self.splits)
+            split = thread.define(partial_results.split_axis(self.splits), split)
             column, member = thread.divide(thread.number, self.team)
             result = group * per_block + column
             origin = Point.counted(thread, nest.kept, result)
-            totals = self._sweep(thread, origin, part * self.team + member)
+            totals = self._thread_totals(thread, origin, split * self.team + member)
 
             for (write, reducer), values in zip(reductions(nest), totals, strict=True):
                 values = teams.across_lanes(thread, reducer, values, min(self.team, WARP))
@@ -120,12 +120,12 @@ class InnerReduction:
                     thread.store(teams.result_stores(thread, nest, write, result, values, leads))
                 else:
                     warp, lane = thread.divide(member, WARP)
-                    table = teams.Table(thread, reducer, self.team // WARP, per_block)
-                    table.fill(warp, column, [values], below(lane, 1))
-                    table.store_totals(nest, write, group * per_block)
+                    partials = teams.SharedPartials(thread, reducer, self.team // WARP, per_block)
+                    partials.fill(warp, column, [values], below(lane, 1))
+                    partials.store_totals(nest, write, group * per_block)
 
-    def _sweep(self, thread: Thread, origin: Point, worker: Index) -> list[Values]:
-        """What one of the threads that work on a result, in all its parts, finds."""
+    def _thread_totals(self, thread: Thread, origin: Point, worker: Index) -> list[Values]:
+        """One thread's totals. `worker` numbers the threads of a result, over all its splits."""
         row = _Row.of(self.nest, self.width)
         totals = self._walk(thread, origin, worker, row, edges=False)
         if not row.edge:
@@ -140,7 +140,7 @@ class InnerReduction:
         *outer, fastest = sorted(self.nest.reduced)
         # This stands in for the fastest axis, and counts a row's packets or its edge's points.
         slot = Axis(fastest.position, row.edge if edges else row.packets)
-        count, workers = slot.extent * self.nest.points(frozenset(outer)), self.team * self.parts
+        count, workers = slot.extent * self.nest.points(frozenset(outer)), self.team * self.splits
         unroll = min(self.unroll, ceil_div(count, workers))
 
         def packet(number: Index) -> list[Point]:
@@ -154,8 +154,12 @@ class InnerReduction:
                 places = [head + i * row.width + lane for lane in range(row.width)]
             return [start | Point({fastest: place}) for place in places]
 
-        def tile_at(step: Index) -> Tile:
-            return [packet((step * unroll + turn) * workers + worker) for turn in range(unroll)]
+        def tile_at(iteration: Index) -> Tile:
+            return [
+                packet((iteration * unroll + turn) * workers + worker) for turn in range(unroll)
+            ]
 
-        steps = ceil_div(count, workers * unroll)
-        return [slots[0] for slots in accumulate(thread, self.nest, tile_at, steps, self.run, 1)]
+        iterations = ceil_div(count, workers * unroll)
+        return [
+            slots[0] for slots in accumulate(thread, self.nest, tile_at, iterations, self.run, 1)
+        ]

@@ -1,6 +1,6 @@
 """A kernel's arrays, and the packets in which a thread moves their elements.
 
-Rules speak of single elements. Those that provably fill an aligned stretch of up to 16 bytes are
+Rules speak of single elements. Those that provably fill an aligned run of up to 16 bytes are
 moved together, as one packet.
 """
 
@@ -42,14 +42,14 @@ def packets(
 
 
 def _packet_type(buffer: Buffer, width: int) -> tuple[str, int]:
-    """Narrow elements travel in 32-bit words."""
+    """A packet's dtype and lanes. Narrow elements are packed into 32-bit words."""
     if width == 1 or buffer.itemsize >= _WORD:
         return storage_dtype(buffer.dtype), width
     return "uint32", width * buffer.itemsize // _WORD
 
 
-def _vector(parts: Sequence[Any]) -> Any:
-    return shuffle(parts, range(len(parts))) if len(parts) > 1 else parts[0]
+def _vector(words: Sequence[Any]) -> Any:
+    return shuffle(words, range(len(words))) if len(words) > 1 else words[0]
 
 
 def zeros(buffer: Buffer, width: int) -> Any:
@@ -59,25 +59,25 @@ def zeros(buffer: Buffer, width: int) -> Any:
 
 def pack(buffer: Buffer, elements: Sequence[Any]) -> Any:
     dtype, lanes = _packet_type(buffer, len(elements))
-    per_lane, parts = len(elements) // lanes, []
+    per_lane, words = len(elements) // lanes, []
     if per_lane > 1:
         # A negative element must not spread its sign over its neighbours.
         elements = [scalars.convert(element, f"uint{8 * buffer.itemsize}") for element in elements]
     for first in range(0, len(elements), per_lane):
-        part = scalars.convert(elements[first], dtype)
+        word = scalars.convert(elements[first], dtype)
         for i in range(1, per_lane):
             shift = integer(8 * buffer.itemsize * i, dtype)
-            part = tirx.BitwiseOr(part, tirx.LShift(tirx.Cast(dtype, elements[first + i]), shift))
-        parts.append(part)
-    return _vector(parts)
+            word = tirx.BitwiseOr(word, tirx.LShift(tirx.Cast(dtype, elements[first + i]), shift))
+        words.append(word)
+    return _vector(words)
 
 
 def unpack(buffer: Buffer, packet: Any, width: int) -> Iterator[Any]:
     dtype, lanes = _packet_type(buffer, width)
     for lane in range(lanes):
-        part = shuffle([packet], [lane]) if lanes > 1 else packet
+        word = shuffle([packet], [lane]) if lanes > 1 else packet
         for i in range(width // lanes):
-            shifted = tirx.RShift(part, integer(8 * buffer.itemsize * i, dtype)) if i else part
+            shifted = tirx.RShift(word, integer(8 * buffer.itemsize * i, dtype)) if i else word
             yield scalars.convert(shifted, storage_dtype(buffer.dtype))
 
 
@@ -96,21 +96,21 @@ class Arrays:
         self._views: dict[tuple[Buffer, int], Any] = {}
 
     def shared(self, dtype: str, size: int, *, slot: int) -> Buffer:
-        """An array in the block's shared memory. Those in the same slot take turns in one place."""
+        """An array in the block's shared memory. Those in the same slot share their storage."""
         buffer = Buffer(dtype, size)
         self._slots[buffer] = slot
         return buffer
 
     @property
     def shared_bytes(self) -> dict[int, int]:
-        """Of each slot."""
+        """The size of each slot."""
         sizes: dict[int, int] = {}
         for buffer, slot in self._slots.items():
             sizes[slot] = max(sizes.get(slot, 0), buffer.nbytes + -buffer.nbytes % PACKET_BYTES)
         return sizes
 
     def load(self, buffer: Buffer, width: int, at: Any) -> Any:
-        """A packet. A 0-d input may have come as a number."""
+        """Load a packet. A 0-d input may have been passed by value instead."""
         value = tirx.BufferLoad(self.view(buffer, width), [at])
         if buffer not in self.numbers:
             return value

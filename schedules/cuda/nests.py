@@ -11,12 +11,12 @@ NestRule = Elementwise | Transposing | InnerReduction | OuterReduction
 
 
 def schedule_nest(nest: Nest, config: Config, blocks: int) -> tuple[NestRule, Nest | None]:
-    """A rule that aims at so many blocks, and the nest that must finish its work, if any.
+    """A rule that aims at `blocks` blocks, and the nest that combines its partial results, if any.
 
-    With one block there is none.
+    With one block a reduction is never split.
     """
     if not nest.reduced:
         return Transposing.match(nest, config) or Elementwise.default(nest, config, blocks), None
     if nest.axes[-1] in nest.reduced:
-        return InnerReduction.default(nest, config, blocks).split()
-    return OuterReduction.default(nest, config, blocks).split()
+        return InnerReduction.default(nest, config, blocks).with_final_nest()
+    return OuterReduction.default(nest, config, blocks).with_final_nest()

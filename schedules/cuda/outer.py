@@ -4,7 +4,7 @@ A block is `rows` rows of `columns` threads. Each thread walks down one packet's
 and the rows are then combined in shared memory.
 
 Where no packet divides the kept axis, as with C = 3, several rows count as one long row. Its
-results are partial ones, and the launch that combines the parts combines those too.
+results are partial ones, and the launch that finishes the split reduction combines those too.
 """
 
 import math
@@ -20,9 +20,9 @@ from te_ops.schedules.cuda.config import Config
 from te_ops.schedules.cuda.points import Point, ceil_div
 from te_ops.schedules.cuda.thread import Thread, below
 
-# What a thread may hold of all running results, and a block's table of one reduction's.
+# What a thread may hold of all accumulators, and a block of one reduction's partial results.
 _REGISTER_BYTES = 192
-_TABLE_BYTES = 32 << 10
+_PARTIALS_BYTES = 32 << 10
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class OuterReduction:
     width: int
     unroll: int
     columns: int
-    parts: int
+    splits: int
     run: int
     #: How many rows count as one.
     fold: int = 1
@@ -42,17 +42,17 @@ class OuterReduction:
         width = _width(nest, config)
         plain = _configure(nest, math.gcd(width, nest.axes[-1].extent), config, blocks)
         fold = math.gcd(width // plain.width, nest.axes[-2].extent)
-        if fold == 1 or plain.parts == 1 or nest.axes[-2] not in nest.reduced:
+        if fold == 1 or plain.splits == 1 or nest.axes[-2] not in nest.reduced:
             return plain
         folded = axes.split(nest, {nest.axes[-2]: [nest.axes[-2].extent // fold, fold]})
         folded = replace(folded, reduced=folded.reduced - {folded.axes[-2]})
         return replace(_configure(folded, plain.width * fold, config, blocks), fold=fold)
 
-    def split(self) -> tuple["OuterReduction", Nest | None]:
-        """This reduction as it runs, and the nest that combines its parts if it has several."""
-        if self.parts * self.fold == 1:
+    def with_final_nest(self) -> tuple["OuterReduction", Nest | None]:
+        """The rule as launched, and the nest that combines its partial results if it is split."""
+        if self.splits * self.fold == 1:
             return self, None
-        partial, finish = partial_results.split(self.nest, self.parts)
+        partial, finish = partial_results.split_reduction(self.nest, self.splits)
         return replace(self, nest=partial), finish
 
     @property
@@ -68,46 +68,46 @@ class OuterReduction:
         return self.nest.points(frozenset(self.nest.kept)) // self.width
 
     @property
-    def _steps(self) -> int:
-        return ceil_div(self.nest.points(self.nest.reduced), self.parts * self.rows * self.unroll)
+    def _iterations(self) -> int:
+        return ceil_div(self.nest.points(self.nest.reduced), self.splits * self.rows * self.unroll)
 
     @property
     def tasks(self) -> int:
-        return ceil_div(self._packets, self.columns) * self.parts
+        return ceil_div(self._packets, self.columns) * self.splits
 
     def describe(self) -> str:
         folded = f", {self.fold} rows as one" if self.fold > 1 else ""
         return (
             f"outer reduction, {self.rows} x {self.columns} threads of"
-            f" {self.unroll} x {self.width} points{folded}, {self.parts} part(s)"
+            f" {self.unroll} x {self.width} points{folded}, {self.splits} part(s)"
         )
 
     def emit(self, thread: Thread) -> None:
         nest, width, rows = self.nest, self.width, self.rows
         with thread.blocks(self.tasks, self.threads) as task:
-            part, group = thread.divide(task, self.tasks // self.parts)
-            part = thread.define(partial_results.part_axis(self.parts), part)
+            split, group = thread.divide(task, self.tasks // self.splits)
+            split = thread.define(partial_results.split_axis(self.splits), split)
             row, column = thread.divide(thread.number, self.columns)
             packet, busy = group * self.columns + column, below(row, rows)
             inside = busy & below(packet, self._packets)
             lanes = [Point.numbered(nest.kept, packet * width + i, inside) for i in range(width)]
 
-            def tile_at(step: Index) -> Tile:
-                first = (step * self.parts + part) * self.unroll * rows + row
+            def tile_at(iteration: Index) -> Tile:
+                first = (iteration * self.splits + split) * self.unroll * rows + row
                 numbers = (first + turn * rows for turn in range(self.unroll))
                 starts = [Point.counted(thread, sorted(nest.reduced), n) for n in numbers]
                 return [[start | lane for lane in lanes] for start in starts]
 
-            totals = accumulate(thread, nest, tile_at, self._steps, self.run, width)
+            totals = accumulate(thread, nest, tile_at, self._iterations, self.run, width)
             for (write, reducer), entries in zip(reductions(nest), totals, strict=True):
-                table = teams.Table(thread, reducer, rows, self.results_per_block)
-                table.fill(row, column * width, entries, busy)
-                table.store_totals(nest, write, group * self.results_per_block)
+                partials = teams.SharedPartials(thread, reducer, rows, self.results_per_block)
+                partials.fill(row, column * width, entries, busy)
+                partials.store_totals(nest, write, group * self.results_per_block)
 
 
 def _width(nest: Nest, config: Config) -> int:
     sizes = [sum(ITEMSIZE[dtype] for dtype in reducer.dtypes) for _, reducer in reductions(nest)]
-    room = min(_REGISTER_BYTES // sum(sizes), _TABLE_BYTES // config.threads // max(sizes))
+    room = min(_REGISTER_BYTES // sum(sizes), _PARTIALS_BYTES // config.threads // max(sizes))
     return min(points.packet_width(nest, config), points.floor_power(room))
 
 
@@ -121,6 +121,8 @@ def _configure(nest: Nest, width: int, config: Config, blocks: int) -> OuterRedu
     run = LONG_RUN if blocks > 1 else SHORT_RUN
     whole = OuterReduction(nest, config.threads, width, unroll, columns, 1, run)
     whole = replace(whole, unroll=min(unroll, ceil_div(length, whole.rows)))
-    # Its running results take so many registers that often only three blocks fit where four would.
+    # Its accumulators take so many registers that often only three blocks fit where four would.
     resident = ceil_div(3 * blocks, 4)
-    return replace(whole, parts=partial_results.count_parts(whole._steps, whole.tasks, resident))
+    return replace(
+        whole, splits=partial_results.count_splits(whole._iterations, whole.tasks, resident)
+    )

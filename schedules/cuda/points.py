@@ -36,7 +36,7 @@ class Point:
 
     @staticmethod
     def counted(thread: Thread, axes: Sequence[Axis], number: Index) -> "Point":
-        """The same for a number that may be too large, with the divisions done here and now."""
+        """Like `numbered`, but it adds the range guard and emits the divisions now."""
         inside, coordinates = below(number, math.prod(axis.extent for axis in axes)), {}
         for axis in reversed(axes[1:]):
             number, coordinates[axis] = thread.divide(number, axis.extent)
@@ -54,7 +54,7 @@ class Point:
         return index.substitute(self.coordinates)
 
     def values(self, values: Sequence[Node]) -> list[Node]:
-        """The values here. Outside the nest they are arbitrary, but safe to compute."""
+        """The expressions at this point. Outside the nest they are arbitrary, but safe."""
 
         def move(old: Node, args: list[Node]) -> Node:
             match old.op:
@@ -86,7 +86,7 @@ def _nonneg(index: Index) -> Node:
 
 
 def packet_width(nest: Nest, config: Config) -> int:
-    """The neighbouring points that give each big input 16 bytes, and no array more than 32."""
+    """The points in a packet: 16 bytes of each large input, and at most 32 of any array."""
     if nest.size <= config.threads:
         return 1
     fastest = nest.axes[-1]

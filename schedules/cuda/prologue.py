@@ -1,4 +1,4 @@
-"""Saves the launch of the small steps that come before a kernel's first sweep.
+"""Saves the launch of the prologue: the small stages before a kernel's first pass.
 
 A launch costs the host more than all else in a call. So a small table of the inputs, such as batch
 norm's pivots, is computed again where it is read, and a counter's update joins a later launch.
@@ -20,17 +20,17 @@ from te_ops.schedules.groups import Setting, keys
 _MAX_OPERATIONS = 64
 
 
-class Recomputed:
-    """The leading tables that every reader can do without. Hoisting brings back those that pay."""
+class RecomputedTables:
+    """The prologue's tables that their readers recompute. Hoisting restores those that pay."""
 
     def __init__(self, stages: Sequence[Stage], graph: Graph) -> None:
-        sweeps, inputs = keys(stages), graph.arguments[: len(graph.inputs)]
+        large, inputs = keys(stages), graph.arguments[: len(graph.inputs)]
         self._tables: dict[Buffer, tuple[Nest, Write]] = {}
-        leading = list(itertools.takewhile(lambda stage: stage not in sweeps, stages))
+        prologue = list(itertools.takewhile(lambda stage: stage not in large, stages))
         # Its launch would stay, and the inputs would be read after their new values are written.
-        if any(s.size > 1 and s.written.keys() & graph.arguments for s in leading):
+        if any(s.size > 1 and s.written.keys() & graph.arguments for s in prologue):
             return
-        for nest in leading:
+        for nest in prologue:
             if not isinstance(nest, Nest) or nest.reduced or len(nest.axes) > 1:
                 continue
             for write in nest.writes if set(nest.reads) <= set(inputs) else ():
@@ -41,7 +41,7 @@ class Recomputed:
                     self._tables[buffer] = nest, write
 
     def apply(self, nest: Nest) -> Nest:
-        """The nest, neither reading nor writing those tables."""
+        """The nest with those tables inlined: it neither reads nor writes them."""
         values = {load: self._value(load) for load in nest.loads if load.attr in self._tables}
         writes = tuple(write for write in nest.writes if write.buffers[0] not in self._tables)
         if not values and len(writes) == len(nest.writes):
@@ -65,7 +65,7 @@ def _can_recompute(reader: Stage, write: Write) -> bool:
 
 
 def postpone_counters(settings: Mapping[Stage, Setting], graph: Graph) -> dict[Stage, Setting]:
-    """Without the nests that are left empty, and with leading single outputs before the last."""
+    """Drop empty nests, and move the scalar outputs at the start to just before the last stage."""
     stages = [stage for stage in settings if stage.written]
     unread = set(graph.arguments).difference(*(stage.reads for stage in stages))
     counters = list(

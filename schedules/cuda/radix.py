@@ -1,7 +1,7 @@
-"""Finds the largest entries of a stretch of memory by radix selection, with one block.
+"""Finds the largest entries of a contiguous range by radix selection, with one block.
 
 Values become unsigned keys in the same order. Counting the keys by their first byte shows which
-byte the k-th largest has, counting those by their second shows its second, and so on. A last sweep
+byte the k-th largest has, counting those by their second shows its second, and so on. A last pass
 collects the entries above that threshold, and the first of those on it, in the order of their
 positions. The counts are integers, so their atomic additions give the same result in any order.
 """
@@ -61,11 +61,11 @@ class _Threshold:
 
 @dataclass(frozen=True)
 class Search:
-    """Emits a block's sweeps. In each of the `turns`, a thread takes some neighbouring entries."""
+    """Emits a block's passes. In each iteration, a thread takes some neighbouring entries."""
 
     thread: Thread
     dtype: str
-    turns: int
+    iterations: int
     entries_at: Callable[[Index], list[Entry]]
 
     def find_threshold(self, count: int) -> _Threshold:
@@ -88,7 +88,7 @@ class Search:
     def collect(self, threshold: _Threshold, keys: Buffer, positions: Buffer, start: Index) -> None:
         thread = self.thread
         above_so_far, equal_so_far = (Variable(thread, expr.const(0, "int32")) for _ in range(2))
-        with self._sweep() as entries:
+        with self._loop_over_entries() as entries:
             # One scan serves two counts, in the halves of a word.
             marks = []
             for _, key, exists in entries:
@@ -111,10 +111,10 @@ class Search:
             equal_so_far.set(equal + _low(total))
 
     @contextmanager
-    def _sweep(self) -> Iterator[list[Entry]]:
+    def _loop_over_entries(self) -> Iterator[list[Entry]]:
         """A loop in which the thread gets its entries, with keys for values."""
-        with self.thread.loop(self.turns) as turn:
-            entries = self.entries_at(turn)
+        with self.thread.loop(self.iterations) as iteration:
+            entries = self.entries_at(iteration)
             keys = self.thread.compute([_rank_key(entry.value) for entry in entries])
             yield [entry._replace(value=key) for entry, key in zip(entries, keys, strict=True)]
 
@@ -126,7 +126,7 @@ class Search:
         thread.barrier()
         thread.store([Store(counts, at, expr.const(0, "int32"), below(at, _BINS)) for at in bins])
         thread.barrier()
-        with self._sweep() as entries:
+        with self._loop_over_entries() as entries:
             for _, key, exists in entries:
                 with thread.when(exists & (key & so_far.mask).equals(so_far.prefix)):
                     byte = expr.cast((key >> low_bit) & (_BINS - 1), "int32")

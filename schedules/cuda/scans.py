@@ -1,4 +1,4 @@
-"""Running totals of one integer from each thread."""
+"""Prefix sums across a warp or a block, of one integer from each thread."""
 
 from te_ops._ir import expr
 from te_ops._ir.expr import Node

@@ -1,6 +1,6 @@
-"""The rule for rows of zeros with a few values put in.
+"""The rule for `ScatterRows`: rows of zeros, with values added at given positions.
 
-A block builds a stretch of the result in shared memory, so that each element is written once.
+A block builds a chunk of the result in shared memory, so that each element is written once.
 Values at the same position add up in their order: in each round only the first of them is taken.
 """
 
@@ -15,63 +15,61 @@ from te_ops.schedules.cuda.config import PACKET_BYTES
 from te_ops.schedules.cuda.points import ceil_div
 from te_ops.schedules.cuda.thread import Store, Thread, Variable, below
 
-_STRETCH = 2048
+_CHUNK = 2048
 _NOBODY = expr.const(2**31 - 1, "int32")
 
 
 @dataclass(frozen=True)
 class Scatter:
-    """A stretch runs on from one row into the next, so short rows fill a block too."""
+    """A chunk runs on from one row into the next, so short rows fill a block too."""
 
     stage: ScatterRows
     threads: int
 
     @property
     def tasks(self) -> int:
-        return ceil_div(self.stage.outputs[0].size, _STRETCH)
+        return ceil_div(self.stage.outputs[0].size, _CHUNK)
 
     def describe(self) -> str:
         return f"scatter of {self.stage.count} into {self.stage.width}, {self.threads} threads"
 
     def emit(self, thread: Thread) -> None:
         (result,) = self.stage.outputs
-        width = math.gcd(PACKET_BYTES // result.itemsize, result.size, _STRETCH // self.threads)
+        width = math.gcd(PACKET_BYTES // result.itemsize, result.size, _CHUNK // self.threads)
         with thread.blocks(self.tasks, self.threads) as task:
-            stretch = thread.arrays.shared(result.dtype, _STRETCH, slot=0)
-            firsts = [
-                (thread.number + i) * width for i in range(0, _STRETCH // width, self.threads)
-            ]
+            chunk = thread.arrays.shared(result.dtype, _CHUNK, slot=0)
+            firsts = [(thread.number + i) * width for i in range(0, _CHUNK // width, self.threads)]
             mine = [first + i for first in firsts for i in range(width)]
-            thread.store([Store(stretch, at, expr.const(0, result.dtype)) for at in mine])
+            thread.store([Store(chunk, at, expr.const(0, result.dtype)) for at in mine])
             if self.stage.count:
-                owners = thread.arrays.shared("int32", _STRETCH, slot=1)
+                owners = thread.arrays.shared("int32", _CHUNK, slot=1)
                 thread.store([Store(owners, at, _NOBODY) for at in mine])
-                self._put_values(thread, stretch, owners, task * _STRETCH)
+                self._put_values(thread, chunk, owners, task * _CHUNK)
             stores = []
             for first in firsts:
-                offset = task * _STRETCH + first
-                values = thread.read([expr.load(stretch, first + i) for i in range(width)])
+                offset = task * _CHUNK + first
+                values = thread.read([expr.load(chunk, first + i) for i in range(width)])
                 inside = below(offset, result.size)
                 stores += [Store(result, offset + i, v, inside) for i, v in enumerate(values)]
             thread.store(stores)
 
-    def _put_values(self, thread: Thread, stretch: Buffer, owners: Buffer, start: Index) -> None:
+    def _put_values(self, thread: Thread, chunk: Buffer, owners: Buffer, start: Index) -> None:
         (values, positions), width, count = self.stage.inputs, self.stage.width, self.stage.count
-        rows = min(ceil_div(_STRETCH - 1, width) + 1, values.size // count)
+        rows = min(ceil_div(_CHUNK - 1, width) + 1, values.size // count)
         with thread.loop(ceil_div(rows * count, self.threads)) as turn:
             entry = start // width * count + turn * self.threads + thread.number
             exists = below(entry, values.size)
             # A position out of range is an error, which a check of its own reports.
             position = expr.cast(expr.load(positions, entry, exists), "int64")
             place = expr.index_value(entry // count * width - start) + position
-            here = exists & (place >= 0) & (place < _STRETCH)
-            _add_in_order(thread, stretch, owners, place, expr.load(values, entry, exists), here)
+            here = exists & (place >= 0) & (place < _CHUNK)
+            _add_in_order(thread, chunk, owners, place, expr.load(values, entry, exists), here)
 
 
 def _add_in_order(
-    thread: Thread, stretch: Buffer, owners: Buffer, place: Node, value: Node, here: Node
+    thread: Thread, chunk: Buffer, owners: Buffer, place: Node, value: Node, here: Node
 ) -> None:
-    """The lowest waiting thread at each place owns it for a round."""
+    """Add in thread order: in each round, the lowest waiting thread at each place adds."""
     number = expr.cast(expr.index_value(thread.number), "int32")
     place, value = thread.compute([expr.cast(place, "int32"), value])
     pending, again = Variable(thread, here), Variable(thread, TRUE)
@@ -83,8 +81,8 @@ def _add_in_order(
         thread.barrier()
         (owner,) = thread.read([expr.load(owners, Index(), waits, place)])
         wins = waits & owner.equals(number)
-        (held,) = thread.read([expr.load(stretch, Index(), wins, place)])
-        thread.store([Store(stretch, Index(), held + value, wins, place)])
+        (held,) = thread.read([expr.load(chunk, Index(), wins, place)])
+        thread.store([Store(chunk, Index(), held + value, wins, place)])
         pending.set(waits & ~wins)
         again.set(thread.any_in_block(waits & ~wins))
         thread.store([Store(owners, Index(), _NOBODY, wins, place)])

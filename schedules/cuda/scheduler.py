@@ -1,4 +1,4 @@
-"""Chooses a rule for each stage."""
+"""The CUDA scheduler: chooses a rule for each stage."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -17,13 +17,13 @@ from te_ops.schedules.cuda.fused import Fused
 from te_ops.schedules.cuda.inner import InnerReduction
 from te_ops.schedules.cuda.nests import schedule_nest
 from te_ops.schedules.cuda.outer import OuterReduction
-from te_ops.schedules.cuda.prologue import Recomputed, postpone_counters
+from te_ops.schedules.cuda.prologue import RecomputedTables, postpone_counters
 from te_ops.schedules.cuda.scatter import Scatter
 from te_ops.schedules.cuda.selection import Selection, selections
 from te_ops.schedules.cuda.tables import hoist_if_it_pays
 from te_ops.schedules.cuda.transposing import Transposing
 from te_ops.schedules.cuda.updates import postpone_updates
-from te_ops.schedules.groups import Setting, Tuned, settle
+from te_ops.schedules.groups import Setting, Tuned, assign_settings
 from te_ops.schedules.step import Schedule, Step
 
 _ANY_NEST = ("threads", "in_flight", "blocks", "merged_points", "launch_instructions")
@@ -40,23 +40,23 @@ _CHOICES: dict[type, tuple[str, ...]] = {
 
 
 def fused_stages(graph: Graph) -> list[Stage]:
-    """What the groups are found in. Hoisting comes later, and depends on the configuration."""
+    """The graph's stages after fusion and before hoisting, which the groups' keys come from."""
     return fuse(with_traps(graph), lambda nest: [nest])
 
 
 def plan(graph: Graph, config: Config, tuned: Tuned | None = None) -> list[Step]:
-    """The launches, in order. A group has `config`, with its changes in `tuned`."""
+    """Schedule a graph as launches. Each group takes `config`, with its changes in `tuned`."""
     inputs, stages = graph.arguments[: len(graph.inputs)], fused_stages(graph)
-    recomputed = Recomputed(stages, graph)
+    recomputed = RecomputedTables(stages, graph)
 
     def hoist(nest: Nest, config: Config) -> list[Nest]:
         nest = recomputed.apply(nest)
         return hoist_if_it_pays(nest, inputs, config) if nest.writes else [nest]
 
-    settings = settle(stages, hoist, config, OPTIONS, tuned)
+    settings = assign_settings(stages, hoist, config, OPTIONS, tuned)
     settings = postpone_updates(postpone_counters(settings, graph), graph)
-    steps = [step for step in _plan(list(settings), settings) if step.schedule.tasks]
-    return _alternate(steps)
+    steps = [step for step in _schedule(list(settings), settings) if step.schedule.tasks]
+    return _alternate_directions(steps)
 
 
 def choices(rule: Schedule) -> Sequence[str]:
@@ -64,28 +64,28 @@ def choices(rule: Schedule) -> Sequence[str]:
     return _CHOICES[type(rule)]
 
 
-def _plan(stages: Sequence[Stage], settings: Mapping[Stage, Setting]) -> list[Step]:
+def _schedule(stages: Sequence[Stage], settings: Mapping[Stage, Setting]) -> list[Step]:
     steps: list[Step] = []
     pending = list(stages)
     while pending:
         first = pending[0]
         config = settings[first].config
         if not isinstance(first, Nest):
-            made, pending = _extern(first, config), pending[1:]
-        elif first.size > config.merged_points and (found := fused.match_sweeps(pending, config)):
+            made, pending = _schedule_extern(first, config), pending[1:]
+        elif first.size > config.merged_points and (found := fused.match_passes(pending, config)):
             chain, rule = found
             rule, pending = rule.extended(chain.after)
-            steps += _plan(chain.before, settings)
+            steps += _schedule(chain.before, settings)
             made = [Step(tuple(rule.members), rule)]
         else:
-            made, pending = _nest(first, pending[1:], config)
+            made, pending = _schedule_nest(first, pending[1:], config)
         steps += settings[first].mark(made)
     return steps
 
 
-def _alternate(steps: Sequence[Step]) -> list[Step]:
-    """An elementwise sweep starts where the sweep before it ended, whose data is still in L2."""
-    turned, recent = [], set[Buffer]()
+def _alternate_directions(steps: Sequence[Step]) -> list[Step]:
+    """Run an elementwise pass backwards, to start on what the pass before it left in L2."""
+    result, recent = [], set[Buffer]()
     largest = max((step.size for step in steps), default=0)
     for step in steps:
         rule = step.schedule
@@ -94,11 +94,11 @@ def _alternate(steps: Sequence[Step]) -> list[Step]:
             if isinstance(rule, Elementwise) and recent & streams:
                 step, streams = replace(step, schedule=replace(rule, backwards=True)), set()
             recent = streams
-        turned.append(step)
-    return turned
+        result.append(step)
+    return result
 
 
-def _nest(nest: Nest, rest: list[Stage], config: Config) -> tuple[list[Step], list[Stage]]:
+def _schedule_nest(nest: Nest, rest: list[Stage], config: Config) -> tuple[list[Step], list[Stage]]:
     """The steps for a nest and for any small ones that join it, and the stages that are left."""
     is_small = nest.size <= config.merged_points
     rule, finish = schedule_nest(nest, config, 1 if is_small and nest.reduced else config.blocks)
@@ -115,7 +115,7 @@ def _nest(nest: Nest, rest: list[Stage], config: Config) -> tuple[list[Step], li
     return [Step(tuple(group.members), group) if len(group.members) > 1 else alone], left
 
 
-def _extern(stage: Extern, config: Config) -> list[Step]:
+def _schedule_extern(stage: Extern, config: Config) -> list[Step]:
     if isinstance(stage, SelectLargest):
         return [Step((rule.stage,), rule) for rule in selections(stage, config)]
     if isinstance(stage, ScatterRows):
@@ -125,7 +125,7 @@ def _extern(stage: Extern, config: Config) -> list[Step]:
 
 
 def in_place_pairs(graph: Graph, steps: Sequence[Step]) -> frozenset[tuple[int, int]]:
-    """The nests of a launch count as steps of their own, where blocks keep to their slices."""
+    """The (output, input) pairs that may share memory. A launch's nests are checked one by one."""
     apart = [Step((stage,), step.schedule) for step in steps for stage in step.stages]
     rules = [step.schedule for step in steps if isinstance(step.schedule, Fused)]
     outputs = graph.arguments[len(graph.inputs) :]

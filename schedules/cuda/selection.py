@@ -1,4 +1,4 @@
-"""The rule for the largest few of each row: a block selects them, and sorts them if need be.
+"""The rule for `SelectLargest`: a block selects a row's top k, and sorts them if need be.
 
 A few long rows are cut into pieces first. The largest of each piece, still in the order of their
 positions, make a much shorter row with the same answer.
@@ -66,8 +66,8 @@ class Selection:
                 sorting.sort(thread, keys, positions, start, count)
             thread.barrier()
 
-            with thread.loop(ceil_div(count, self.threads)) as turn:
-                slot = turn * self.threads + thread.number
+            with thread.loop(ceil_div(count, self.threads)) as iteration:
+                slot = iteration * self.threads + thread.number
                 with thread.when(below(slot, count)):
                     (at,) = thread.read([expr.load(positions, start + slot)])
                     value, *came = (
@@ -81,10 +81,10 @@ class Selection:
         # So many neighbours are all inside the piece, or all outside.
         together = math.gcd(width, self.points)
 
-        def entries_at(turn: Index) -> list[radix.Entry]:
+        def entries_at(iteration: Index) -> list[radix.Entry]:
             entries = []
             for i in range(self.points):
-                inside = (turn * self.threads + thread.number) * self.points + i
+                inside = (iteration * self.threads + thread.number) * self.points + i
                 position, back = piece * self.piece + inside, i % together
                 exists = below(position - back, width)
                 if self._pieces > 1:
@@ -93,8 +93,8 @@ class Selection:
                 entries.append(radix.Entry(position, value, exists))
             return entries
 
-        turns = ceil_div(self.piece, self.threads * self.points)
-        return radix.Search(thread, x.dtype, turns, entries_at)
+        iterations = ceil_div(self.piece, self.threads * self.points)
+        return radix.Search(thread, x.dtype, iterations, entries_at)
 
 
 def selections(stage: SelectLargest, config: Config) -> list[Selection]:

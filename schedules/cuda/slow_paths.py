@@ -1,4 +1,4 @@
-"""Names the parts of a nest that do not stream, so that no slow path is silent."""
+"""Finds a nest's uncoalesced accesses, for the `slow:` lines of `explain`."""
 
 from collections.abc import Iterator, Mapping
 
@@ -13,8 +13,8 @@ _NEAR = 4
 
 def slow_parts(nest: Nest, names: Mapping[Buffer, str]) -> Iterator[str]:
     fastest = nest.axes[-1]
-    turned = not nest.reduced and Transposing.match(nest, DEFAULT)
-    directions = [fastest, turned.across.axis] if turned else [fastest]
+    transposing = not nest.reduced and Transposing.match(nest, DEFAULT)
+    directions = [fastest, transposing.across.axis] if transposing else [fastest]
     for load in nest.loads:
         far_apart = all(abs(load.index.coefficient(axis)) > _NEAR for axis in directions)
         if far_apart or fastest in load.args[1].axes:

@@ -11,7 +11,7 @@ from te_ops.schedules.cuda.thread import Store, Thread, Variable
 
 
 def sort(thread: Thread, keys: Buffer, positions: Buffer, start: Index, count: int) -> None:
-    """Sort `count` entries from `start`. Each stage begins with a barrier."""
+    """Sort `count` entries from `start`. Each round begins with a barrier."""
     if count == 1:
         return
     pairs, one = ceil_power(count) // 2, expr.const(1, "uint32")
@@ -20,10 +20,10 @@ def sort(thread: Thread, keys: Buffer, positions: Buffer, start: Index, count: i
     with thread.repeat(again):
         thread.barrier()
         length, gap = run.get(), distance.get()
-        with thread.loop(ceil_div(pairs, thread.threads)) as turn:
-            pair = expr.cast(expr.index_value(turn * thread.threads + thread.number), "uint32")
+        with thread.loop(ceil_div(pairs, thread.threads)) as iteration:
+            pair = expr.cast(expr.index_value(iteration * thread.threads + thread.number), "uint32")
             low = pair * 2 - (pair & (gap - 1))
-            # The first stage of a merge pairs each entry with its mirror image.
+            # The first round of a merge pairs each entry with its mirror image.
             high = expr.apply("xor", low, expr.select(gap.equals(length), gap * 2 - 1, gap))
             with thread.when(high < count):
                 places = [(b, at) for at in (low, high) for b in (keys, positions)]

@@ -1,4 +1,4 @@
-"""Decides whether per-channel work gets a table. On a GPU, filling one can cost a launch."""
+"""Decides whether to hoist per-channel work into a table, which on a GPU can cost a launch."""
 
 from collections.abc import Collection
 

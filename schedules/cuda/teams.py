@@ -24,13 +24,13 @@ def across_lanes(thread: Thread, reducer: Reducer, values: Values, team: int) ->
 def result_stores(
     thread: Thread, nest: Nest, write: Write, number: Index, values: Values, mask: Node
 ) -> list[Store]:
-    """For the result with this number, if there is one."""
+    """The stores of the result with this number, masked if it is out of range."""
     point = Point.counted(thread, nest.kept, number)
     offset, mask = point.offset(write.offset), mask & point.inside
     return [Store(b, offset, v, mask) for b, v in zip(write.buffers, values, strict=True)]
 
 
-class Table:
+class SharedPartials:
     """Partial results in shared memory, with a column for each result of the block."""
 
     def __init__(self, thread: Thread, reducer: Reducer, rows: int, columns: int) -> None:
@@ -42,7 +42,7 @@ class Table:
     def fill(self, row: Index, column: Index, entries: Sequence[Values], mask: Node) -> None:
         """Each thread puts its entries side by side, from the given column on.
 
-        The first barrier lets the readers of the table before this one finish.
+        The first barrier lets the readers of the slots' earlier contents finish.
         """
         stores = [
             Store(array, row * self._columns + column + i, value, mask)
@@ -57,8 +57,8 @@ class Table:
         """Reduce each column with a team of lanes, and store it as result `first + column`."""
         thread, reducer, rows, columns = self._thread, self._reducer, self._rows, self._columns
         team = floor_power(min(WARP, rows, thread.threads // columns))
-        with thread.loop(ceil_div(columns * team, thread.threads)) as turn:
-            column, member = thread.divide(turn * thread.threads + thread.number, team)
+        with thread.loop(ceil_div(columns * team, thread.threads)) as iteration:
+            column, member = thread.divide(iteration * thread.threads + thread.number, team)
             exists, entries = below(column, columns), []
             for row in (member + start for start in range(0, rows, team)):
                 mask = exists & below(row, rows)

@@ -1,4 +1,4 @@
-"""What one thread does, written in our expressions."""
+"""Emits one thread's code from expression nodes."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,7 +15,7 @@ from te_ops._spec import ITEMSIZE
 from te_ops.schedules.builder import integer
 from te_ops.schedules.cuda import memory, scalars
 from te_ops.schedules.cuda.checks import Trap
-from te_ops.schedules.cuda.code import Code
+from te_ops.schedules.cuda.code import KernelBody
 
 _WHOLE_WARP = 0xFFFFFFFF
 
@@ -43,8 +43,8 @@ def below(number: Index, limit: int) -> Node:
     return expr.nonneg(number * -1 + (limit - 1))
 
 
-class Thread(Code):
-    """Computes each expression once in a scope, so a `load` must not be of memory that changes."""
+class Thread(KernelBody):
+    """A kernel's builder. It caches values, so memory that changes must be loaded with `read`."""
 
     def __init__(self, names: Mapping[Buffer, str], numbers: Collection[Buffer] = ()) -> None:
         super().__init__()
@@ -109,13 +109,13 @@ class Thread(Code):
         return self._call("int32", "__syncthreads_or", self.tir(expr.cast(condition, "int32"))) > 0
 
     def shuffle(self, kind: str, value: Node, distance: int) -> Node:
-        """The value in another lane of the warp, which must be here in full: `xor` or `up`."""
+        """The value in another lane, by an `xor` or `up` shuffle. The whole warp must call it."""
         wide = expr.cast(value, "int32") if ITEMSIZE[value.dtype] < 4 else value
         args = integer(_WHOLE_WARP, "uint32"), self.tir(wide), integer(distance, "int32")
         return expr.cast(self._call(wide.dtype, f"__shfl_{kind}_sync", *args), value.dtype)
 
     def address(self, buffer: Buffer) -> Any:
-        """For code that reads a buffer by itself. A 0-d input is copied, as it may be a number."""
+        """A buffer's address, for a fallback. A 0-d input is copied, as it may come by value."""
         address = self.arrays.pointer(buffer)
         if buffer not in self.arrays.numbers:
             return address

@@ -1,7 +1,7 @@
-"""The rule for an elementwise nest whose arrays are dense along two different axes.
+"""The rule for an elementwise nest whose arrays are contiguous along two different axes.
 
-A thread takes a small rectangle, which is whole packets in either direction, and turns it in its
-registers. The threads of a block lie in a rectangle too, so each array is used in long stretches.
+A thread takes a small rectangle, which is whole packets in either direction, and transposes it in
+registers. The threads of a block lie in a rectangle too, so each array is used in long runs.
 """
 
 import itertools
@@ -22,7 +22,7 @@ _MAX_OPERATIONS = 3000
 
 @dataclass(frozen=True)
 class Side:
-    """One side of the rectangles: so many threads, with so many points each."""
+    """One side of a block's rectangle: `threads` threads, with `points` points each."""
 
     axis: Axis
     threads: int

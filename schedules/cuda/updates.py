@@ -1,4 +1,4 @@
-"""Orders the work on single values so that a layer's state can be updated in place.
+"""Orders the work on scalars so that a layer's state can be updated in place.
 
     scale' = f(scale)             t = g(scale)
     t = g(scale)           ->     scale' = f(scale)

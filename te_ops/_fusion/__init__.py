@@ -1,1 +1,1 @@
-"""From a TE graph to the fewest sweeps over memory."""
+"""Fusion: merges an op's loop nests, so that it takes the fewest passes over memory."""

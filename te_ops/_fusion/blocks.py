@@ -1,7 +1,8 @@
-"""Finds sweeps over the same data that can take turns on one block while it is in cache.
+"""Cache blocking: finds passes over the same data that can run one block at a time.
 
 Softmax takes a maximum, a sum and a quotient, each over all the data. But row i of each needs only
-row i of the one before, so the three can run on a few rows, and then on the next few.
+row i of the one before, so the three can run on a few rows, and then on the next few. Here a row
+is a slice, the least that can be done independently, and a block is some neighbouring slices.
 """
 
 from collections.abc import Iterator, Sequence
@@ -16,7 +17,7 @@ from te_ops._spec import ITEMSIZE
 
 @dataclass(frozen=True)
 class Chain:
-    """Nests that split into `slices` independent parts, each along an axis of its own."""
+    """Nests that can be cut into `slices` independent slices, each along one of its axes."""
 
     slices: int
     members: dict[Nest, Axis]
@@ -25,28 +26,29 @@ class Chain:
     after: list[Stage]
 
     @property
-    def sweeps(self) -> list[Nest]:
+    def passes(self) -> list[Nest]:
+        """The members as large as the first; the others are small nests between them."""
         size = next(iter(self.members)).size
         return [nest for nest in self.members if nest.size == size]
 
     @property
     def slice_bytes(self) -> int:
-        """The bytes of one slice, over all the arrays that stream through."""
-        buffers = {buffer for nest in self.sweeps for buffer, _ in nest.streams}
-        return sum(b.itemsize for b in buffers) * self.sweeps[0].size // self.slices
+        """The bytes of one slice, summed over the arrays that the passes stream."""
+        buffers = {buffer for nest in self.passes for buffer, _ in nest.streams}
+        return sum(b.itemsize for b in buffers) * self.passes[0].size // self.slices
 
     @property
     def run_bytes(self) -> int:
-        """The bytes of a slice that lie side by side, in the array where they are fewest."""
+        """The contiguous bytes of a slice, in the array where they are fewest."""
         return min(
             abs(_slice_stride(offset, self.members[nest], self.slices)) * buffer.itemsize
-            for nest in self.sweeps
+            for nest in self.passes
             for buffer, offset in nest.streams
         )
 
 
 def chains(stages: Sequence[Stage]) -> Iterator[Chain]:
-    """Every way to start a chain of two or more sweeps at the first stage."""
+    """Every chain of two or more passes that starts at the first stage."""
     first = stages[0]
     if not isinstance(first, Nest) or not first.streams:
         return
@@ -57,7 +59,7 @@ def chains(stages: Sequence[Stage]) -> Iterator[Chain]:
     for axis in first.axes:
         for slices in sorted((n for n in extents if axis.extent % n == 0), reverse=True):
             chain = _grow(first, axis, slices, near[1:])
-            if len(chain.sweeps) > 1:
+            if len(chain.passes) > 1:
                 chain.after.extend(far)
                 yield chain
 
@@ -78,7 +80,7 @@ def own_stride(offset: Index, axis: Axis, slices: int) -> int | None:
 def _grow(first: Nest, axis: Axis, slices: int, rest: Sequence[Stage]) -> Chain:
     chain = Chain(slices, {}, [], [])
     streams = {(buffer, _slice_stride(offset, axis, slices)) for buffer, offset in first.streams}
-    # What the chain and the stages after it write; None where a slice's part is not known.
+    # What the chain and the stages after it write; None where a slice's elements are not known.
     made: dict[Buffer, int | None] = {}
 
     def fits(nest: Nest, axis: Axis) -> bool:
@@ -116,11 +118,11 @@ def _grow(first: Nest, axis: Axis, slices: int, rest: Sequence[Stage]) -> Chain:
 
 
 def _release_unneeded(chain: Chain) -> None:
-    """Small nests that no sweep of the chain waits for run faster whole, after it."""
-    sweeps = chain.sweeps
+    """Move the small nests that no pass waits for after the chain: they run faster whole."""
+    passes = chain.passes
     wanted: set[Buffer] = set()
     for nest in reversed(list(chain.members)):
-        if nest in sweeps or wanted & nest.written.keys():
+        if nest in passes or wanted & nest.written.keys():
             wanted.update(nest.reads)
         else:
             del chain.members[nest]
@@ -138,21 +140,24 @@ def partial_bytes(chain: Chain) -> int:
     )
 
 
-def with_partials(nest: Nest, part: Axis) -> tuple[Nest, Nest]:
-    """Make each value of the outside axis `part` reduce into its own row; and sum the rows up."""
+def with_partials(nest: Nest, split: Axis) -> tuple[Nest, Nest]:
+    """Split a reduction: a nest that writes partial results, and one that combines them.
+
+    `split` is an axis outside the nest. Each of its values gets its own row of partial results.
+    """
     kept = flatten(nest.kept)
     width = nest.points(frozenset(nest.kept))
-    finish_axes = make_axes([part.extent, *(axis.extent for axis in nest.kept)])
+    finish_axes = make_axes([split.extent, *(axis.extent for axis in nest.kept)])
     renamed = {old: Index.of(new) for old, new in zip(nest.kept, finish_axes[1:], strict=True)}
     writes, finishes = [], []
     for write in nest.writes:
         if write.reducer:
-            rows = tuple(Buffer(dtype, part.extent * width) for dtype in write.reducer.dtypes)
+            rows = tuple(Buffer(dtype, split.extent * width) for dtype in write.reducer.dtypes)
             loads = tuple(expr.load(row, flatten(finish_axes)) for row in rows)
             finishes.append(
                 Write(write.buffers, write.offset.substitute(renamed), loads, write.reducer)
             )
-            write = replace(write, buffers=rows, offset=Index.of(part) * width + kept)
+            write = replace(write, buffers=rows, offset=Index.of(split) * width + kept)
         writes.append(write)
     # A rule may keep more axes apart than the results have.
     finish = Nest(finish_axes, tuple(finishes), frozenset(finish_axes) - finishes[0].offset.axes)

@@ -1,4 +1,4 @@
-"""The fusion passes, in order."""
+"""Runs the compiler passes of fusion, in order."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""Moves work that varies along few axes out of a big nest, into a table.
+"""Hoisting: moves loop-invariant work out of a large nest, into a precomputed table.
 
 y[m, c] = x[m, c] * (gamma[c] / sqrt(v[c]))   ->   t[c] = gamma[c] / sqrt(v[c])
                                                    y[m, c] = x[m, c] * t[c]
@@ -37,7 +37,7 @@ def hoist(nest: Nest) -> list[Nest]:
 
 
 def _worth_a_table(nest: Nest) -> set[Node]:
-    """What is computed from loads. Arithmetic on indices and constants is cheaper than a load."""
+    """The nodes that are computed from loads. Index arithmetic is cheaper than a lookup."""
     found: set[Node] = set()
     for node in nest.nodes:
         if node.op != "load" and any(arg.op == "load" or arg in found for arg in node.args):

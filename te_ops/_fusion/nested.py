@@ -14,7 +14,7 @@ from te_ops._ir.nest import Nest, Stage
 
 
 def join_nested(stages: Sequence[Stage], visible: Collection[Buffer]) -> list[Stage]:
-    """The stages are normalised, with one write to a nest. Visible buffers are still written."""
+    """Takes normalised stages, with one write to a nest. Buffers in `visible` stay written."""
     readers = Counter(buffer for stage in stages for buffer in stage.reads)
     private_sums: dict[Buffer, Nest] = {}
     result: dict[Stage, None] = {}

@@ -1,4 +1,4 @@
-"""Orders the stages, and merges the nests that can share one sweep."""
+"""Horizontal fusion: orders the stages, and merges independent nests of one size."""
 
 import bisect
 import graphlib
@@ -10,7 +10,7 @@ from te_ops._ir.nest import LOOKAHEAD, Nest, Stage
 
 
 def merge_siblings(stages: Sequence[Stage]) -> list[Stage]:
-    """The smallest ready stage runs first, so that the big ones become ready together."""
+    """The merged stages. The smallest ready one runs first, so large ones get ready together."""
     needs = _dependencies(stages)
     _postpone_to_shared_reads(needs)
     order = graphlib.TopologicalSorter(needs)
@@ -44,7 +44,7 @@ def _dependencies(stages: Sequence[Stage]) -> dict[Stage, set[Stage]]:
 
 
 def _postpone_to_shared_reads(needs: dict[Stage, set[Stage]]) -> None:
-    """Make a big nest wait for a later sweep that reads its data anyway, if nothing else must wait.
+    """Delay a large nest until a later pass that reads its data anyway, if that delays no other.
 
     In batch norm's gradient, Σdy could run beside Σx, but it is free beside Σdy·(x − mean).
     """

@@ -1,4 +1,4 @@
-"""Stores past the cache, values kept between sweeps, and nests taken in several parts."""
+"""Non-temporal stores, values reused between the nests of a block, and unroll-and-jam."""
 
 import numpy as np
 import pytest
@@ -11,9 +11,9 @@ from te_ops._runtime.cpu import host
 from te_ops.schedules.cpu import cache_policy
 from tests.targets import TARGETS, target_name
 
-PAST = "stores past the cache"
+NONTEMPORAL = "stores past the cache"
 X86_TARGETS = [target for target in TARGETS if target != "cpu"]
-on_x86 = pytest.mark.skipif(host.architecture() != "x86_64", reason="only x86 bypasses its caches")
+on_x86 = pytest.mark.skipif(host.architecture() != "x86_64", reason="non-temporal stores need x86")
 
 
 @pytest.fixture
@@ -23,7 +23,7 @@ def tiny_cache(monkeypatch, cache_dir):
 
 def check_at_every_alignment(kernel, expected, *inputs):
     """The first output lies at each place in a cache line, between bytes that must not change."""
-    assert PAST in kernel.explain()
+    assert NONTEMPORAL in kernel.explain()
     for shift in range(0, 64, max(expected.itemsize, 3 * (expected.itemsize == 1))):
         memory = np.full(expected.nbytes + 256, 0xAB, "uint8")
         start = 64 + -memory.ctypes.data % 64 + shift
@@ -39,7 +39,7 @@ def check_at_every_alignment(kernel, expected, *inputs):
 @pytest.mark.parametrize(
     ("shape", "dtype"), [((7, 131, 49), "float16"), ((3, 5, 10_007), "int8"), ((9, 3, 1031), "f8")]
 )
-def test_stores_past_the_cache_fill_exactly_their_array(shape, dtype, target, tiny_cache):
+def test_nontemporal_stores_fill_exactly_their_array(shape, dtype, target, tiny_cache):
     x = np.random.default_rng(0).integers(-5, 6, shape).astype(dtype)
     bias = x[:1, :, :1].copy()
     kernel = te_ops.op(lambda x, bias: (x + bias, x - bias)).compile(x, bias, target=target)
@@ -47,7 +47,7 @@ def test_stores_past_the_cache_fill_exactly_their_array(shape, dtype, target, ti
 
 
 @on_x86
-def test_stores_past_the_cache_jump_between_the_rows_of_a_block(tiny_cache):
+def test_nontemporal_stores_jump_between_the_rows_of_a_block(tiny_cache):
     def function(x):
         peak = topi.max(x, (0, 2), True)
         return x - peak, peak
@@ -59,7 +59,7 @@ def test_stores_past_the_cache_jump_between_the_rows_of_a_block(tiny_cache):
 
 
 @on_x86
-def test_stores_past_the_cache_beside_a_reduction_and_in_place(tiny_cache):
+def test_nontemporal_stores_beside_a_reduction_and_in_place(tiny_cache):
     x = np.random.default_rng(0).integers(-5, 6, (8480, 131)).astype("float32")
     kernel = te_ops.op(lambda x: (x * 2, topi.sum(x, 0))).compile(x, target=X86_TARGETS[-1])
     doubled, sums = x * 2, x.sum(0)
@@ -69,13 +69,13 @@ def test_stores_past_the_cache_beside_a_reduction_and_in_place(tiny_cache):
 
 
 @pytest.mark.parametrize(
-    ("cpu", "size", "bypasses"),
+    ("cpu", "size", "nontemporal"),
     [("znver3", 10**7, True), ("znver3", 10**6, False), ("cascadelake", 10**7, False)],
 )
-def test_only_large_steps_bypass_and_only_where_it_pays(cpu, size, bypasses):
+def test_only_large_steps_store_nontemporally_and_only_where_it_pays(cpu, size, nontemporal):
     target = {"kind": "llvm", "mcpu": cpu, "mtriple": "x86_64-linux-gnu"}
     kernel = te_ops.op(lambda x: x + 1).compile(Spec((size,), "float32"), target=target)
-    assert (PAST in kernel.explain()) == ("!nontemporal" in kernel.source()) == bypasses
+    assert (NONTEMPORAL in kernel.explain()) == ("!nontemporal" in kernel.source()) == nontemporal
 
 
 @pytest.mark.parametrize(("rows", "width"), [(1031, 301), (130, 70_001)])
@@ -91,7 +91,7 @@ def test_softmax_keeps_its_exponentials_if_they_fit_the_stack(rows, width):
     assert_allclose(kernel(x), weights / weights.sum(1, keepdims=True), rtol=3e-6)
 
 
-def test_the_first_of_equal_maxima_wins_across_the_parts_of_a_nest():
+def test_the_first_of_equal_maxima_wins_across_the_splits_of_a_reduction():
     x = np.zeros((12 * 1031, 5), "float32")
     x[[7, 5000, 9000], 0] = x[[4000, 12000], 1] = x[-1, 2] = 1
     assert_array_equal(te_ops.op(lambda x: topi.argmax(x, 0))(x), [7, 4000, len(x) - 1, 0, 0])

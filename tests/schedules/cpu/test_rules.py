@@ -66,7 +66,7 @@ def test_a_long_float32_sum_is_accurate(shape, axes):
 
 
 @pytest.mark.parametrize("shape", [(1031, 301), (128, 67, 49)])
-def test_sweeps_that_share_a_block(shape):
+def test_passes_that_share_a_block(shape):
     axes = (1,) if len(shape) == 2 else (0, 2)
 
     def function(x):

@@ -13,7 +13,7 @@ from te_ops.schedules.cuda.scheduler import fused_stages
 from te_ops.schedules.groups import keys
 from tests.cuda import emulator, hardware
 
-#: A small GPU, on which small arrays already get loops, parts and unrolling.
+#: A small GPU, on which small arrays already get loops, split reductions and unrolling.
 SMALL = replace(DEFAULT, name="small", threads=64, blocks=6, columns=4, merged_points=1024)
 
 

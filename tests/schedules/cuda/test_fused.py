@@ -12,7 +12,7 @@ pytestmark = pytest.mark.usefixtures("needs_device")
 
 
 @pytest.mark.parametrize(("shape", "axes"), [((131, 301), (1,)), ((9, 68, 49), (0, 2))])
-def test_sweeps_over_the_same_slices_share_a_launch(shape, axes):
+def test_passes_over_the_same_slices_share_a_launch(shape, axes):
     def function(x):
         centred = x - topi.max(x, axes, True)
         return (centred * topi.sum(centred, axes, True),)

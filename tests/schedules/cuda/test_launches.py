@@ -1,4 +1,4 @@
-"""How many launches a kernel takes, and the direction of its sweeps."""
+"""How many launches a kernel takes, and the direction of its passes."""
 
 from dataclasses import replace
 
@@ -24,7 +24,7 @@ def test_batch_norm_takes_three_and_updates_its_state_in_place(order):
     assert built.code.in_place >= {(3, 3), (4, 4), (5, 5)}
 
 
-def test_a_counter_joins_a_later_launch_and_the_second_sweep_runs_backwards(needs_device):
+def test_a_counter_joins_a_later_launch_and_the_second_pass_runs_backwards(needs_device):
     def function(x, count):
         return x - topi.sum(x, axis=0, keepdims=True), count + 1
 
