@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from te_ops._fusion.blocks import share_data
 from te_ops._ir.index import Axis, Index
 from te_ops._ir.nest import LOOKAHEAD, Nest, Stage
 from te_ops.schedules.step import Step
@@ -62,7 +63,7 @@ def assign_settings(
 def are_offered(changes: Changes, options: Options) -> bool:
     """Whether every change is among the options.
 
-    A record from another release may have others. It is then ignored whole, as the rest was not timed.
+    A record from another release may have others. It is then ignored whole: the rest was not timed.
     """
     # As text, since True equals 1.
     return all(repr(value) in map(repr, options.get(name, ())) for name, value in changes.items())
@@ -72,16 +73,10 @@ def keys(stages: Sequence[Stage]) -> dict[Stage, str]:
     """The key of the group that each large stage starts, given the stages before hoisting."""
     least = _LEAST_SHARE * max((stage.size for stage in stages), default=0)
     return {
-        stage: _key([stage, *(s for s in stages[i + 1 : i + LOOKAHEAD] if _share_data(stage, s))])
+        stage: _key([stage, *(s for s in stages[i + 1 : i + LOOKAHEAD] if share_data(stage, s))])
         for i, stage in enumerate(stages)
         if stage.size >= least
     }
-
-
-def _share_data(first: Stage, second: Stage) -> bool:
-    if not (isinstance(first, Nest) and isinstance(second, Nest) and first.size == second.size):
-        return False
-    return bool({b for b, _ in first.streams} & {b for b, _ in second.streams})
 
 
 # Users' records are stored under these keys, so a change to what follows orphans them all. A key

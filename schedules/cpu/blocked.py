@@ -7,6 +7,7 @@ from typing import ClassVar
 
 from te_ops._fusion import blocks
 from te_ops._fusion.blocks import Chain
+from te_ops._fusion.reasons import in_bytes
 from te_ops._ir.expr import Buffer
 from te_ops._ir.index import Axis, Index
 from te_ops._ir.nest import Nest, Stage
@@ -20,6 +21,7 @@ from te_ops.schedules.cpu.reuse import keep_costly
 from te_ops.schedules.cpu.stack import aligned_address
 from te_ops.schedules.step import Schedule, Step
 
+_RULE = "cache blocking"
 _BLOCK = -3
 # A block that a core's share of the caches cannot hold costs no more than whole passes would,
 # unless it is also prefetched.
@@ -34,6 +36,7 @@ class _Body:
 
     schedules: list[Schedule]
     kept: list[Buffer]
+    why_not_kept: str | None
 
     def emit(self, builder: Builder) -> None:
         for buffer in self.kept:
@@ -72,22 +75,23 @@ class Blocked:
                     self.short.emit(builder)
 
 
-def match(
-    stages: Sequence[Stage], machine: Machine, config: Config
-) -> tuple[list[Stage], Step, list[Stage]] | None:
-    """The stages to run first, a blocked step that includes the first stage, and the rest."""
+def match(stages: Sequence[Stage], config: Config) -> tuple[Chain, int] | None:
+    """A chain that starts at the first stage and is worth blocking, and the slices in a block."""
     first = stages[0]
-    if (
-        not isinstance(first, Nest)
-        or not config.block
-        or not nest_rule.is_worth_threads(first, config)
-    ):
+    if not isinstance(first, Nest):
         return None
-    chains = blocks.chains(stages)
-    sized = [(chain, n) for chain in chains if (n := _slices_per_block(chain, config.block))]
-    if not sized:
-        return None
-    chain, slices = max(sized, key=lambda option: len(option[0].passes))
+    if not config.block:
+        reason = "the configuration has block=0"
+    elif serial := nest_rule.why_serial(first, config):
+        reason = f"only work for several threads is blocked: {serial}"
+    else:
+        return blocks.best_chain(_RULE, stages, lambda c: _slices_per_block(c, config.block))
+    blocks.decline_chain(_RULE, stages, reason)
+    return None
+
+
+def apply(chain: Chain, slices: int, machine: Machine, config: Config) -> tuple[Step, list[Nest]]:
+    """The blocked step, and the nests that combine the partial results of its blocks."""
     block = Axis(_BLOCK, math.ceil(chain.slices / slices))
 
     members, finishes = {}, []
@@ -106,7 +110,7 @@ def match(
             per_slice = axis.extent // chain.slices
             start = Index.of(block) * (slices * per_slice)
             nests.append(blocks.restrict(nest, axis, start, count * per_slice))
-        nests, kept = keep_costly(nests)
+        nests, kept, why_not_kept = keep_costly(nests)
         # Memory would idle during the passes that find their data in the cache.
         longest = max(reversed(nests), key=nest_rule.cost)
         steps = []
@@ -114,23 +118,38 @@ def match(
             next_block = block if overlap and nest is longest else None
             its_policy = replace(policy, cached=frozenset(kept), next_block=next_block)
             steps += schedule_nest(nest, machine, config, parallel=False, policy=its_policy)
-        return _Body([step.schedule for step in steps], kept)
+        return _Body([step.schedule for step in steps], kept, why_not_kept)
 
     rest = chain.slices % slices
     rule = Blocked(block, body(slices), body(rest) if rest else None, slices * chain.slice_bytes)
-    return chain.before, Step(tuple(members), rule), [*finishes, *chain.after]
+    return Step(tuple(members), rule), finishes
 
 
-def _slices_per_block(chain: Chain, block_bytes: int) -> int | None:
-    """None if no block both fits the cache and streams well, with blocks enough for every core."""
+def _slices_per_block(chain: Chain, block_bytes: int) -> int | str:
+    """A block must fit the cache, stream well and leave work for every core; or why none does."""
     if not chain.run_bytes:
-        return None
+        return "a slice is not a contiguous run of every array"
+    fitting = _MAX_BLOCK_BYTES // chain.slice_bytes
+    limit = f"a block may take {in_bytes(_MAX_BLOCK_BYTES)}"
+    if not fitting:
+        return f"a slice takes {in_bytes(chain.slice_bytes)}, and {limit}"
+    for_runs = _MIN_RUN_BYTES / chain.run_bytes
     for_partials = blocks.partial_bytes(chain) / PARTIAL_SHARE / chain.slice_bytes
-    least = math.ceil(max(_MIN_RUN_BYTES / chain.run_bytes, for_partials))
-    most = min(_MAX_BLOCK_BYTES // chain.slice_bytes, chain.slices)
-    most = min(most, max(chain.slices // CORES, block_bytes // chain.slice_bytes))
+    least = math.ceil(max(for_runs, for_partials))
+    most = min(fitting, chain.slices, max(chain.slices // CORES, block_bytes // chain.slice_bytes))
     if least > most:
-        return None
+        need = f"a block needs {least} slice(s) to outweigh its partial results"
+        if for_runs >= for_partials:
+            need = (
+                f"a slice has contiguous runs of {in_bytes(chain.run_bytes)},"
+                f" so a block needs {least} slice(s) to stream"
+            )
+        if least > chain.slices:
+            return f"{need}, and there are only {chain.slices}"
+        if least > fitting:
+            return f"{need}; they take {in_bytes(least * chain.slice_bytes)}, and {limit}"
+        count = chain.slices // least
+        return f"its {chain.slices} slices make {count} block(s), too few for {CORES} cores"
     aim = min(max(block_bytes // chain.slice_bytes, least), most)
     # An even split needs no second copy of the code.
     even = [n for n in range(max(least, aim // 2), min(most, 2 * aim) + 1) if chain.slices % n == 0]

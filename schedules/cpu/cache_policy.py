@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from te_ops._fusion.reasons import in_bytes
 from te_ops._ir.expr import Buffer
 from te_ops._ir.index import Axis, Index
 from te_ops._ir.nest import Nest
@@ -27,12 +28,10 @@ class CachePolicy:
     @staticmethod
     def of(nests: Sequence[Nest], machine: Machine, config: Config) -> "CachePolicy":
         """The policy for nests that run as one step."""
-        read = {buffer: n for nest in nests for buffer, n in nest.reads.items()}
-        written = {buffer: n for nest in nests for buffer, n in nest.written.items()}
-        is_large = sum((read | written).values()) > CACHE_BYTES
-        bypass = machine.nontemporal and (is_large if config.bypass is None else config.bypass)
-        outputs = frozenset(written.keys() - read.keys() if bypass else ())
-        return CachePolicy(config.prefetch, outputs)
+        if why_ordinary_stores(moved_bytes(nests), machine, config):
+            return CachePolicy(config.prefetch, frozenset())
+        written = frozenset(buffer for nest in nests for buffer in nest.written)
+        return CachePolicy(config.prefetch, written.difference(*(nest.reads for nest in nests)))
 
     def resolved(self, nest: Nest, longest: int) -> "CachePolicy":
         """The final policy, for tasks that each take at most `longest` consecutive points."""
@@ -51,6 +50,24 @@ class CachePolicy:
             "fetches the next block": self.next_block,
         }
         return "".join(f", {note}" for note, holds in notes.items() if holds)
+
+
+def moved_bytes(nests: Sequence[Nest]) -> int:
+    """What nests that run as one step read and write, counting each array once."""
+    read = {buffer: n for nest in nests for buffer, n in nest.reads.items()}
+    written = {buffer: n for nest in nests for buffer, n in nest.written.items()}
+    return sum((read | written).values())
+
+
+def why_ordinary_stores(moved: int, machine: Machine, config: Config) -> str | None:
+    """Why a step that moves so many bytes takes no non-temporal stores; None if it may."""
+    if not machine.nontemporal:
+        return "they are not known to pay on this CPU"
+    if config.bypass is not None:
+        return None if config.bypass else "the configuration has bypass=False"
+    if moved > CACHE_BYTES:
+        return None
+    return f"the step moves {in_bytes(moved)}, and up to {in_bytes(CACHE_BYTES)} may stay in cache"
 
 
 def dense_axes(nest: Nest, offset: Index) -> tuple[Axis, ...]:

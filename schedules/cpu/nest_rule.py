@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Mapping, Sequence
 
+from te_ops._fusion.reasons import in_bytes
 from te_ops._ir import expr
 from te_ops._ir.expr import Buffer, Node
 from te_ops._ir.index import Axis, Index
@@ -30,8 +31,16 @@ def cost(nest: Nest) -> int:
     return nest.traffic + nest.size * max(skipped, 0) + nest.size * len(nest.nodes) // 4
 
 
-def is_worth_threads(nest: Nest, config: Config) -> bool:
-    return cost(nest) >= PARALLEL_BYTES if config.parallel is None else config.parallel
+def why_serial(nest: Nest, config: Config) -> str | None:
+    """Why the nest should run on one thread; None if it should run on several."""
+    if config.parallel is not None:
+        return None if config.parallel else "the configuration has parallel=False"
+    if (work := cost(nest)) >= PARALLEL_BYTES:
+        return None
+    return (
+        f"its work is like moving {in_bytes(work)},"
+        f" and waking threads pays from {in_bytes(PARALLEL_BYTES)}"
+    )
 
 
 def task_count(nest: Nest, config: Config) -> int:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from te_ops._fusion.reasons import in_bytes
 from te_ops._ir import expr
 from te_ops._ir.expr import Buffer, Node
 from te_ops._ir.index import flatten
@@ -21,22 +22,27 @@ _COSTLY = 16
 _FREE = ("const", "load", "fence", "bitcast")
 
 
-def keep_costly(nests: Sequence[Nest]) -> tuple[list[Nest], list[Buffer]]:
-    """The nests, and the buffers in which earlier ones now leave values for later ones."""
+def keep_costly(nests: Sequence[Nest]) -> tuple[list[Nest], list[Buffer], str | None]:
+    """The nests, the buffers that now carry values between them, and why one is not kept, if so."""
     nests, kept = list(nests), list[Buffer]()
+    why_not = None
     for i in range(len(nests)):
         first = nests[i]
         later = [j for j in range(i + 1, len(nests)) if nests[j].axes == first.axes]
         while value := _costly_in_common(first, [nests[j] for j in later]):
             buffer, offset = Buffer(value.dtype, first.size), flatten(first.axes)
-            if sum(b.nbytes for b in [*kept, buffer]) > _MAX_BYTES:
+            if (needed := sum(b.nbytes for b in [*kept, buffer])) > _MAX_BYTES:
+                why_not = (
+                    f"a block's costly values would take {in_bytes(needed)} of stack,"
+                    f" and may take {in_bytes(_MAX_BYTES)}"
+                )
                 break
             kept.append(buffer)
             nests[i] = replace(first, writes=(*nests[i].writes, Write((buffer,), offset, (value,))))
             changes = {value: expr.load(buffer, offset)}
             for j in later:
                 nests[j] = nests[j].map_values(partial(expr.replace, changes=changes))
-    return nests, kept
+    return nests, kept, why_not
 
 
 def _costly_in_common(first: Nest, later: Sequence[Nest]) -> Node | None:

@@ -6,7 +6,7 @@ from te_ops._fusion.fuse import fuse
 from te_ops._fusion.hoist import hoist
 from te_ops._ir.graph import Graph
 from te_ops._ir.nest import Nest, Opaque, ScatterRows, SelectLargest, Stage
-from te_ops.schedules.cpu import blocked, nest_rule
+from te_ops.schedules.cpu import blocked, nest_rule, withheld
 from te_ops.schedules.cpu.config import DEFAULT, OPTIONS, Config
 from te_ops.schedules.cpu.fallback import Fallback
 from te_ops.schedules.cpu.machine import Machine
@@ -19,7 +19,7 @@ from te_ops.schedules.step import Schedule, Step
 
 def fused_stages(graph: Graph) -> list[Stage]:
     """The graph's stages after fusion and before hoisting, which the groups' keys come from."""
-    return fuse(graph, lambda nest: [nest])
+    return fuse(graph)
 
 
 def plan(
@@ -32,12 +32,16 @@ def plan(
         steps: list[Step] = []
         while pending:
             setting = settings.get(pending[0], Setting(config))
-            if found := blocked.match(pending, machine, setting.config):
-                before, step, pending = found
-                steps += [*schedule(before), *setting.mark([step])]
+            if found := blocked.match(pending, setting.config):
+                chain, slices = found
+                step, finishes = blocked.apply(chain, slices, machine, setting.config)
+                steps += schedule(chain.before)
+                made, pending = [step], [*finishes, *chain.after]
             else:
-                steps += setting.mark(_schedule(pending[0], machine, setting.config))
-                pending = pending[1:]
+                made, pending = _schedule(pending[0], machine, setting.config), pending[1:]
+            if setting.group:
+                withheld.remark_on(made[0], machine, setting.config)
+            steps += setting.mark(made)
         return steps
 
     return schedule(list(settings))
@@ -50,9 +54,8 @@ def choices(rule: Schedule) -> Sequence[str]:
 
 def _schedule(stage: Stage, machine: Machine, config: Config) -> list[Step]:
     if isinstance(stage, Nest):
-        return schedule_nest(
-            stage, machine, config, parallel=nest_rule.is_worth_threads(stage, config)
-        )
+        parallel = not nest_rule.why_serial(stage, config)
+        return schedule_nest(stage, machine, config, parallel=parallel)
     if isinstance(stage, SelectLargest):
         selection = Selection.default(stage)
         return [Step((selection.stage,), selection)]

@@ -19,17 +19,37 @@ _MIN_POINTS = 1 << 15
 
 def unroll_factor(nest: Nest, config: Config) -> int:
     """How many copies of the body to jam together: a divisor of the outermost extent."""
-    if not nest.axes or (nest.reduced and nest.axes[0] not in nest.reduced):
-        return 1
-    most = min(config.jam or _default_factor(nest), nest.axes[0].extent // 2)
-    return next((n for n in range(most, 1, -1) if nest.axes[0].extent % n == 0), 1)
+    most = _wanted_factor(nest, config) if _is_candidate(nest, config) else 1
+    return next((n for n in range(most, 1, -1) if _splits_evenly(nest, n)), 1)
 
 
-def _default_factor(nest: Nest) -> int:
+def why_not(nest: Nest, config: Config) -> str | None:
+    """Why a nest of the kind that gains by it is not unrolled; None for any other."""
+    if not _is_candidate(nest, config) or unroll_factor(nest, config) > 1:
+        return None
+    if (wanted := _wanted_factor(nest, config)) > 1:
+        extent = nest.axes[0].extent
+        return f"its outermost loop of {extent} does not split evenly into up to {wanted} loops"
+    if config.jam:
+        return "the configuration has jam=1"
+    if (streams := 2 * len(nest.streams)) > _STREAMS:
+        return f"two copies would have {streams} memory streams, and the limit is {_STREAMS}"
+    return f"two copies would have {2 * len(nest.nodes)} operations, and the limit is {_MAX_NODES}"
+
+
+def _is_candidate(nest: Nest, config: Config) -> bool:
+    if nest.reduced:
+        return nest.axes[0] in nest.reduced and bool(config.jam or nest.size >= _MIN_POINTS)
+    return bool(nest.axes) and (config.jam or 1) > 1
+
+
+def _splits_evenly(nest: Nest, factor: int) -> bool:
+    return nest.axes[0].extent % factor == 0 and nest.axes[0].extent > factor
+
+
+def _wanted_factor(nest: Nest, config: Config) -> int:
     """Aim at a few streams: a core reads those faster than one, but more evict one another."""
-    if not nest.reduced or nest.size < _MIN_POINTS:
-        return 1
-    return max(1, min(_STREAMS // max(len(nest.streams), 1), _MAX_NODES // len(nest.nodes)))
+    return config.jam or min(_STREAMS // max(len(nest.streams), 1), _MAX_NODES // len(nest.nodes))
 
 
 def unroll_and_jam(nest: Nest, factor: int) -> Nest:

@@ -4,14 +4,17 @@ That pays in two cases. Passes over the same data, as in softmax, find it in cac
 And small steps, as from batch norm's partial sums to its scale and shift, save their launches.
 """
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from te_ops._fusion import blocks
 from te_ops._fusion.blocks import Chain, own_stride
+from te_ops._fusion.reasons import in_bytes
 from te_ops._ir.expr import NO_SHIFT, TRUE, Buffer
 from te_ops._ir.index import Axis, Index
 from te_ops._ir.nest import LOOKAHEAD, Nest, Stage
+from te_ops._ir.remarks import decline
 from te_ops.schedules.cuda.config import MULTIPROCESSORS, PACKET_BYTES, Config
 from te_ops.schedules.cuda.inner import InnerReduction
 from te_ops.schedules.cuda.nests import NestRule, schedule_nest
@@ -94,14 +97,22 @@ class Fused:
         """This launch with the following small nests that can join, and the stages left."""
         fused = self
         for stage in stages[:LOOKAHEAD]:
-            if not isinstance(stage, Nest) or not (larger := fused._joined(stage)):
+            if (
+                not isinstance(stage, Nest)
+                or stage.size > self.config.merged_points * _SMALL_BLOCKS
+            ):
+                break
+            larger = fused._joined(stage)
+            if isinstance(larger, str):
+                decline("launch merging", stage, larger)
                 break
             fused = larger
         return fused, list(stages[len(fused.members) - len(self.members) :])
 
-    def _joined(self, nest: Nest) -> "Fused | None":
-        if nest.size > self.config.merged_points * min(self.tasks, _SMALL_BLOCKS):
-            return None
+    def _joined(self, nest: Nest) -> "Fused | str":
+        """This launch with a small nest at its end, or the reason why the nest cannot join."""
+        if nest.size > (most := self.config.merged_points * self.tasks):
+            return f"it has {nest.size} points, and the previous launch's blocks may take {most}"
         made = self._written_strides()
         is_apart = nest.size == 1 and not made.keys() & nest.reads
         for axis in [None] if self.slices == 1 or is_apart else nest.kept:
@@ -110,7 +121,10 @@ class Fused:
             ):
                 members = {**self.members, nest: axis}
                 return Fused(members, self.slices, self.per_block, self.config)
-        return None
+        divides = any(axis.extent % self.slices == 0 for axis in nest.kept)
+        if not made.keys() & nest.reads or (nest.kept and not divides):
+            return f"no axis of its results splits into the previous launch's {self.slices} slices"
+        return "a block would need results from other blocks of the previous launch"
 
     def _reads_own_slices(self, nest: Nest, axis: Axis, made: Mapping[Buffer, int | None]) -> bool:
         """Whether each slice of the nest reads only what the same slice has made."""
@@ -143,29 +157,43 @@ class Fused:
 
 def match_passes(stages: Sequence[Stage], config: Config) -> tuple[Chain, Fused] | None:
     """The longest chain of passes from the first stage whose slices fit the caches."""
-    sized = [(chain, n) for chain in blocks.chains(stages) if (n := _per_block(chain, config))]
-    if not sized:
+    found = blocks.best_chain("cache blocking", stages, lambda c: _slices_per_block(c, config))
+    if not found:
         return None
-    chain, per_block = max(sized, key=lambda option: len(option[0].passes))
+    chain, per_block = found
     return chain, Fused(chain.members, chain.slices, per_block, config)
 
 
-def _per_block(chain: Chain, config: Config) -> int | None:
-    if not chain.run_bytes or any(axis in nest.reduced for nest, axis in chain.members.items()):
-        return None
+def _slices_per_block(chain: Chain, config: Config) -> int | str:
+    """A block must fit the caches, coalesce and leave the GPU full; or why none does."""
+    if not chain.run_bytes:
+        return "a slice is not a contiguous run of every array"
+    if any(axis in nest.reduced for nest, axis in chain.members.items()):
+        return "a reduction runs across the slices, and blocks cannot combine their results"
+    # Each block's runs must fill a cache line, and start on a packet's boundary.
+    multiple = PACKET_BYTES // math.gcd(PACKET_BYTES, chain.run_bytes)
+    least = multiple * ceil_div(_RUN_BYTES, multiple * chain.run_bytes)
     most = min(config.cached_bytes // chain.slice_bytes, chain.slices)
+    need = f"a slice takes {in_bytes(chain.slice_bytes)}"
+    if least > 1:
+        need += f" in runs of {in_bytes(chain.run_bytes)}, so a block needs {least} to coalesce"
+    if least > chain.slices:
+        return f"{need}, and there are only {chain.slices}"
+    if least > most:
+        total = f"; they take {in_bytes(least * chain.slice_bytes)}" if least > 1 else ""
+        return f"{need}{total}, and a block may take {in_bytes(config.cached_bytes)}"
     if chain.slices * chain.slice_bytes > _SMALL_BYTES:
         most = min(most, chain.slices // MULTIPROCESSORS)
-    # Each block's runs must start on a packet's boundary.
-    counts = [
-        n
-        for n in range(ceil_div(_RUN_BYTES, chain.run_bytes), most + 1)
-        if n * chain.run_bytes % PACKET_BYTES == 0
-    ]
+    if least > most:
+        return (
+            f"its {chain.slices} slices make {chain.slices // least} block(s),"
+            f" too few for {MULTIPROCESSORS} multiprocessors"
+        )
+    counts = range(least, most + 1, multiple)
     aim = min(_BLOCK_BYTES // chain.slice_bytes, chain.slices // (2 * MULTIPROCESSORS))
     # An even split needs no second copy of the code.
-    even = [n for n in counts if chain.slices % n == 0 and aim <= 2 * n <= 4 * max(aim, counts[0])]
-    return min(even or counts, key=lambda n: abs(n - aim), default=None)
+    even = [n for n in counts if chain.slices % n == 0 and aim <= 2 * n <= 4 * max(aim, least)]
+    return min(even or counts, key=lambda n: abs(n - aim))
 
 
 def start_small(nest: Nest, config: Config) -> Fused:

@@ -13,32 +13,33 @@ from te_ops._ir.expr import NO_SHIFT, TRUE, Buffer, Node
 from te_ops._ir.graph import Graph
 from te_ops._ir.index import Index
 from te_ops._ir.nest import Nest, Stage, Write
+from te_ops._ir.remarks import decline
 from te_ops.schedules.cuda.checks import Trap
 from te_ops.schedules.groups import Setting, keys
 
 # Beyond so many operations for each reader, the code would grow by more than a launch is worth.
 _MAX_OPERATIONS = 64
+_HAS_OUTPUT = "an output is written before the first pass, so the launch would stay"
 
 
 class RecomputedTables:
     """The prologue's tables that their readers recompute. Hoisting restores those that pay."""
 
     def __init__(self, stages: Sequence[Stage], graph: Graph) -> None:
-        large, inputs = keys(stages), graph.arguments[: len(graph.inputs)]
+        large = keys(stages)
         self._tables: dict[Buffer, tuple[Nest, Write]] = {}
         prologue = list(itertools.takewhile(lambda stage: stage not in large, stages))
         # Its launch would stay, and the inputs would be read after their new values are written.
-        if any(s.size > 1 and s.written.keys() & graph.arguments for s in prologue):
-            return
-        for nest in prologue:
-            if not isinstance(nest, Nest) or nest.reduced or len(nest.axes) > 1:
-                continue
-            for write in nest.writes if set(nest.reads) <= set(inputs) else ():
-                (buffer,) = write.buffers
-                is_table = buffer not in graph.arguments and not isinstance(buffer, Trap)
-                is_dense = write.offset == sum(map(Index.of, nest.axes), Index())
-                if is_table and is_dense and all(_can_recompute(s, write) for s in stages):
-                    self._tables[buffer] = nest, write
+        has_output = any(s.size > 1 and s.written.keys() & graph.arguments for s in prologue)
+        for nest in (stage for stage in prologue if isinstance(stage, Nest)):
+            reasons = []
+            for write in _tables_of_inputs(nest, graph):
+                if reason := _HAS_OUTPUT if has_output else _why_stored(write, stages):
+                    reasons.append(reason)
+                else:
+                    self._tables[write.buffers[0]] = nest, write
+            if reasons:
+                decline("recomputation", nest, reasons[0])
 
     def apply(self, nest: Nest) -> Nest:
         """The nest with those tables inlined: it neither reads nor writes them."""
@@ -54,14 +55,35 @@ class RecomputedTables:
         return expr.cast(value, load.dtype)
 
 
-def _can_recompute(reader: Stage, write: Write) -> bool:
-    if not isinstance(reader, Nest):
-        return write.buffers[0] not in reader.reads
-    loads = [load for load in reader.loads if load.attr is write.buffers[0]]
-    is_plain = all(load.args[0] is TRUE and load.args[1] is NO_SHIFT for load in loads)
-    # Only what varies along few axes can be hoisted again, and a window varies along more.
-    is_plain &= all(reader.points(load.axes) <= write.buffers[0].size for load in loads)
-    return is_plain and len(loads) * len(expr.walk(write.values)) <= _MAX_OPERATIONS
+def _tables_of_inputs(nest: Nest, graph: Graph) -> list[Write]:
+    """The nest's dense temporaries, if it is one loop that reads only inputs."""
+    inputs = graph.arguments[: len(graph.inputs)]
+    if nest.reduced or len(nest.axes) > 1 or not set(nest.reads) <= set(inputs):
+        return []
+    return [
+        write
+        for write in nest.writes
+        if write.buffers[0] not in graph.arguments
+        and not isinstance(write.buffers[0], Trap)
+        and write.offset == sum(map(Index.of, nest.axes), Index())
+    ]
+
+
+def _why_stored(write: Write, stages: Sequence[Stage]) -> str | None:
+    """Why some reader cannot recompute a table; None if all can."""
+    (table,) = write.buffers
+    for reader in (stage for stage in stages if table in stage.reads):
+        if not isinstance(reader, Nest):
+            return "a stage that is not a loop nest reads its table"
+        loads = [load for load in reader.loads if load.attr is table]
+        if any(load.args[0] is not TRUE or load.args[1] is not NO_SHIFT for load in loads):
+            return "its table is read under a condition, or at an index that is data"
+        # Only what varies along few axes can be hoisted again, and a window varies along more.
+        if any(reader.points(load.axes) > table.size for load in loads):
+            return "its table is read through a window"
+        if (operations := len(loads) * len(expr.walk(write.values))) > _MAX_OPERATIONS:
+            return f"a reader would gain {operations} operations, and may gain {_MAX_OPERATIONS}"
+    return None
 
 
 def postpone_counters(settings: Mapping[Stage, Setting], graph: Graph) -> dict[Stage, Setting]:

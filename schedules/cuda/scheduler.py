@@ -4,11 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from te_ops._fusion.fuse import fuse
+from te_ops._fusion.reasons import is_worth_a_remark
 from te_ops._ir.expr import Buffer
 from te_ops._ir.graph import Graph
 from te_ops._ir.nest import Extern, Nest, Opaque, ScatterRows, SelectLargest, Stage
+from te_ops._ir.remarks import decline
 from te_ops.schedules import aliasing
-from te_ops.schedules.cuda import fused
+from te_ops.schedules.cuda import fused, transposing
 from te_ops.schedules.cuda.checks import with_traps
 from te_ops.schedules.cuda.config import OPTIONS, Config
 from te_ops.schedules.cuda.elementwise import Elementwise
@@ -41,7 +43,7 @@ _CHOICES: dict[type, tuple[str, ...]] = {
 
 def fused_stages(graph: Graph) -> list[Stage]:
     """The graph's stages after fusion and before hoisting, which the groups' keys come from."""
-    return fuse(with_traps(graph), lambda nest: [nest])
+    return fuse(with_traps(graph))
 
 
 def plan(graph: Graph, config: Config, tuned: Tuned | None = None) -> list[Step]:
@@ -100,6 +102,8 @@ def _alternate_directions(steps: Sequence[Step]) -> list[Step]:
 
 def _schedule_nest(nest: Nest, rest: list[Stage], config: Config) -> tuple[list[Step], list[Stage]]:
     """The steps for a nest and for any small ones that join it, and the stages that are left."""
+    if is_worth_a_remark(nest) and (reason := transposing.why_not(nest)):
+        decline("transposing", nest, reason)
     is_small = nest.size <= config.merged_points
     rule, finish = schedule_nest(nest, config, 1 if is_small and nest.reduced else config.blocks)
     alone = Step((rule.nest,), rule)

@@ -3,8 +3,10 @@
 from collections.abc import Collection
 
 from te_ops._fusion.hoist import hoist
+from te_ops._fusion.reasons import is_worth_a_remark
 from te_ops._ir.expr import Buffer
 from te_ops._ir.nest import Nest
+from te_ops._ir.remarks import decline
 from te_ops.schedules.cuda.config import Config
 
 # Roughly, in instructions.
@@ -26,7 +28,16 @@ def hoist_if_it_pays(nest: Nest, inputs: Collection[Buffer], config: Config) -> 
     if sources.difference(inputs):
         return [*fills, rest]
     saved = _instructions(nest) - _instructions(rest)
-    return [*fills, rest] if fills and saved > config.launch_instructions else [nest]
+    if fills and saved > config.launch_instructions:
+        return [*fills, rest]
+    if fills and is_worth_a_remark(nest):
+        decline(
+            "hoisting",
+            nest,
+            f"a table would save {saved:,} instructions,"
+            f" and its launch costs as much as {config.launch_instructions:,}",
+        )
+    return [nest]
 
 
 def _instructions(nest: Nest) -> int:

@@ -41,7 +41,7 @@ class Transposing:
 
     @staticmethod
     def match(nest: Nest, config: Config) -> "Transposing | None":
-        dense = [a for a in nest.axes[:-1] if any(s.coefficient(a) == 1 for _, s in nest.streams)]
+        dense = _transposed_axes(nest)
         if not dense or nest.size <= config.threads:
             return None
         across, along, width = dense[-1], nest.axes[-1], points.packet_width(nest, config)
@@ -84,3 +84,18 @@ class Transposing:
             origin = Point.counted(thread, self._others, task)
             tile = [origin | a | b for a, b in itertools.product(*lines)]
             thread.store([store for point in tile for store in point.stores(self.nest)])
+
+
+def why_not(nest: Nest) -> str | None:
+    """Why the rule does not take a nest with a transposed array; None for any other nest."""
+    strides = ([abs(offset.coefficient(axis)) for axis in nest.axes] for _, offset in nest.streams)
+    if not any(0 < min(outer, default=0) < fastest for *outer, fastest in strides):
+        return None
+    if nest.reduced:
+        return "the nest reduces, and only elementwise nests are transposed"
+    return None if _transposed_axes(nest) else "the transposed array is also strided or reversed"
+
+
+def _transposed_axes(nest: Nest) -> list[Axis]:
+    """The axes, other than the fastest, along which some array is contiguous."""
+    return [a for a in nest.axes[:-1] if any(s.coefficient(a) == 1 for _, s in nest.streams)]

@@ -5,14 +5,18 @@ row i of the one before, so the three can run on a few rows, and then on the nex
 is a slice, the least that can be done independently, and a block is some neighbouring slices.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from te_ops._fusion.reasons import is_worth_a_remark
 from te_ops._ir import axes, expr
 from te_ops._ir.expr import NO_SHIFT, Buffer
 from te_ops._ir.index import Axis, Index, flatten, make_axes
 from te_ops._ir.nest import LOOKAHEAD, Nest, Stage, Write
+from te_ops._ir.remarks import decline
 from te_ops._spec import ITEMSIZE
+
+_NO_CHAIN = "no axis cuts it and a later pass over the same data into independent slices"
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,37 @@ class Chain:
         )
 
 
-def chains(stages: Sequence[Stage]) -> Iterator[Chain]:
+def share_data(first: Stage, second: Stage) -> bool:
+    """Whether two stages are nests of one size that stream an array in common."""
+    if not (isinstance(first, Nest) and isinstance(second, Nest) and first.size == second.size):
+        return False
+    return bool({b for b, _ in first.streams} & {b for b, _ in second.streams})
+
+
+def best_chain(
+    rule: str, stages: Sequence[Stage], slices_per_block: Callable[[Chain], int | str]
+) -> tuple[Chain, int] | None:
+    """The chain with the most passes that a rule accepts, and the slices in one of its blocks.
+
+    The rule refuses a chain by giving a reason in place of the number.
+    """
+    sized = [(chain, slices_per_block(chain)) for chain in _chains(stages)]
+    sized.sort(key=lambda option: -len(option[0].passes))
+    for chain, slices in sized:
+        if isinstance(slices, int):
+            return chain, slices
+    decline_chain(rule, stages, str(sized[0][1]) if sized else _NO_CHAIN)
+    return None
+
+
+def decline_chain(rule: str, stages: Sequence[Stage], reason: str) -> None:
+    """Remark on the first stage, if there is a later pass that it might have been chained with."""
+    first = stages[0]
+    if is_worth_a_remark(first) and any(share_data(first, s) for s in stages[1:LOOKAHEAD]):
+        decline(rule, first, reason)
+
+
+def _chains(stages: Sequence[Stage]) -> Iterator[Chain]:
     """Every chain of two or more passes that starts at the first stage."""
     first = stages[0]
     if not isinstance(first, Nest) or not first.streams:

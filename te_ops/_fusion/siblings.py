@@ -2,11 +2,16 @@
 
 import bisect
 import graphlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
+from te_ops._fusion.reasons import is_worth_a_remark
 from te_ops._ir import axes
 from te_ops._ir.expr import Buffer
 from te_ops._ir.nest import LOOKAHEAD, Nest, Stage
+from te_ops._ir.remarks import decline
+
+# A nest with fewer points than this share of the largest is not worth a remark.
+_REMARK_SHARE = 1 / 16
 
 
 def merge_siblings(stages: Sequence[Stage]) -> list[Stage]:
@@ -31,7 +36,44 @@ def merge_siblings(stages: Sequence[Stage]) -> list[Stage]:
         merged.append(group)
         order.done(*members)
         ready[:LOOKAHEAD] = [stage for stage in ready[:LOOKAHEAD] if stage not in members]
+    _remark_on_unmerged(merged)
     return merged
+
+
+def _remark_on_unmerged(stages: Sequence[Stage]) -> None:
+    """Say why each large nest is apart from the last one of its size."""
+    least = _REMARK_SHARE * max((stage.size for stage in stages), default=0)
+    last: dict[int, tuple[int, Nest]] = {}
+    for place, nest in enumerate(stages):
+        if isinstance(nest, Nest) and nest.size >= least and is_worth_a_remark(nest):
+            start, earlier = last.get(nest.size, (place, nest))
+            if 0 < place - start <= LOOKAHEAD and (
+                reason := _why_apart(earlier, stages[start + 1 : place], nest)
+            ):
+                decline("sibling fusion", nest, reason)
+            last[nest.size] = place, nest
+
+
+def _why_apart(earlier: Nest, between: Sequence[Stage], nest: Nest) -> str | None:
+    def needs(buffers: Iterable[Buffer]) -> bool:
+        derived = set(buffers)
+        for stage in between:
+            if not derived.isdisjoint(stage.reads):
+                derived.update(stage.written)
+        return not derived.isdisjoint(nest.reads)
+
+    if needs(b for write in earlier.writes if write.reducer for b in write.buffers):
+        return "it needs the result of a reduction in the previous nest of its size"
+    if needs(earlier.written):
+        return "it needs an array that the previous nest of its size stores"
+    theirs, ours = (tuple(axis.extent for axis in n.axes) for n in (earlier, nest))
+    if axes.refine(theirs, ours) is None:
+        return f"its loops {ours} cannot be split to match the previous nest's {theirs}"
+    if not axes.merge(earlier, nest):
+        return "it reduces other axes than the previous nest of its size"
+    if needs(b for stage in between for b in stage.written):
+        return "it needs a stage that runs after the previous nest of its size"
+    return None
 
 
 def _priority(stage: Stage) -> tuple[int, bool]:
