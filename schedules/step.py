@@ -1,17 +1,18 @@
-"""A scheduled piece of a kernel."""
+"""A step: what a schedule rule makes of some stages, one parallel loop or one launch."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from te_ops._ir.nest import Stage
 
 
 class Schedule(Protocol):
-    """A rule together with its configuration for one piece of work."""
+    """A rule applied to some stages, with all its parameters chosen."""
 
     @property
     def tasks(self) -> int:
-        """How many pieces can run side by side."""
+        """How many tasks (on CUDA, thread blocks) can run in parallel."""
 
     def describe(self) -> str: ...
 
@@ -27,8 +28,8 @@ class Step:
     schedule: Schedule
     #: The key of the fused group whose configuration it has.
     group: str | None = None
-    #: What tuning has changed in that configuration, in words.
-    tuned: str = ""
+    #: The fields of that configuration that tuning has changed, with their values.
+    tuned: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def size(self) -> int:

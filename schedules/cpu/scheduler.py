@@ -1,4 +1,4 @@
-"""Chooses a rule for each stage."""
+"""The CPU scheduler: chooses a rule for each stage."""
 
 from collections.abc import Sequence
 
@@ -6,38 +6,42 @@ from te_ops._fusion.fuse import fuse
 from te_ops._fusion.hoist import hoist
 from te_ops._ir.graph import Graph
 from te_ops._ir.nest import Nest, Opaque, ScatterRows, SelectLargest, Stage
-from te_ops.schedules.cpu import blocked, nest_rule
+from te_ops.schedules.cpu import blocked, nest_rule, withheld
 from te_ops.schedules.cpu.config import DEFAULT, OPTIONS, Config
 from te_ops.schedules.cpu.fallback import Fallback
 from te_ops.schedules.cpu.machine import Machine
 from te_ops.schedules.cpu.nests import schedule_nest
 from te_ops.schedules.cpu.scatter import Scatter
 from te_ops.schedules.cpu.selection import Selection
-from te_ops.schedules.groups import Setting, Tuned, settle
+from te_ops.schedules.groups import Setting, Tuned, assign_settings
 from te_ops.schedules.step import Schedule, Step
 
 
 def fused_stages(graph: Graph) -> list[Stage]:
-    """What the groups are found in. Hoisting comes later."""
-    return fuse(graph, lambda nest: [nest])
+    """The graph's stages after fusion and before hoisting, which the groups' keys come from."""
+    return fuse(graph)
 
 
 def plan(
     stages: Sequence[Stage], machine: Machine, config: Config = DEFAULT, tuned: Tuned | None = None
 ) -> list[Step]:
-    """The steps for the `fused_stages`. A group has `config`, with its changes in `tuned`."""
-    settings = settle(stages, lambda nest, _: hoist(nest), config, OPTIONS, tuned)
+    """Schedule the `fused_stages`. Each group takes `config`, with its changes in `tuned`."""
+    settings = assign_settings(stages, lambda nest, _: hoist(nest), config, OPTIONS, tuned)
 
     def schedule(pending: list[Stage]) -> list[Step]:
         steps: list[Step] = []
         while pending:
             setting = settings.get(pending[0], Setting(config))
-            if found := blocked.match(pending, machine, setting.config):
-                before, step, pending = found
-                steps += [*schedule(before), *setting.mark([step])]
+            if found := blocked.match(pending, setting.config):
+                chain, slices = found
+                step, finishes = blocked.apply(chain, slices, machine, setting.config)
+                steps += schedule(chain.before)
+                made, pending = [step], [*finishes, *chain.after]
             else:
-                steps += setting.mark(_schedule(pending[0], machine, setting.config))
-                pending = pending[1:]
+                made, pending = _schedule(pending[0], machine, setting.config), pending[1:]
+            if setting.group:
+                withheld.remark_on(made[0], machine, setting.config)
+            steps += setting.mark(made)
         return steps
 
     return schedule(list(settings))
@@ -50,9 +54,8 @@ def choices(rule: Schedule) -> Sequence[str]:
 
 def _schedule(stage: Stage, machine: Machine, config: Config) -> list[Step]:
     if isinstance(stage, Nest):
-        return schedule_nest(
-            stage, machine, config, parallel=nest_rule.is_worth_threads(stage, config)
-        )
+        parallel = not nest_rule.why_serial(stage, config)
+        return schedule_nest(stage, machine, config, parallel=parallel)
     if isinstance(stage, SelectLargest):
         selection = Selection.default(stage)
         return [Step((selection.stage,), selection)]
