@@ -54,10 +54,10 @@ def test_the_outputs_side():
     modes = {"training": True, "epsilon": 1e-5, "relu": True}
     shared = {"observer": (0, 15, 0.01, True, False, 0), "skip_nonfinite": True}
     inputs = x, gamma, beta, None, std, *running, np.array(3), np.array(0.1), *state()
-    kept = on_both(activations.normalise_and_quantise, *inputs, **modes, **shared)[1:5]
+    kept = on_both(activations.normalise_and_quantize, *inputs, **modes, **shared)[1:5]
     inputs = x, dy, gamma, beta, std, *kept
     on_both(
-        activations.normalise_and_quantise_grad, *inputs, codes=(0, 15), with_bias=False, **modes
+        activations.normalise_and_quantize_grad, *inputs, codes=(0, 15), with_bias=False, **modes
     )
     added = {"axis": None, "relu": True, "with_mask": True}
-    on_both(activations.quantise_activation, x, dy, *state(), exact=True, **added, **shared)
+    on_both(activations.quantize_activation, x, dy, *state(), exact=True, **added, **shared)

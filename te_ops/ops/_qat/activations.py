@@ -40,7 +40,7 @@ def _passes(groups: Groups, x: Tensor, used: Rounding, codes: Any, relu: bool) -
 
 
 @catalogue_op
-def quantise_activation(
+def quantize_activation(
     x: Tensor,
     residual: Tensor | None,
     *state: Tensor | None,
@@ -62,7 +62,7 @@ def quantise_activation(
 
 
 @catalogue_op
-def quantise_activation_grad(passes: Tensor, dy: Tensor) -> Tensor:
+def quantize_activation_grad(passes: Tensor, dy: Tensor) -> Tensor:
     return masked(passes, dy)
 
 
@@ -99,7 +99,7 @@ class _Normaliser(NamedTuple):
 
 @updates_running(5)
 @catalogue_op
-def normalise_and_quantise(
+def normalise_and_quantize(
     x: Tensor,
     gamma: Tensor,
     beta: Tensor,
@@ -155,7 +155,7 @@ def _gradient_at_norm(
 
 
 @catalogue_op
-def normalise_and_quantise_grad(
+def normalise_and_quantize_grad(
     x: Tensor,
     dy: Tensor,
     gamma: Tensor,

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 @catalogue_op
-def learn_and_quantise(
+def learn_and_quantize(
     x: Tensor,
     least_scale: Tensor,
     *buffers: Tensor,
@@ -41,7 +41,7 @@ def learn_and_quantise(
 
 
 @catalogue_op
-def learn_and_quantise_grad(
+def learn_and_quantize_grad(
     x: Tensor, dy: Tensor, scale: Tensor, zero_point: Tensor, **grid: Any
 ) -> tuple[Tensor, ...]:
     """The gradients of x and of the parameters, given the `Rounding`."""

@@ -44,7 +44,7 @@ def _check_averaging(moving_rate: float, is_test: bool) -> None:
     check_flag(is_test=is_test)
 
 
-def _quantise_dequantise(x: Tensor, scale: Tensor, bit_length: int, round_type: int) -> Tensor:
+def _quantize_dequantize(x: Tensor, scale: Tensor, bit_length: int, round_type: int) -> Tensor:
     """QDQ(x, scale), for a scale that broadcasts against x."""
     _check_rounding(bit_length, round_type)
     largest = 2 ** (bit_length - 1) - 1
@@ -82,7 +82,7 @@ def fake_quantize_dequantize_abs_max(
     """
     check_floats(x=x)
     scale = _largest_magnitude(x)
-    return Scaled(_quantise_dequantise(x, scale, bit_length, round_type), add_axis(scale))
+    return Scaled(_quantize_dequantize(x, scale, bit_length, round_type), add_axis(scale))
 
 
 @catalogue_op
@@ -96,7 +96,7 @@ def fake_channel_wise_quantize_dequantize_abs_max(
     channels = Channels.along(check_axis(x, quant_axis=quant_axis), x=x)
     channels.check_not_empty()
     scale = channels.reduce(topi.max, topi.abs(widen(x)))
-    return Scaled(_quantise_dequantise(x, channels.spread(scale), bit_length, round_type), scale)
+    return Scaled(_quantize_dequantize(x, channels.spread(scale), bit_length, round_type), scale)
 
 
 class MovingAverage(NamedTuple):
@@ -141,7 +141,7 @@ def fake_quantize_dequantize_moving_average_abs_max(
         state = exact(topi.multiply(state, rate)) + number(1, scale)
         accum = exact(topi.multiply(accum, rate)) + _largest_magnitude(x)
         scale = accum / state
-    y = _quantise_dequantise(x, scale, bit_length, round_type)
+    y = _quantize_dequantize(x, scale, bit_length, round_type)
     state, accum = (None if value is None else add_axis(value) for value in (state, accum))
     return MovingAverage(y, add_axis(scale), state, accum)
 

@@ -50,7 +50,7 @@ class Quantised(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Quantiser:
+class _Quantizer:
     """The attributes that a forward op and its gradient share, and the maths of both."""
 
     num_bits: int
@@ -132,13 +132,13 @@ def fake_quant_with_min_max(
 
     The gradient is `fake_quant_with_min_max_grad` on the new bounds. The bounds get none.
     """
-    quantiser = _Quantiser(num_bits, narrow_range, symmetric, ema, ema_decay, quant_delay, training)
+    quantizer = _Quantizer(num_bits, narrow_range, symmetric, ema, ema_decay, quant_delay, training)
     check_floats(x=x)
     if training:
         check_not_empty(x=x)
     low, high = map(add_axis, scalars(compute_dtype(x), min=min, max=max))
     x = add_axis(x)
-    y, new_min, new_max = quantiser.forward(Channels.along(0, x=x), x, low, high, step)
+    y, new_min, new_max = quantizer.forward(Channels.along(0, x=x), x, low, high, step)
     return Quantised(drop_axis(y), new_min, new_max)
 
 
@@ -165,11 +165,11 @@ def fake_quant_with_min_max_grad(
 
     Pass the bounds that the forward op returned, with its step and its attributes.
     """
-    quantiser = _Quantiser(num_bits, narrow_range, symmetric, ema, ema_decay, quant_delay, training)
+    quantizer = _Quantizer(num_bits, narrow_range, symmetric, ema, ema_decay, quant_delay, training)
     check_floats(dy=dy, x=x)
     low, high = map(add_axis, scalars(compute_dtype(x), min=min, max=max))
     dy, x = add_axis(dy), add_axis(x)
-    return drop_axis(quantiser.backward(Channels.along(0, x=x), dy, x, low, high, step))
+    return drop_axis(quantizer.backward(Channels.along(0, x=x), dy, x, low, high, step))
 
 
 @catalogue_op
@@ -192,9 +192,9 @@ def fake_quant_with_min_max_per_channel(
 
     The bounds have shape (C,). The default axis is a weight's output channels.
     """
-    quantiser = _Quantiser(num_bits, narrow_range, symmetric, ema, ema_decay, quant_delay, training)
+    quantizer = _Quantizer(num_bits, narrow_range, symmetric, ema, ema_decay, quant_delay, training)
     channels = Channels.along(check_axis(x, channel_axis=channel_axis), x=x)
-    return quantiser.forward(channels, x, min, max, step)
+    return quantizer.forward(channels, x, min, max, step)
 
 
 @catalogue_op
@@ -215,9 +215,9 @@ def fake_quant_with_min_max_per_channel_grad(
     channel_axis: int = 0,
 ) -> Tensor:
     """`fake_quant_with_min_max_grad` with a range for each index of `channel_axis`."""
-    quantiser = _Quantiser(num_bits, narrow_range, symmetric, ema, ema_decay, quant_delay, training)
+    quantizer = _Quantizer(num_bits, narrow_range, symmetric, ema, ema_decay, quant_delay, training)
     channels = Channels.along(check_axis(x, channel_axis=channel_axis), dy=dy, x=x)
-    return quantiser.backward(channels, dy, x, min, max, step)
+    return quantizer.backward(channels, dy, x, min, max, step)
 
 
 def _straight_through(

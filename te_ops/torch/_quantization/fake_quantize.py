@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.ao import quantization
 
 from te_ops._errors import BadValue
-from te_ops.ops._qat.activations import quantise_activation, quantise_activation_grad
+from te_ops.ops._qat.activations import quantize_activation, quantize_activation_grad
 from te_ops.ops._qat.quantizer import UPDATED
 from te_ops.ops._quantize.affine_grid import LARGEST_CODE
 from te_ops.torch._core.eager import HALVES, can_run_kernels, direct_apply
@@ -162,7 +162,7 @@ class _Quantise(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, residual: Any, module: Any, relu: bool, records: bool) -> Any:
         state = module.state(x)
-        y, passes, *_ = quantise_activation(
+        y, passes, *_ = quantize_activation(
             x,
             residual,
             *state,
@@ -182,7 +182,7 @@ class _Quantise(torch.autograd.Function):
         if torch.is_grad_enabled() or not can_run_kernels(dy):
             dx = torch.where(passes, dy, 0)
         else:
-            dx = quantise_activation_grad(passes, dy)
+            dx = quantize_activation_grad(passes, dy)
         return dx, dx if ctx.needs_input_grad[1] else None, None, None, None
 
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.ao.quantization import _learnable_fake_quantize as learnable
 from torch.autograd.function import once_differentiable
 
-from te_ops.ops._qat.learnable import learn_and_quantise, learn_and_quantise_grad
+from te_ops.ops._qat.learnable import learn_and_quantize, learn_and_quantize_grad
 from te_ops.torch._quantization.fake_quantize import Quantiser, written
 
 
@@ -17,7 +17,7 @@ class _Learn(torch.autograd.Function):
         # As in PyTorch, the parameters are set behind autograd's back.
         *buffers, scale, zero_point = module.state(x)
         state = *buffers, scale.data, zero_point.data
-        y, scale, zero_point, *_ = learn_and_quantise(
+        y, scale, zero_point, *_ = learn_and_quantize(
             x,
             module.eps,
             *state,
@@ -36,7 +36,7 @@ class _Learn(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> Any:
         x, *used = ctx.saved_tensors
-        dx, dscale, dzero_point = learn_and_quantise_grad(x, dy, *used, **ctx.grid)
+        dx, dscale, dzero_point = learn_and_quantize_grad(x, dy, *used, **ctx.grid)
         return dx, dscale.view(-1), dzero_point.view(-1), None
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from te_ops.ops._qat.activations import normalise_and_quantise, normalise_and_quantise_grad
+from te_ops.ops._qat.activations import normalise_and_quantize, normalise_and_quantize_grad
 from te_ops.torch._core.eager import can_run_kernels, constant, dense, direct_apply
 from te_ops.torch._quantization.fake_quantize import written
 from te_ops.torch._quantization.native import along, fold, round_natively
@@ -21,7 +21,7 @@ class _NormaliseAndQuantise(torch.autograd.Function):
         buffers, ctx.training = bn._buffers, bn.training
         running = buffers["running_mean"], buffers["running_var"], buffers["num_batches_tracked"]
         state, observer = (quantiser.state(x), quantiser.settings()) if quantiser else ((), None)
-        y, *kept = normalise_and_quantise(
+        y, *kept = normalise_and_quantize(
             x,
             gamma,
             beta,
@@ -47,7 +47,7 @@ class _NormaliseAndQuantise(torch.autograd.Function):
         if torch.is_grad_enabled() or not can_run_kernels(dy):
             found = _differentiable_gradients(ctx, dy, x, bias, *small)
         else:
-            found = normalise_and_quantise_grad(
+            found = normalise_and_quantize_grad(
                 x,
                 dense(dy, x),
                 *small,

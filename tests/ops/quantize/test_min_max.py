@@ -13,7 +13,7 @@ from tests.ops.autograd import assert_matches_autograd
 from tests.ops.ties import min_max_ties, random_ranges
 
 INF, NAN = np.inf, np.nan
-quantise, gradient = ops.fake_quant_with_min_max, ops.fake_quant_with_min_max_grad
+quantize, gradient = ops.fake_quant_with_min_max, ops.fake_quant_with_min_max_grad
 per_channel = ops.fake_quant_with_min_max_per_channel
 
 
@@ -22,7 +22,7 @@ def f32(*values):
 
 
 def grid_ends(low, high, **attributes):
-    return quantise(f32(-INF, INF), low, high, 0, training=False, **attributes).y
+    return quantize(f32(-INF, INF), low, high, 0, training=False, **attributes).y
 
 
 @pytest.mark.parametrize(("num_bits", "narrow_range"), [(8, False), (4, True)])
@@ -72,13 +72,13 @@ def test_symmetric_without_narrow_range_lets_float32_break_the_tie(bound, zero_p
 
 
 def test_nan_passes_unless_the_range_is_degenerate():
-    assert np.isnan(quantise(f32(NAN, 1), -1.0, 1.0, 0, training=False).y[0])
-    assert_array_equal(quantise(f32(NAN, 1), 0.0, 0.0, 0, training=False).y, [0, 0])
-    assert_array_equal(quantise(f32(0, 0), 0.0, 0.0, 0).y, [0, 0])
+    assert np.isnan(quantize(f32(NAN, 1), -1.0, 1.0, 0, training=False).y[0])
+    assert_array_equal(quantize(f32(NAN, 1), 0.0, 0.0, 0, training=False).y, [0, 0])
+    assert_array_equal(quantize(f32(0, 0), 0.0, 0.0, 0).y, [0, 0])
 
 
 def test_the_new_range_always_contains_zero():
-    y, low, high = quantise(f32(1, 3), -5.0, 5.0, 0)
+    y, low, high = quantize(f32(1, 3), -5.0, 5.0, 0)
     assert (low, high) == (0, 3)
     assert_allclose(y, [1, 3], rtol=1e-6)
 
@@ -88,7 +88,7 @@ def test_the_new_range_always_contains_zero():
 
 
 def test_ema_decay_weights_the_history():
-    _, low, high = quantise(f32(-101, 11), -1.0, 1.0, 0, ema=True)
+    _, low, high = quantize(f32(-101, 11), -1.0, 1.0, 0, ema=True)
     assert_allclose([low, high], [[-1.1], [1.01]], rtol=1e-5)
 
 
@@ -96,7 +96,7 @@ def test_the_delay_leaves_x_alone_but_updates_the_range():
     x = f32(-1, 0.3, 2)
     attributes = {"num_bits": 2, "quant_delay": 3}
     for step, y in (2, x), (3, f32(-1, 0, 2)):
-        result = quantise(x, 0.0, 0.0, step, **attributes)
+        result = quantize(x, 0.0, 0.0, step, **attributes)
         assert_array_equal(np.concatenate(result), [*y, -1, 2])
     assert_array_equal(gradient(x, x * 9, -1.0, 2.0, 2, **attributes), x)
     assert_array_equal(gradient(x, x * 9, -1.0, 2.0, 3, **attributes), [0, 0, 0])
@@ -104,18 +104,18 @@ def test_the_delay_leaves_x_alone_but_updates_the_range():
 
 def test_the_longest_delay():
     x = f32(-1, 0.3, 2)
-    y, _, _ = quantise(x, 0.0, 0.0, np.int64(2**63 - 2), num_bits=2, quant_delay=2**63 - 1)
+    y, _, _ = quantize(x, 0.0, 0.0, np.int64(2**63 - 2), num_bits=2, quant_delay=2**63 - 1)
     assert_array_equal(y, x)
 
 
 def test_inference_ignores_the_delay_and_keeps_the_bounds():
-    y, low, high = quantise(f32(0.3, 9), 1.0, 4.0, 0, num_bits=2, quant_delay=3, training=False)
+    y, low, high = quantize(f32(0.3, 9), 1.0, 4.0, 0, num_bits=2, quant_delay=3, training=False)
     assert_array_equal([*y, *low, *high], [0, 3, 1, 4])
 
 
 def test_the_range_updates_in_place():
     low, high = f32(-1), f32(1)
-    y, _, _ = quantise(
+    y, _, _ = quantize(
         f32(-1, 0.3, 3), low, high, 0, num_bits=2, ema=True, ema_decay=0.5, out=(None, low, high)
     )
     assert_array_equal([*y, *low, *high], [-1, 0, 2, -1, 2])
@@ -145,7 +145,7 @@ def straight_through(x, low, high, step):
     return y.reshape(x.shape), low, high
 
 
-@pytest.mark.parametrize(("op", "ranges"), [(quantise, 1), (per_channel, 3)])
+@pytest.mark.parametrize(("op", "ranges"), [(quantize, 1), (per_channel, 3)])
 def test_the_registered_gradient_masks_by_the_updated_range(op, ranges):
     x = np.random.default_rng(0).normal(0, 2, (3, 40))
     state = np.full(ranges, -0.2), np.full(ranges, 0.4), np.zeros(1, np.int32)
@@ -154,6 +154,6 @@ def test_the_registered_gradient_masks_by_the_updated_range(op, ranges):
 
 def test_the_registered_gradient_shares_the_delay():
     x, dy = f32(-9, 0, 9), f32(1, 2, 3)
-    backward = te_ops.vjp(quantise, wrt=[0]).bind(ema=True, quant_delay=1)
+    backward = te_ops.vjp(quantize, wrt=[0]).bind(ema=True, quant_delay=1)
     for step, dx in (0, dy), (1, [0, 2, 0]):
         assert_array_equal(backward(x, f32(-1), f32(1), step, dy, None, None)[0], dx)

@@ -12,7 +12,7 @@ from tests.ops.autograd import assert_matches_autograd
 from tests.ops.ties import min_max_ties, random_ranges
 
 INF, NAN = np.inf, np.nan
-quantise = ops.fake_quant_with_min_max_vars_per_channel
+quantize = ops.fake_quant_with_min_max_vars_per_channel
 gradient = ops.fake_quant_with_min_max_vars_per_channel_gradient
 
 # At 2 bits the first channel has the grid −1, 0, 1, 2. The second is degenerate.
@@ -28,13 +28,13 @@ def test_exact_on_near_ties(num_bits, narrow_range):
     low, high = random_ranges(37)
     x = min_max_ties(low, high, 2**num_bits - 1 - narrow_range)
     grid = {"num_bits": num_bits, "narrow_range": narrow_range}
-    record = RECORDS[quantise.__name__]
+    record = RECORDS[quantize.__name__]
     expected = record.expected(Case(x, low, high, **grid))
-    assert record.mismatch(quantise(x, low, high, **grid), expected) is None
+    assert record.mismatch(quantize(x, low, high, **grid), expected) is None
 
 
 def test_ties_go_up_and_far_values_clamp():
-    y = quantise(columns(-0.5, 0.5, 1.5, -1e30, INF, NAN), *BOUNDS, num_bits=2)
+    y = quantize(columns(-0.5, 0.5, 1.5, -1e30, INF, NAN), *BOUNDS, num_bits=2)
     assert_array_equal(y.T, [[0, 1, 2, -1, 2, NAN], [0] * 6])
 
 
@@ -61,5 +61,5 @@ def test_the_registered_gradient_is_that_of_a_clamp():
 
     x = np.random.default_rng(0).normal(0, 4, (4, 9, 5))
     assert_matches_autograd(
-        quantise, clamp_then_round, x, *random_ranges(5).astype(float), num_bits=3
+        quantize, clamp_then_round, x, *random_ranges(5).astype(float), num_bits=3
     )
