@@ -6,16 +6,14 @@ cached kernels run, without the compiler.
 
 from __future__ import annotations
 
-import functools
-import importlib
-import math
-import numbers
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from te_ops._errors import BadType, BadValue
 from te_ops._frontend import markers
-from te_ops._frontend.results import flatten, is_sequence, unflatten
-from te_ops._spec import dtype_name, is_float
+from te_ops._frontend.lazy_tvm import te, tirx, topi
+from te_ops._frontend.results import flatten, unflatten
+from te_ops._frontend.values import as_scalar, as_tensor, const, marked
 
 __all__ = [
     "const",
@@ -34,75 +32,12 @@ __all__ = [
 ]
 
 
-class _LazyModule:
-    """Stands for one of TVM's modules until an attribute is asked for."""
-
-    def __init__(self, name: str) -> None:
-        self.__name__ = name
-
-    @functools.cached_property
-    def _module(self) -> Any:
-        from te_ops._libraries import import_compiler
-
-        import_compiler()
-        return importlib.import_module(self.__name__)
-
-    def __getattr__(self, name: str) -> Any:
-        # Tools probe every global for names such as __wrapped__, which is no reason to load TVM.
-        if name.startswith("_"):
-            raise AttributeError(f"module {self.__name__!r} has no public attribute {name!r}")
-        return getattr(self._module, name)
-
-    def __dir__(self) -> list[str]:
-        return dir(self._module)
-
-    def __repr__(self) -> str:
-        return f"<module {self.__name__!r}, loaded on first use>"
-
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
-
-    from tvm import te, topi
-    from tvm import tirx as _tirx
-else:
-    te = _LazyModule("tvm.te")
-    topi = _LazyModule("tvm.topi")
-    _tirx = _LazyModule("tvm.tirx")
-
-
-def const(value: Any, dtype: Any = None) -> Any:
-    """A scalar constant of the given dtype, from a number or an extent such as `x.shape[0]`.
-
-    Unlike a bare Python float, it does not widen the 16-bit values that it meets.
-    """
-    if isinstance(value, _tirx.IntImm | _tirx.FloatImm):
-        value, dtype = value.value, value.ty if dtype is None else dtype
-    elif getattr(value, "shape", None) == () and hasattr(value, "item"):
-        value, dtype = value.item(), value.dtype if dtype is None else dtype
-    if not isinstance(value, numbers.Real):
-        raise BadType(f"const: `value` must be a number, got {type(value).__name__}")
-    if dtype is None:
-        return _tirx.const(value)
-    dtype = dtype_name(str(dtype) if type(dtype).__module__.startswith("tvm") else dtype)
-    if is_float(dtype):
-        number: float = float(value)
-    elif math.isfinite(value) and value == int(value):  # type: ignore[call-overload]
-        number = int(value)  # type: ignore[call-overload]
-    else:
-        raise BadValue(f"const: `value` must be a whole number for {dtype}, got {value}")
-    try:
-        return _tirx.const(number, dtype)
-    except ValueError as error:
-        raise BadValue(f"const: `value` must be within {dtype}'s range, got {value}") from error
-
-
 def exact(value: Any) -> Any:
     """The value, rounded here: no fused multiply-add reaches across it.
 
     It is a tensor, a scalar expression or a tuple of them.
     """
-    return _mark(markers.EXACT, value)
+    return marked(markers.EXACT, value)
 
 
 def stop_gradient(value: Any) -> Any:
@@ -110,7 +45,7 @@ def stop_gradient(value: Any) -> Any:
 
     It is a tensor, a scalar expression or a tuple of them.
     """
-    return _mark(markers.STOP_GRADIENT, value)
+    return marked(markers.STOP_GRADIENT, value)
 
 
 def log1p(x: Any) -> Any:
@@ -162,7 +97,7 @@ def switch(condition: Any, if_true: Any, if_false: Any) -> Any:
     not taken leaks no NaN, into the result or into a gradient.
     """
     flag = _only_element(condition, "switch: `condition`")
-    holds = flag if flag.ty == "bool" else _tirx.Not(_tirx.EQ(flag, const(0, flag.ty)))
+    holds = flag if flag.ty == "bool" else tirx.Not(tirx.EQ(flag, const(0, flag.ty)))
     return _choose("switch", holds, if_true, if_false)
 
 
@@ -191,16 +126,16 @@ def switch_layer(index: Any, layers: Sequence[Callable[..., Any]]) -> Callable[.
 
 def _checked_position(index: Any, count: int) -> Any:
     """The position that a Python index stands for, read from a table so that it is checked."""
-    if isinstance(index, _tirx.IntImm) and not -count <= index.value < count:
+    if isinstance(index, tirx.IntImm) and not -count <= index.value < count:
         raise BadValue(f"switch_layer: `index` must pick one of {count} layers, got {index.value}")
     positions = te.compute((const(count, "int64"),), lambda i: i, "layers")
     wide = index.astype("int64")
-    return positions(_tirx.Select(index < const(0, index.ty), wide + count, wide))
+    return positions(tirx.Select(index < const(0, index.ty), wide + count, wide))
 
 
 def _choose(caller: str, condition: Any, if_true: Any, if_false: Any) -> Any:
     first, second = (
-        [None if part is None else _as_tensor(part, f"a branch of {caller}") for part in branch]
+        [None if part is None else as_tensor(part, f"a branch of {caller}") for part in branch]
         for branch in (flatten(if_true), flatten(if_false))
     )
     if _describe(first) != _describe(second):
@@ -210,7 +145,7 @@ def _choose(caller: str, condition: Any, if_true: Any, if_false: Any) -> Any:
         )
 
     def select(a: te.Tensor, b: te.Tensor) -> te.Tensor:
-        return te.compute(a.shape, lambda *i: _tirx.Select(condition, a(*i), b(*i)), caller)
+        return te.compute(a.shape, lambda *i: tirx.Select(condition, a(*i), b(*i)), caller)
 
     pairs = zip(first, second, strict=True)
     return unflatten(if_true, [None if a is None else select(a, b) for a, b in pairs])
@@ -223,41 +158,9 @@ def _describe(tensors: Sequence[te.Tensor | None]) -> str:
     )
 
 
-def _mark(marker: str, value: Any) -> Any:
-    name = marker.rpartition(".")[2]
-    if is_sequence(value):
-        return unflatten(value, [None if part is None else _mark(marker, part) for part in value])
-    if isinstance(value, te.Tensor):
-        return te.compute(value.shape, lambda *index: _mark(marker, value(*index)), name)
-    scalar = _as_scalar(value, f"{name}: `value`")
-    from te_ops._frontend.intrinsics import mark
-
-    return mark(marker, scalar)
-
-
 def _only_element(value: Any, what: str) -> Any:
     if not isinstance(value, te.Tensor):
-        return _as_scalar(value, what)
+        return as_scalar(value, what)
     if any(int(extent) != 1 for extent in value.shape):
         raise BadValue(f"{what} must have one element, got {_describe([value])}")
     return value(*[0] * value.ndim)
-
-
-def _as_tensor(value: Any, what: str) -> te.Tensor:
-    if isinstance(value, te.Tensor):
-        return value
-    scalar = _as_scalar(value, what)
-    return te.compute((), lambda: scalar, "scalar")
-
-
-def _as_scalar(value: Any, what: str) -> Any:
-    if hasattr(value, "asobject"):  # x[i] and a == b become expressions on demand.
-        value = value.asobject()
-    if isinstance(value, numbers.Real) or getattr(value, "shape", None) == ():
-        return const(value)
-    if type(getattr(value, "ty", None)).__name__ != "PrimType":
-        raise BadType(
-            f"{what} must be a TE tensor, a scalar expression or a number, "
-            f"got {type(value).__name__}"
-        )
-    return value

@@ -6,7 +6,7 @@ Each is a tagged `te.extern` stage. The schedule rules supply the code, and only
 from typing import Any
 
 from te_ops._frontend import markers
-from te_ops.lang import te
+from te_ops._frontend.lazy_tvm import te
 
 
 def select_largest(x: Any, k: int, *, by_rank: bool) -> tuple[Any, Any]:

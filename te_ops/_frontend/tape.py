@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from te_ops._errors import BadType
+from te_ops._frontend.lazy_tvm import te
 from te_ops._frontend.limits import check_graph
 from te_ops._frontend.results import flatten, unflatten
 from te_ops._frontend.scope import is_tracing, tracing
+from te_ops._frontend.values import as_tensor, const
 from te_ops._runtime.arrays import is_number, number_dtype
-from te_ops.lang import _as_tensor, const, te
 
 if TYPE_CHECKING:
     from te_ops._frontend.definition import Definition
@@ -82,7 +83,7 @@ def _as_tensors(names: Sequence[str], values: Sequence[Any]) -> tuple[te.Tensor 
     wide = any(str(getattr(value, "dtype", "")) == "float64" for value in values)
     typed = (const(v, number_dtype(v, beside_float64=wide)) if is_number(v) else v for v in values)
     return tuple(
-        None if value is None else _as_tensor(value, f"`{name}`")
+        None if value is None else as_tensor(value, f"`{name}`")
         for name, value in zip(names, typed, strict=True)
     )
 
@@ -96,7 +97,7 @@ def _run(
     with tracing(dict(zip(definition.tensor_names(len(inputs)), inputs, strict=True))):
         result = definition.function(*inputs, **attributes)
     if any(map(operands.is_scalar, flatten(result))):
-        parts = (_as_tensor(p, "output") if operands.is_scalar(p) else p for p in flatten(result))
+        parts = (as_tensor(p, "output") if operands.is_scalar(p) else p for p in flatten(result))
         result = unflatten(result, parts)
     outputs = [output for output in flatten(result) if isinstance(output, te.Tensor)]
     check_graph(outputs, [tensor for tensor in inputs if tensor is not None])

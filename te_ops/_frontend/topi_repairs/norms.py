@@ -7,6 +7,7 @@ from typing import Any
 from tvm import te, tirx, topi
 
 from te_ops._errors import BadValue
+from te_ops._frontend import markers
 from te_ops._frontend.topi_repairs.routing import Stock, repairs
 from te_ops._frontend.topi_repairs.tensors import (
     as_number,
@@ -23,7 +24,7 @@ from te_ops._frontend.topi_repairs.tensors import (
     shape_of,
     widen,
 )
-from te_ops.lang import stop_gradient
+from te_ops._frontend.values import marked
 
 
 def _axes(x: Any, axes: Any) -> list[int]:
@@ -38,7 +39,7 @@ def _mean(x: Any, axes: Sequence[int]) -> Any:
 
 def _standardised(x: Any, axes: Sequence[int], epsilon: Any) -> tuple[Any, Any, Any]:
     """With the mean and variance. A second mean takes out what the first one rounded off."""
-    pivot = stop_gradient(_mean(x, axes))
+    pivot = marked(markers.STOP_GRADIENT, _mean(x, axes))
     shifted = x - pivot
     rest = _mean(shifted, axes)
     variance = topi.maximum(_mean(shifted * shifted, axes) - rest * rest, number(0, dtype_of(x)))

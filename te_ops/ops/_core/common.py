@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from te_ops._errors import BadType, BadValue
+from te_ops._frontend.lazy_tvm import tirx
 from te_ops._jit.op import Op, op
 from te_ops._spec import ITEMSIZE, dtype_name
-from te_ops.lang import _tirx, const, te, topi
+from te_ops.lang import const, te, topi
 from te_ops.ops._core.checks import (
     FLOATS,
     check_dtype,
@@ -95,7 +96,7 @@ def broadcast(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
 def multiply_add(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
     """a·b + c with one rounding, where b and c broadcast to a."""
     b, c = (broadcast(tensor, shape_of(a)) for tensor in (b, c))
-    return te.compute(a.shape, lambda *i: _tirx.op.fma(a(*i), b(*i), c(*i)), name="multiply_add")
+    return te.compute(a.shape, lambda *i: tirx.op.fma(a(*i), b(*i), c(*i)), name="multiply_add")
 
 
 def masked(condition: Tensor, value: Tensor) -> Tensor:

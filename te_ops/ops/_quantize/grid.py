@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from te_ops.lang import _tirx, exact, te, topi
+from te_ops._frontend.lazy_tvm import tirx
+from te_ops.lang import exact, te, topi
 from te_ops.ops._core.checks import check_flag, check_integer, dtype_of
 from te_ops.ops._core.common import Channels, clamp, masked, number
 
@@ -23,7 +24,7 @@ def round_away(value: Tensor) -> Tensor:
     """To the nearest integer, ties away from zero."""
     # A whole half would carry the float just below a tie over it too.
     almost_half = number(float(np.nextafter(np.array(0.5, dtype_of(value)), 0)), value)
-    away = te.compute(value.shape, lambda *i: _tirx.copysign(almost_half, value(*i)), name="away")
+    away = te.compute(value.shape, lambda *i: tirx.copysign(almost_half, value(*i)), name="away")
     return topi.trunc(value + away)
 
 
