@@ -7,10 +7,10 @@ from typing import Any
 
 from tvm import te
 
-from te_ops._autodiff.expressions import shape_of
 from te_ops._errors import BadType, BadValue
 from te_ops._frontend.results import flatten, unflatten
 from te_ops._frontend.tape import RecordedCall, nonzero, zeros_like
+from te_ops._frontend.values import shape_of
 from te_ops._spec import is_float
 
 

@@ -13,6 +13,7 @@ from tvm import te, tirx
 
 from te_ops._autodiff import expressions as ex
 from te_ops._autodiff.expressions import Expr, Var
+from te_ops._frontend.values import dtype_of, shape_of, working_dtype
 
 #: The tag of a stage that adds up the terms of a cotangent.
 ACCUMULATION = "te_ops.accumulation"
@@ -57,13 +58,13 @@ class Cotangent:
 
     def __init__(self, tensor: te.Tensor) -> None:
         self.name = f"d_{tensor.op.name}"
-        self.domain = ex.new_domain(ex.shape_of(tensor))
-        self.dtype = ex.working_dtype(tensor.dtype)
+        self.domain = ex.new_domain(shape_of(tensor))
+        self.dtype = working_dtype(dtype_of(tensor))
         self.terms: list[Masked] = []
 
     def add_tensor(self, tensor: te.Tensor, guards: Guards = ()) -> None:
         """Add a tensor of the same shape, or of one element if this has one element."""
-        same_shape = ex.shape_of(tensor) == tuple(self.domain.values())
+        same_shape = shape_of(tensor) == tuple(self.domain.values())
         element = tensor(*self.domain) if same_shape else tensor(*[0] * tensor.ndim)
         self.terms.append(Masked(ex.cast(element, self.dtype), guards))
 
@@ -80,7 +81,7 @@ class Cotangent:
         element = ex.cast(self.total().value, dtype)
         if ex.kind(element) == ex.LOAD:
             tensor, indices = element.args[0], list(map(ex.key, ex.operands(element)))
-            whole = ex.shape_of(tensor) == tuple(self.domain.values())
+            whole = shape_of(tensor) == tuple(self.domain.values())
             if whole and indices == list(map(ex.key, self.domain)):
                 return tensor  # A copy of a large sum would cost a pass over memory.
         return ex.compute(self.domain, element, self.name)

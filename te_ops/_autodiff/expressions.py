@@ -113,6 +113,7 @@ def substitute(roots: Sequence[Expr], values: Mapping[Var, Expr]) -> list[Expr]:
 
 
 def cast(expr: Expr, dtype: str) -> Expr:
+    """A scalar expression in another dtype. Unlike `astype`, this folds no float constant."""
     if str(expr.ty) == dtype:
         return expr
     if isinstance(expr, tirx.IntImm) and "int" in dtype:
@@ -124,21 +125,12 @@ def is_real(expr: Expr) -> bool:
     return is_float(str(expr.ty))
 
 
-def working_dtype(dtype: Any) -> str:
-    """The dtype in which the gradient of such a value is computed."""
-    return "float64" if str(dtype) == "float64" else "float32"
-
-
 def index(value: int) -> Expr:
     return tirx.IntImm("int64", value)
 
 
 def new_variable(name: str) -> Var:
     return ir.Var(name, ty="int64")
-
-
-def shape_of(tensor: te.Tensor) -> tuple[int, ...]:
-    return tuple(int(extent) for extent in tensor.shape)
 
 
 def new_domain(shape: Iterable[int]) -> Domain:

@@ -21,6 +21,7 @@ from te_ops._autodiff.expressions import key_of
 from te_ops._frontend.definition import Definition
 from te_ops._frontend.results import flatten
 from te_ops._frontend.tape import Tape, apply, fresh_copies, outputs_of, zeros_like
+from te_ops._frontend.values import shape_of
 
 #: An intermediate is small if the largest input or output has this many times its elements.
 _SMALL_RATIO = 8
@@ -133,7 +134,7 @@ def _sources(tensor: te.Tensor) -> list[te.Tensor]:
 
 
 def _size(tensor: te.Tensor) -> int:
-    return math.prod(ex.shape_of(tensor))
+    return math.prod(shape_of(tensor))
 
 
 def _is_costly(op: Any) -> bool:

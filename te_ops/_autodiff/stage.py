@@ -11,6 +11,7 @@ from te_ops._autodiff import expressions as ex
 from te_ops._autodiff.cotangent import Masked
 from te_ops._autodiff.derivatives import DERIVATIVES
 from te_ops._autodiff.expressions import Domain, Expr
+from te_ops._frontend.values import dtype_of, working_dtype
 
 #: Says whether a tensor varies with the inputs whose gradients are wanted.
 IsActive = Callable[[te.Tensor], bool]
@@ -192,7 +193,7 @@ def _chain_rule(node: Expr, terms: list[Masked], active: set[int]) -> Iterator[t
     if name not in DERIVATIVES:
         is_call = isinstance(node, ir.Call)
         raise ex.cannot_differentiate(f"the function `{name}`" if is_call else f"a {name} node")
-    dtype = ex.working_dtype(node.ty)
+    dtype = working_dtype(dtype_of(node))
     wide = [_widened(operand) for operand in operands]
     out = node if str(node.ty) == dtype else ex.rebuild(node, wide, dtype)
     for operand, partial in zip(operands, DERIVATIVES[name], strict=True):
@@ -202,14 +203,14 @@ def _chain_rule(node: Expr, terms: list[Masked], active: set[int]) -> Iterator[t
             passed = partial(term.value, out, *wide)
             if passed is not None:
                 passed = passed if isinstance(passed, Masked) else Masked(passed)
-                value = ex.cast(passed.value, ex.working_dtype(operand.ty))
+                value = ex.cast(passed.value, working_dtype(dtype_of(operand)))
                 yield operand, Masked(value, term.guards + passed.guards)
 
 
 def _widened(operand: Expr) -> Expr:
     if not ex.is_real(operand):
         return operand
-    dtype = ex.working_dtype(operand.ty)
+    dtype = working_dtype(dtype_of(operand))
     # The table has special cases for these exponents, which every dtype holds exactly.
     if isinstance(operand, tirx.FloatImm) and operand.value in (0, 1, 2):
         return tirx.const(operand.value, dtype)

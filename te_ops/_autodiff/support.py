@@ -17,6 +17,7 @@ from te_ops._autodiff.cotangent import Masked, nest
 from te_ops._autodiff.expressions import Domain, Expr, key_of
 from te_ops._autodiff.stage import reducer_of
 from te_ops._frontend import markers
+from te_ops._frontend.values import shape_of
 
 #: The tag of a stage that holds a support which a cotangent's guards may not imply.
 SUPPORT = "te_ops.support"
@@ -182,7 +183,7 @@ def _is_plain_sum(total: Expr) -> bool:
 
 
 def _axes(tensor: te.Tensor) -> Domain:
-    return dict(zip((axis.var for axis in tensor.op.axis), ex.shape_of(tensor), strict=True))
+    return dict(zip((axis.var for axis in tensor.op.axis), shape_of(tensor), strict=True))
 
 
 def _tagged(support: Expr, domain: Domain) -> Expr:

@@ -12,6 +12,20 @@ from te_ops._frontend.results import is_sequence, unflatten
 from te_ops._spec import dtype_name, is_float
 
 
+def dtype_of(value: Any) -> str:
+    """The name of the dtype of a tensor, an element of one, or a scalar expression."""
+    return str(value.expr_ty())
+
+
+def shape_of(tensor: te.Tensor) -> tuple[int, ...]:
+    return tuple(map(int, tensor.shape))
+
+
+def working_dtype(dtype: str) -> str:
+    """The float dtype in which to compute with values of this dtype, and with their gradients."""
+    return "float64" if dtype == "float64" else "float32"
+
+
 def const(value: Any, dtype: Any = None) -> Any:
     """A scalar constant of the given dtype, from a number or an extent such as `x.shape[0]`.
 

@@ -17,14 +17,13 @@ from te_ops._frontend.syntax.operands import (
     Expr,
     call,
     cast,
-    dtype_of,
     elementwise,
     is_number,
     is_real,
     known,
     operand,
-    working_dtype,
 )
+from te_ops._frontend.values import dtype_of, working_dtype
 from te_ops._spec import ITEMSIZE, is_float
 
 Binary = Callable[[Any, Any], Any]

@@ -21,7 +21,6 @@ from te_ops._frontend.syntax.operands import (
     Expr,
     Incomparable,
     cast,
-    dtype_of,
     elementwise,
     is_number,
     is_real,
@@ -29,9 +28,8 @@ from te_ops._frontend.syntax.operands import (
     not_traced,
     operand,
     rounded,
-    shape_of,
-    working_dtype,
 )
+from te_ops._frontend.values import dtype_of, shape_of, working_dtype
 from te_ops._spec import is_float
 
 Relation = Callable[[Any, Any], Any]

@@ -6,7 +6,7 @@ from tvm import te, tirx
 
 from te_ops._frontend import markers
 from te_ops._frontend.intrinsics import mark
-from te_ops._frontend.syntax.operands import dtype_of
+from te_ops._frontend.values import dtype_of
 
 
 def _constant(value: Any) -> Any:

@@ -8,7 +8,8 @@ import tvm_ffi
 from tvm import ir, te
 
 from te_ops._errors import BadType, BadValue
-from te_ops._frontend.syntax.operands import Expr, extents, is_real, known, operand, shape_of
+from te_ops._frontend.syntax.operands import Expr, extents, is_real, known, operand
+from te_ops._frontend.values import shape_of
 
 _WHOLE = ("tirx.floor", "tirx.ceil", "tirx.round", "tirx.nearbyint", "tirx.trunc")
 

@@ -10,18 +10,9 @@ import numpy as np
 from tvm import ir, te, tirx, topi
 
 from te_ops._errors import BadType, BadValue
-from te_ops._frontend.syntax.operands import (
-    cast,
-    dtype_of,
-    elementwise,
-    extents,
-    known,
-    operand,
-    rounded,
-    shape_of,
-    working_dtype,
-)
+from te_ops._frontend.syntax.operands import cast, elementwise, extents, known, operand, rounded
 from te_ops._frontend.syntax.properties import name_of
+from te_ops._frontend.values import dtype_of, shape_of, working_dtype
 from te_ops._spec import ITEMSIZE, is_float
 
 Axes = int | Sequence[int] | None

@@ -13,6 +13,7 @@ from tvm import ir, te, tirx
 from tvm.runtime import ObjectConvertible
 
 from te_ops._errors import BadType, BadValue, Error
+from te_ops._frontend.values import dtype_of, shape_of
 from te_ops._spec import is_float
 
 Expr = Any
@@ -79,21 +80,8 @@ def known(value: Any) -> Any:
     return value.value if isinstance(value, tirx.IntImm | tirx.FloatImm) else value
 
 
-def dtype_of(value: Any) -> str:
-    return str(value.expr_ty())
-
-
 def is_real(value: Any) -> bool:
     return isinstance(value, float) if is_number(value) else is_float(dtype_of(value))
-
-
-def working_dtype(dtype: str) -> str:
-    """The float dtype in which to compute with such values."""
-    return "float64" if dtype == "float64" else "float32"
-
-
-def shape_of(value: Any) -> tuple[int, ...]:
-    return tuple(map(int, value.shape)) if isinstance(value, te.Tensor) else ()
 
 
 def rounded(number: float, dtype: str) -> float:

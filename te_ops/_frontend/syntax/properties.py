@@ -8,7 +8,8 @@ import tvm_ffi
 from tvm import ir, te
 
 from te_ops._errors import BadType
-from te_ops._frontend.syntax.operands import dtype_of, known, shape_of
+from te_ops._frontend.syntax.operands import known
+from te_ops._frontend.values import dtype_of, shape_of
 from te_ops._spec import dtype_name
 
 

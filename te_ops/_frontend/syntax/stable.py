@@ -15,17 +15,8 @@ from te_ops._errors import BadType
 from te_ops._frontend import markers
 from te_ops._frontend.intrinsics import mark
 from te_ops._frontend.syntax.methods import Axes, axes_of, converted, reduce, reshape
-from te_ops._frontend.syntax.operands import (
-    Expr,
-    call,
-    cast,
-    dtype_of,
-    elementwise,
-    is_number,
-    operand,
-    shape_of,
-    working_dtype,
-)
+from te_ops._frontend.syntax.operands import Expr, call, cast, elementwise, is_number, operand
+from te_ops._frontend.values import dtype_of, shape_of, working_dtype
 from te_ops._spec import is_float
 
 #: Maps the sizes of x to a range in which a short polynomial fits the normal tail.

@@ -16,16 +16,15 @@ from te_ops._frontend.topi_repairs.tensors import (
     broadcast_load,
     cast,
     compute,
-    dtype_of,
     is_infinite,
     limits,
     number,
     require_float,
     scalar,
-    shape_of,
     wide,
     widen,
 )
+from te_ops._frontend.values import dtype_of, shape_of
 from te_ops._spec import is_float
 
 

@@ -14,12 +14,11 @@ from te_ops._frontend.topi_repairs.tensors import (
     cast,
     checked,
     compute,
-    dtype_of,
     index,
     replaced,
     require_shape,
-    shape_of,
 )
+from te_ops._frontend.values import dtype_of, shape_of
 
 
 @repairs("slice_scatter")

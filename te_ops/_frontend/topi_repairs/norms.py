@@ -15,16 +15,14 @@ from te_ops._frontend.topi_repairs.tensors import (
     axis_over,
     cast,
     compute,
-    dtype_of,
     number,
     replaced,
     require_float,
     require_shape,
     scalar,
-    shape_of,
     widen,
 )
-from te_ops._frontend.values import marked
+from te_ops._frontend.values import dtype_of, marked, shape_of
 
 
 def _axes(x: Any, axes: Any) -> list[int]:

@@ -13,15 +13,14 @@ from te_ops._frontend.topi_repairs.tensors import (
     axis_over,
     cast,
     compute,
-    dtype_of,
     index,
     number,
     require_float,
     require_shape,
-    shape_of,
     spatial_axes,
     wide,
 )
+from te_ops._frontend.values import dtype_of, shape_of
 from te_ops._spec import is_float
 
 

@@ -18,7 +18,6 @@ from te_ops._frontend.topi_repairs.tensors import (
     as_number,
     cast,
     compute,
-    dtype_of,
     index,
     limits,
     number,
@@ -26,11 +25,11 @@ from te_ops._frontend.topi_repairs.tensors import (
     require_float,
     require_shape,
     scalar,
-    shape_of,
     spatial_axes,
     wide,
     widen,
 )
+from te_ops._frontend.values import dtype_of, shape_of
 from te_ops._spec import ITEMSIZE, is_float
 
 _NEAREST = "nearest_neighbor"

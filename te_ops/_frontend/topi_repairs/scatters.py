@@ -21,14 +21,13 @@ from te_ops._frontend.topi_repairs.tensors import (
     cast,
     checked,
     compute,
-    dtype_of,
     index,
     number,
     replaced,
     require_shape,
-    shape_of,
     wide,
 )
+from te_ops._frontend.values import dtype_of, shape_of
 from te_ops._spec import is_float
 
 _COMBINE: dict[str, Callable[[Any, Any], Any]] = {

@@ -11,14 +11,13 @@ from te_ops._frontend.topi_repairs.tensors import (
     as_number,
     axis_over,
     compute,
-    dtype_of,
     number,
     require_float,
     require_shape,
     scalar,
-    shape_of,
     wide,
 )
+from te_ops._frontend.values import dtype_of, shape_of
 from te_ops._spec import is_float
 
 

@@ -14,15 +14,14 @@ from te_ops._frontend.topi_repairs.tensors import (
     axis_of,
     cast,
     compute,
-    dtype_of,
     index,
     limits,
     number,
     replaced,
-    shape_of,
     wide,
     widen,
 )
+from te_ops._frontend.values import dtype_of, shape_of
 from te_ops._spec import ITEMSIZE, is_float
 
 

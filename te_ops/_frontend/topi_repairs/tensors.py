@@ -12,18 +12,10 @@ import numpy as np
 from tvm import te, tirx
 
 from te_ops._errors import BadType, BadValue
+from te_ops._frontend.values import dtype_of, shape_of
 from te_ops._spec import is_float
 
 HALVES = ("float16", "bfloat16")
-
-
-def dtype_of(value: Any) -> str:
-    """Of a tensor or a scalar expression."""
-    return str(value.dtype if isinstance(value, te.Tensor | te.TensorSlice) else value.ty)
-
-
-def shape_of(x: Any) -> tuple[int, ...]:
-    return tuple(int(extent) for extent in x.shape)
 
 
 def wide(dtype: str) -> str:
@@ -43,6 +35,7 @@ def axis_over(extent: int) -> Any:
 
 
 def cast(x: Any, dtype: str) -> Any:
+    """The tensor in another dtype. Unlike `topi.cast`, the stage has no tag and keeps x's name."""
     if dtype_of(x) == dtype:
         return x
     return te.compute(x.shape, lambda *at: x(*at).astype(dtype), x.op.name)

@@ -11,14 +11,13 @@ from te_ops._frontend.topi_repairs.tensors import (
     axis_of,
     cast,
     compute,
-    dtype_of,
     number,
     require_float,
     require_shape,
-    shape_of,
     wide,
     widen,
 )
+from te_ops._frontend.values import dtype_of, shape_of
 from te_ops._spec import is_float
 
 # The other convolutions, and dense, call one of these.

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from te_ops._errors import BadValue
+from te_ops._frontend.values import dtype_of, shape_of
 from te_ops.lang import topi
 from te_ops.ops._core.checks import (
     FLOATS,
@@ -16,8 +17,6 @@ from te_ops.ops._core.checks import (
     check_dtype,
     check_number,
     check_rank,
-    dtype_of,
-    shape_of,
 )
 from te_ops.ops._core.common import broadcast, cast, catalogue_op, clamp, number, round_like, widen
 from te_ops.ops._core.record import Invalid, record

@@ -8,6 +8,7 @@ import numpy as np
 
 from te_ops._errors import BadValue
 from te_ops._frontend.primitives import scatter_rows, select_largest
+from te_ops._frontend.values import shape_of
 from te_ops.lang import te
 from te_ops.ops._core.checks import (
     FLOATS,
@@ -16,7 +17,6 @@ from te_ops.ops._core.checks import (
     check_integer,
     check_rank,
     check_same_shape,
-    shape_of,
 )
 from te_ops.ops._core.common import catalogue_op
 from te_ops.ops._core.record import Invalid, record

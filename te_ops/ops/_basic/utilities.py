@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from te_ops._errors import BadType, BadValue
+from te_ops._frontend.values import dtype_of
 from te_ops.lang import const, topi
 from te_ops.ops._core.checks import (
     FLOATS,
@@ -18,7 +19,6 @@ from te_ops.ops._core.checks import (
     check_integer,
     check_number,
     check_same_shape,
-    dtype_of,
 )
 from te_ops.ops._core.common import cast, catalogue_op, number, round_like, widen
 from te_ops.ops._core.record import Invalid, record

@@ -11,19 +11,12 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 from te_ops._errors import BadType, BadValue
+from te_ops._frontend.values import dtype_of, shape_of
 
 if TYPE_CHECKING:
     from tvm.te import Tensor
 
 FLOATS = ("float32", "float16", "bfloat16", "float64")
-
-
-def shape_of(tensor: Tensor) -> tuple[int, ...]:
-    return tuple(int(extent) for extent in tensor.shape)
-
-
-def dtype_of(tensor: Tensor) -> str:
-    return str(tensor.dtype)
 
 
 def one_of(choices: Collection[object]) -> str:

@@ -11,18 +11,11 @@ import numpy as np
 
 from te_ops._errors import BadType, BadValue
 from te_ops._frontend.lazy_tvm import tirx
+from te_ops._frontend.values import dtype_of, shape_of, working_dtype
 from te_ops._jit.op import Op, op
 from te_ops._spec import ITEMSIZE, dtype_name
 from te_ops.lang import const, te, topi
-from te_ops.ops._core.checks import (
-    FLOATS,
-    check_dtype,
-    check_floats,
-    check_rank,
-    dtype_of,
-    one_of,
-    shape_of,
-)
+from te_ops.ops._core.checks import FLOATS, check_dtype, check_floats, check_rank, one_of
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -41,7 +34,7 @@ def catalogue_op(function: Callable[..., Any]) -> Op:
 
 def compute_dtype(tensor: Tensor) -> str:
     """The dtype of arithmetic on this tensor, and of its statistics."""
-    return "float64" if dtype_of(tensor) == "float64" else "float32"
+    return working_dtype(dtype_of(tensor))
 
 
 def cast(tensor: Tensor, dtype: str) -> Tensor:

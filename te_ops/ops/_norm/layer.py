@@ -9,8 +9,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, NamedTuple
 
 from te_ops._errors import BadValue
+from te_ops._frontend.values import dtype_of, shape_of
 from te_ops.lang import const, stop_gradient, te, topi
-from te_ops.ops._core.checks import FLOATS, check_dtype, dtype_of, shape_of
+from te_ops.ops._core.checks import FLOATS, check_dtype
 from te_ops.ops._core.common import Channels, cast, catalogue_op, number, round_like, select, widen
 from te_ops.ops._norm.batch_norm import Gradients
 from te_ops.ops._norm.moments import Moments, batch_moments, centered, deviation

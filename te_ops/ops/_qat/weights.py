@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from te_ops._frontend.values import shape_of
 from te_ops.lang import exact, topi
-from te_ops.ops._core.checks import shape_of
 from te_ops.ops._core.common import broadcast, cast, catalogue_op, filled, masked, number, select
 from te_ops.ops._qat.quantizer import Rounding, State, step
 from te_ops.ops._quantize.affine_grid import Groups, Range

@@ -6,15 +6,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from te_ops._errors import BadValue
+from te_ops._frontend.values import shape_of
 from te_ops.lang import exact, topi
-from te_ops.ops._core.checks import (
-    FLOATS,
-    check_axis,
-    check_dtype,
-    check_floats,
-    check_integer,
-    shape_of,
-)
+from te_ops.ops._core.checks import FLOATS, check_axis, check_dtype, check_floats, check_integer
 from te_ops.ops._core.common import (
     Channels,
     add_axis,

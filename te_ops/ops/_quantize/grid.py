@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from te_ops._frontend.lazy_tvm import tirx
+from te_ops._frontend.values import dtype_of
 from te_ops.lang import exact, te, topi
-from te_ops.ops._core.checks import check_flag, check_integer, dtype_of
+from te_ops.ops._core.checks import check_flag, check_integer
 from te_ops.ops._core.common import Channels, clamp, masked, number
 
 if TYPE_CHECKING:

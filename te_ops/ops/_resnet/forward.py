@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from te_ops._errors import BadValue
+from te_ops._frontend.values import dtype_of
 from te_ops.lang import topi
 from te_ops.ops._basic.relu import relu
-from te_ops.ops._core.checks import check_same_shape, dtype_of
+from te_ops.ops._core.checks import check_same_shape
 from te_ops.ops._core.common import (
     Channels,
     cast,

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from te_ops._frontend.values import dtype_of
 from te_ops.ops._basic.relu import relu_grad
-from te_ops.ops._core.checks import check_floats, dtype_of
+from te_ops.ops._core.checks import check_floats
 from te_ops.ops._core.common import Channels, cast, catalogue_op, output_dtype, widen
 from te_ops.ops._core.record import Invalid, record
 from te_ops.ops._core.reference import Axes, wide

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from te_ops._frontend.values import dtype_of, shape_of
 from te_ops.lang import topi
 from te_ops.ops._basic.utilities import fused_is_finite
-from te_ops.ops._core.checks import check_dtype, check_number, check_rank, dtype_of, shape_of
+from te_ops.ops._core.checks import check_dtype, check_number, check_rank
 from te_ops.ops._core.common import (
     Channels,
     cast,
