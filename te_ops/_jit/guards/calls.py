@@ -1,4 +1,4 @@
-"""What a call reads, where the callee is native or sealed and so cannot be followed."""
+"""The guards for a call of native or skipped code, whose instructions cannot be followed."""
 
 import contextvars
 import functools
@@ -8,8 +8,8 @@ import types
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from te_ops._jit.guards.access_log import AccessLog
 from te_ops._jit.guards.check import UNSET
-from te_ops._jit.guards.ledger import Ledger
 from te_ops._jit.guards.objects import (
     Objects,
     container_base,
@@ -23,9 +23,9 @@ from te_ops._jit.guards.objects import (
 from te_ops._jit.guards.packages import Kind, kind_of_module
 
 #: These look at no more than an argument's type or identity, or run code that is followed.
-_BLIND = {"issubclass", "type", "id", "callable", "super", "print", "eval", "exec"}
-_BLIND |= {"__build_class__", "partial", "ref", "proxy", "SimpleNamespace", "breakpoint"}
-_BLIND |= {"_has_torch_function_unary", "_has_torch_function_variadic", "_has_torch_function"}
+_TYPE_ONLY = {"issubclass", "type", "id", "callable", "super", "print", "eval", "exec"}
+_TYPE_ONLY |= {"__build_class__", "partial", "ref", "proxy", "SimpleNamespace", "breakpoint"}
+_TYPE_ONLY |= {"_has_torch_function_unary", "_has_torch_function_variadic", "_has_torch_function"}
 #: These hand an argument's items on without looking into them.
 _SHALLOW = {"list", "tuple", "dict", "iter", "next", "enumerate", "zip", "reversed"}
 _SHALLOW |= {"keys", "values", "items", "copy", "__iter__", "__reversed__"}
@@ -34,13 +34,13 @@ _BY_NAME = {"dumps", "dump", "__reduce_ex__", "__reduce__", "__getstate__", "dir
 _BY_NAME |= {"getmembers", "getattr_static"}
 _FIELD = re.compile(r"\{[^{}:]*\.")
 
-#: What is called in these modules reads the world outside of Python's objects.
-_OUTSIDE = {"time", "posix", "io", "_io", "_socket", "subprocess", "concurrent", "multiprocessing"}
-_OUTSIDE_NAMES = {"now", "utcnow", "today", "input", "Thread.start", "connect", "getrandbits"}
-_OUTSIDE_NAMES |= {"load", "loadtxt", "genfromtxt", "fromfile"}
-_INSIDE_NAMES = {"fspath", "_path_normpath", "_path_splitroot_ex", "StringIO", "BytesIO"}
-_INSIDE_NAMES |= {"text_encoding"}
-_TORCH_OUTSIDE = re.compile(r"rand|normal|bernoulli|multinomial|poisson|dropout|is_.*_enabled")
+#: Calls into these modules are impure: they read clocks, files or other processes.
+_IMPURE = {"time", "posix", "io", "_io", "_socket", "subprocess", "concurrent", "multiprocessing"}
+_IMPURE_NAMES = {"now", "utcnow", "today", "input", "Thread.start", "connect", "getrandbits"}
+_IMPURE_NAMES |= {"load", "loadtxt", "genfromtxt", "fromfile"}
+_PURE_NAMES = {"fspath", "_path_normpath", "_path_splitroot_ex", "StringIO", "BytesIO"}
+_PURE_NAMES |= {"text_encoding"}
+_TORCH_IMPURE = re.compile(r"rand|normal|bernoulli|multinomial|poisson|dropout|is_.*_enabled")
 _TORCH_GETTER = re.compile(r"(^|_)(get|is)[_A-Z]")
 #: A native function with no arguments can only return state, but for these.
 _NO_STATE = {"globals", "locals", "vars", "dir", "_getframe", "exc_info", "get_ident"}
@@ -55,25 +55,25 @@ _CACHED = type(functools.cache(len))
 
 
 class Calls:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
-        self.objects = Objects(ledger, self.call)
+    def __init__(self, log: AccessLog) -> None:
+        self._log = log
+        self.objects = Objects(log, self.call)
         #: The names of the last arguments of the call at hand.
         self.keywords: tuple[str, ...] = ()
         #: Each call of a cached function, and the misses of its cache before it.
         self._cached_calls: dict[Hashable, tuple[Any, int]] = {}
 
-    def ask_caches(self) -> None:
-        """A hit runs no code, and `cache_clear` changes the answer. So the guard asks again."""
+    def guard_cache_hits(self) -> None:
+        """Guard `functools.cache` hits by repeating the call: `cache_clear` may change them."""
         for slot, (ask, misses) in self._cached_calls.items():
             if ask.func.cache_info().misses == misses:
-                self._ledger.read("{key}()", ask.func, ask, slot)
+                self._log.read("{key}()", ask.func, ask, slot)
             else:
-                self._ledger.has_filled = True
+                self._log.has_filled_cache = True
         self._cached_calls = {}
 
     def call(self, callee: Any, arguments: Sequence[Any], is_used: bool = True) -> bool:
-        """`arguments` end with those that go by keyword. Says whether the callee is followed."""
+        """Guard a call, and say whether the callee is followed. Keyword arguments come last."""
         if is_a(callee, functools.partial):
             self.objects.contents(callee.keywords, deep=False)
             given = [*callee.args, *arguments, *callee.keywords.values()]
@@ -98,15 +98,15 @@ class Calls:
             return self.call(method, [callee, *arguments], is_used)
         if type(callee).__name__ in ("cython_function_or_method", "fused_cython_function"):
             return self._function(callee, callee.__module__, arguments, is_used)
-        return self._unseen(arguments)
+        return self._opaque(arguments)
 
     def _function(self, callee: Any, module: Any, arguments: Sequence[Any], is_used: bool) -> bool:
         name, kind = callee.__name__, kind_of_module(module)
-        if kind is Kind.MUTE:
+        if kind is Kind.IGNORED:
             return True
-        if kind is not Kind.USER and _reads_outside(callee, str(module), arguments):
+        if kind is not Kind.USER and _is_impure(callee, str(module), arguments):
             if is_used or name in ("stat", "lstat", "start"):  # These act with no result, too.
-                self._ledger.gap(f"the result of `{_name(callee)}()`")
+                self._log.unguarded(f"the result of `{_name(callee)}()`")
             return True
         if is_a(callee, type):
             self.objects.inherited(callee, "__init__")
@@ -116,20 +116,20 @@ class Calls:
         makers = [member(callee, n) for n in ("__new__", "__init__")] if is_a(callee, type) else []
         is_followed = any(is_python(getattr(f, "__func__", f)) for f in [callee, *makers])
         if is_followed:
-            return kind is not Kind.SEALED or self._unseen(arguments, attributes=name in _BY_NAME)
+            return kind is not Kind.SKIPPED or self._opaque(arguments, attributes=name in _BY_NAME)
         if kind is not Kind.USER and self._builtin(name, arguments, is_used):
             return True
-        if not (arguments or is_a(callee, type) or name in _NO_STATE or kind is Kind.SEALED):
+        if not (arguments or is_a(callee, type) or name in _NO_STATE or kind is Kind.SKIPPED):
             if str(module).startswith("torch") and _TORCH_GETTER.search(name):
-                self._ledger.read("{owner}()", callee)
+                self._log.read("{owner}()", callee)
             elif is_used:
-                self._ledger.gap(f"the result of `{name}()`")
+                self._log.unguarded(f"the result of `{name}()`")
         if str(module).startswith("numpy.random") and arguments and "." in callee.__qualname__:
             self.objects.hidden_state(arguments[0])
         # A compiled helper of the user's may read any attribute of what it is given.
         by_name = name in _BY_NAME or (kind is Kind.USER and not is_a(callee, type))
         deep = name not in _SHALLOW or (name == "dict" and _has_pairs(arguments))
-        return self._unseen(arguments, deep=deep, attributes=by_name)
+        return self._opaque(arguments, deep=deep, attributes=by_name)
 
     def _builtin(self, name: str, arguments: Sequence[Any], is_used: bool) -> bool:
         """Guards just what a well-known function reads, and says whether this is one."""
@@ -155,7 +155,7 @@ class Calls:
             case "next", *_ if not is_used:
                 pass
             case _:
-                return name in _BLIND
+                return name in _TYPE_ONLY
         return True
 
     def _method(self, owner: Any, name: str, arguments: Sequence[Any], is_used: bool) -> bool:
@@ -168,14 +168,14 @@ class Calls:
                 objects.set_attribute(owner, attribute)
                 return True
             case "format" | "format_map", *_ if is_a(owner, str):
-                return self._unseen(arguments, attributes=bool(_FIELD.search(owner)))
+                return self._opaque(arguments, attributes=bool(_FIELD.search(owner)))
             case "now" | "utcnow" | "today", *_ if is_a(owner, type):
-                self._ledger.gap(f"the result of `{owner.__name__}.{name}()`")
+                self._log.unguarded(f"the result of `{owner.__name__}.{name}()`")
             case "get", *_ if is_a(owner, contextvars.ContextVar):
-                self._ledger.read("{owner}.get(UNSET)", owner)
-                self._ledger.read("{owner}.get()", owner)
+                self._log.read("{owner}.get(UNSET)", owner)
+                self._log.read("{owner}.get()", owner)
             case "set" | "reset", _ if is_a(owner, contextvars.ContextVar):
-                self._ledger.change(owner)
+                self._log.change(owner)
             case _ if name in _BY_NAME:
                 objects.contents(owner, attributes=True)
             case _ if container_base(unwrapped(owner)):
@@ -187,33 +187,33 @@ class Calls:
             case _ if is_used and not (is_constant(owner) or is_a(owner, type)):
                 if not (hasattr(object, name) or name == "__get__"):
                     objects.hidden_state(owner)
-        return self._unseen(arguments, deep=name != "__new__")
+        return self._opaque(arguments, deep=name != "__new__")
 
     def _of_container(self, owner: Any, name: str, arguments: Sequence[Any]) -> bool:
-        objects, ledger = self.objects, self._ledger
+        objects, log = self.objects, self._log
         match name, *arguments:
             case "get" | "__getitem__", key, *_ if is_a(owner, dict):
                 objects.item(owner, key)
             case "setdefault" | "pop", key, *_ if is_a(owner, dict):
                 objects.item(owner, key)
-                ledger.change(owner)
+                log.change(owner)
             case "__contains__", key:
                 objects.membership(owner, key)
             case "__setitem__" | "__delitem__", key, *_:
-                ledger.write(owner, key)
+                log.write(owner, key)
             case ("__len__",):
                 objects.length(owner)
             case ("clear",):
-                ledger.write(owner)
+                log.write(owner)
             case _ if name in _GROWS or name in _CHANGES or name == "__init__":
-                (ledger.update if name in _GROWS else ledger.change)(owner)
+                (log.update if name in _GROWS else log.change)(owner)
                 if name not in ("append", "appendleft", "insert", "add"):
-                    self._unseen(arguments, deep=is_a(owner, dict) and _has_pairs(arguments))
+                    self._opaque(arguments, deep=is_a(owner, dict) and _has_pairs(arguments))
             case _:
                 objects.contents(owner, deep=name not in _SHALLOW)
                 if name.startswith(("pop", "__i")) and name != "__iter__":
-                    ledger.change(owner)
-                return self._unseen(arguments)
+                    log.change(owner)
+                return self._opaque(arguments)
         return True
 
     def _cached(self, callee: Any, arguments: Sequence[Any]) -> bool:
@@ -223,7 +223,7 @@ class Calls:
             ask = functools.partial(callee, *arguments[:count], **keywords)
             slot = id(callee), self.keywords, *map(id, arguments)
             self._cached_calls.setdefault(slot, (ask, callee.cache_info().misses))
-        return self._unseen(arguments)
+        return self._opaque(arguments)
 
     def _getter(self, getter: Any, arguments: Sequence[Any]) -> bool:
         make, names = getter.__reduce__()[:2]
@@ -244,22 +244,22 @@ class Calls:
         if names:
             self.objects.attribute(owner, names[-1])
 
-    def _unseen(
+    def _opaque(
         self, arguments: Sequence[Any], deep: bool = True, attributes: bool = False
     ) -> bool:
-        """The callee may read all that it is given, and call any of it, as `map` does."""
+        """Guard the arguments of an unknown callee, which may read or call any, as `map` does."""
         getters = (operator.attrgetter, operator.methodcaller)
         attributes |= any(x is getattr or x is vars or is_a(x, getters) for x in arguments)
         for argument in arguments:
             if is_a(argument, (*_BOUND, functools.partial)):
-                self._handed_over(argument)
+                self._callback(argument)
             self.objects.contents(argument, deep=deep, attributes=attributes)
         return False
 
-    def _handed_over(self, callee: Any) -> None:
-        """A function that native code will call, with arguments that we do not see."""
+    def _callback(self, callee: Any) -> None:
+        """Guard a function that native code will call, with arguments that we do not see."""
         if is_a(callee, functools.partial):
-            self._unseen([callee.func, *callee.args, callee.keywords])
+            self._opaque([callee.func, *callee.args, callee.keywords])
         elif container_base(callee.__self__) or is_array(callee.__self__):
             self.objects.contents(callee.__self__)
         elif _has_owner(callee):
@@ -281,12 +281,12 @@ def _has_owner(callee: Any) -> bool:
     return not (is_record or is_a(callee.__self__, (types.ModuleType, type(None))))
 
 
-def _reads_outside(callee: Any, module: str, arguments: Sequence[Any]) -> bool:
+def _is_impure(callee: Any, module: str, arguments: Sequence[Any]) -> bool:
     name, package = _name(callee), module.partition(".")[0]
     if name == "open" and len(arguments) > 1 and arguments[1] in ("w", "wb", "a", "ab"):
         return False
     if name in _RANDOM_UNLESS_SEEDED:
         return all(argument is None for argument in arguments)
-    if package == "torch" and not is_python(callee) and _TORCH_OUTSIDE.search(callee.__name__):
+    if package == "torch" and not is_python(callee) and _TORCH_IMPURE.search(callee.__name__):
         return not is_a(callee, type)
-    return name in _OUTSIDE_NAMES or (package in _OUTSIDE and name not in _INSIDE_NAMES)
+    return name in _IMPURE_NAMES or (package in _IMPURE and name not in _PURE_NAMES)

@@ -1,4 +1,4 @@
-"""The check that a call makes before it uses a kernel that was traced earlier."""
+"""The guard check, which each call runs before it reuses a traced kernel."""
 
 import operator
 import types
@@ -15,16 +15,16 @@ _BY_EQUALITY = (int, str, bytes, range, types.MethodType, types.BuiltinMethodTyp
 
 
 class Guard(NamedTuple):
-    """The Python expression `read`, of an `{owner}` and a `{key}`, gave `value`."""
+    """The Python expression `source`, a template of `{owner}` and `{key}`, must give `value`."""
 
-    read: str
+    source: str
     owner: Any
     key: Any
     value: Any
 
 
 def same(now: Any, then: Any) -> bool:
-    """A setting that is computed afresh at each step, to the same value, has not changed."""
+    """Whether a guarded value is unchanged: immutable ones by value, all others by identity."""
     if now is then or type(now) is not type(then):
         return now is then
     if issubclass(type(now), tuple):
@@ -41,7 +41,7 @@ NAMES = {"UNSET": UNSET, "entry": dict.get, "same": same}
 
 
 class Guards:
-    """Some guards. `hold()` says whether each still reads its value."""
+    """A set of guards. `hold()` says whether all of them pass."""
 
     def __init__(self, guards: Mapping[Hashable, Guard]) -> None:
         self._guards = guards
@@ -57,16 +57,16 @@ class Guards:
 
 
 def _compile(guards: list[Guard]) -> Callable[[], bool]:
-    """One expression, since a loop over functions would cost several times as much.
+    """Compile the guards into one expression: a loop would cost several times as much.
 
-    Its module is not one of ours, so the trace of an op that calls another on arrays follows it,
-    and takes over the guards.
+    Its module is not one of ours, so when an op's trace calls another op on arrays, it follows this
+    check and inherits the guards.
     """
     names, tests = {**NAMES, "__name__": "guards"}, []
     for i, guard in enumerate(guards):
         names |= {f"owner{i}": guard.owner, f"key{i}": guard.key, f"value{i}": guard.value}
         key = repr(guard.key) if type(guard.key) is str else f"key{i}"
-        read = guard.read.format(owner=f"owner{i}", key=key)
+        read = guard.source.format(owner=f"owner{i}", key=key)
         if type(guard.value) is bool:
             tests.append(f"({read}) is {guard.value}")
         elif issubclass(type(guard.value), (tuple, *_BY_REPR, *_BY_EQUALITY)):

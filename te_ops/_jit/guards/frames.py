@@ -50,7 +50,7 @@ _NO_NEXT = {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"}
 _NO_NEXT |= {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
 
 
-class Reader:
+class FrameReader:
     """Reads the frames of one code object, from a hook that they have called."""
 
     def __init__(self, code: CodeType, instructions: list[dis.Instruction]) -> None:

@@ -1,4 +1,4 @@
-"""Has the interpreter report each call and instruction, beside any debugger or coverage tool."""
+"""Hooks that report each call and instruction, beside any debugger or coverage tool."""
 
 import sys
 import threading
@@ -15,10 +15,10 @@ class Listener(Protocol):
     def start(self, frame: FrameType) -> bool:
         """A frame starts or resumes. Says whether its instructions are wanted."""
 
-    def step(self, frame: FrameType) -> None:
+    def instruction(self, frame: FrameType) -> None:
         """The frame is about to run an instruction."""
 
-    def lose(self, reason: str) -> None:
+    def give_up(self, reason: str) -> None:
         """Some instructions have gone unreported."""
 
 
@@ -33,7 +33,7 @@ class _Hook:
         raise NotImplementedError
 
     def _call(self, function: Callable[[], _Result]) -> _Result:
-        """A debugger's prompt runs inside its hook, where Python calls no other unless told to."""
+        """Call the function under our hook, even at a debugger's prompt, where hooks are off."""
         self.is_called = False
         exec(_PROBE, {"__name__": "probe"})
         if self.is_called:
@@ -52,14 +52,14 @@ _PROBE = compile("", "<probe>", "exec")
 
 
 class _Monitor(_Hook):
-    """From Python 3.12 on, each tool has hooks of its own."""
+    """The hook on `sys.monitoring`, from Python 3.12 on, where each tool has its own."""
 
     def run(self, function: Callable[[], _Result]) -> _Result:
         self._monitoring = monitoring = sys.monitoring  # type: ignore[attr-defined]
         # The other numbers are meant for debuggers, coverage, profilers and optimisers.
         free = [tool for tool in (4, 3) if monitoring.get_tool(tool) is None]
         if not free:
-            self.listener.lose("other tools have taken sys.monitoring")
+            self.listener.give_up("other tools have taken sys.monitoring")
             return function()
         self._tool, self._thread, events = free[0], threading.get_ident(), monitoring.events
         self._codes: dict[int, CodeType] = {}
@@ -92,7 +92,7 @@ class _Monitor(_Hook):
 
     def _on_start(self, code: CodeType, _: int) -> Any:
         frame = sys._getframe(1)
-        if kind_of_frame(frame) is Kind.SEALED:
+        if kind_of_frame(frame) is Kind.SKIPPED:
             return self._monitoring.DISABLE
         if threading.get_ident() == self._thread and self._start(frame):
             self._codes[id(code)] = code
@@ -101,11 +101,11 @@ class _Monitor(_Hook):
 
     def _on_instruction(self, *_: Any) -> None:
         if threading.get_ident() == self._thread:
-            self.listener.step(sys._getframe(1))
+            self.listener.instruction(sys._getframe(1))
 
 
 class _Tracer(_Hook):
-    """Before Python 3.12 a thread has one hook, so ours passes events on to the old one."""
+    """The hook on `sys.settrace`, before Python 3.12. It passes events on to the old hook."""
 
     def run(self, function: Callable[[], _Result]) -> _Result:
         self._other: Any = sys.gettrace()
@@ -119,7 +119,7 @@ class _Tracer(_Hook):
             if sys.gettrace() is self._global:
                 sys.settrace(self._other)
             else:
-                self.listener.lose("something has called sys.settrace inside it")
+                self.listener.give_up("something has called sys.settrace inside it")
 
     def _call_at_prompt(self, function: Callable[[], _Result]) -> _Result:
         def hooked() -> _Result:
@@ -133,7 +133,7 @@ class _Tracer(_Hook):
             self._other = debugger
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
-        if kind_of_module(frame.f_globals.get("__name__")) is Kind.SEALED and not self._other:
+        if kind_of_module(frame.f_globals.get("__name__")) is Kind.SKIPPED and not self._other:
             return None  # Nearly all calls are TVM's and ours.
         if is_wanted := self._start(frame):
             frame.f_trace_opcodes = True
@@ -147,7 +147,7 @@ class _Tracer(_Hook):
 
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> Any:
         if event == "opcode":
-            self.listener.step(frame)
+            self.listener.instruction(frame)
             _refresh(frame)
             return self._local
         if self._other and (theirs := self._theirs.get(frame)):
@@ -158,7 +158,7 @@ class _Tracer(_Hook):
         return self._local
 
     def _take_back(self, frame: FrameType) -> None:
-        """Coverage puts itself back at each call. pdb hooks callers, and later unhooks all."""
+        """Reinstall our hook: coverage replaces it at each call, and pdb does in the callers."""
         now = sys.gettrace()
         is_replaced = now is not self._global and now is not self._other
         if now is not self._global:
@@ -172,9 +172,9 @@ class _Tracer(_Hook):
 
 
 def _refresh(frame: FrameType) -> None:
-    """After a hook, 3.10 writes the frame's variables back as they were before it.
+    """Refresh `f_locals`, which 3.10 writes back to the frame after a hook.
 
-    That would undo what another thread has meanwhile stored in a closure's cell.
+    A stale copy would undo what another thread has meanwhile stored in a closure's cell.
     """
     if sys.version_info < (3, 11):
         frame.f_locals  # noqa: B018

@@ -6,7 +6,7 @@ import itertools
 from types import CodeType
 from typing import NamedTuple
 
-from te_ops._jit.guards.frames import VERSION, Reader
+from te_ops._jit.guards.frames import VERSION, FrameReader
 
 
 class Action(enum.Enum):
@@ -33,11 +33,14 @@ class Action(enum.Enum):
     RETURN = enum.auto()
 
 
-class Step(NamedTuple):
+class Effect(NamedTuple):
+    """What one instruction reads or writes, and where its operands are."""
+
     action: Action
     #: How many operands there are, and how many of the topmost are of no interest.
     operands: int
     skipped: int
+    #: The instruction's argument, raw and resolved.
     number: int
     name: str
     #: False for a call whose result is dropped, and for the load in `count += 1`.
@@ -80,16 +83,16 @@ _CALLS |= {"PRECALL" if VERSION == (3, 11) else "CALL": (2, 0), "CALL_KW": (2, 1
 _BUILDS = {"BUILD_LIST", "BUILD_SET", "BUILD_MAP", "BUILD_CONST_KEY_MAP"}
 
 
-class Code:
-    """The steps of a code object, by offset, and the reader of its frames."""
+class DecodedCode:
+    """The effects of a code object's instructions, by offset, and the reader of its frames."""
 
     def __init__(self, code: CodeType) -> None:
         self.code = code
         every = list(dis.get_instructions(code))
-        self.reader = Reader(code, every)
-        self.steps: dict[int, Step] = {}
+        self.reader = FrameReader(code, every)
+        self.effects: dict[int, Effect] = {}
         #: The offsets at which a list, dict or set has just been made.
-        self.births = {
+        self.allocations = {
             after.offset
             for before, after in itertools.pairwise(every)
             if before.opname in _BUILDS and not after.is_jump_target
@@ -99,17 +102,17 @@ class Code:
             previous = real[place - 1]
             has_keywords = instruction.opname.endswith("_KW") or previous.opname == "KW_NAMES"
             keywords = code.co_consts[previous.arg or 0] if has_keywords else ()
-            if step := _step(instruction, keywords, real[place + 1 : place + 3]):
-                self.steps[instruction.offset] = step
+            if effect := _effect(instruction, keywords, real[place + 1 : place + 3]):
+                self.effects[instruction.offset] = effect
         # Before 3.12, an instruction with a long argument is reported at its prefix.
         for instruction in reversed(every if VERSION < (3, 12) else []):
-            if instruction.opname == "EXTENDED_ARG" and instruction.offset + 2 in self.steps:
-                self.steps[instruction.offset] = self.steps[instruction.offset + 2]
+            if instruction.opname == "EXTENDED_ARG" and instruction.offset + 2 in self.effects:
+                self.effects[instruction.offset] = self.effects[instruction.offset + 2]
 
 
-def _step(
+def _effect(
     instruction: dis.Instruction, keywords: tuple[str, ...], following: list[dis.Instruction]
-) -> Step | None:
+) -> Effect | None:
     name, number, skipped = instruction.opname, instruction.arg or 0, 0
     if name in _CALLS:
         before, skipped = _CALLS[name]
@@ -134,7 +137,7 @@ def _step(
         is_used = following[name == "PRECALL"].opname != "POP_TOP"
     else:
         is_used = not _adds_a_constant(following)
-    return Step(action, operands, skipped, number, instruction.argval, is_used, keywords)
+    return Effect(action, operands, skipped, number, instruction.argval, is_used, keywords)
 
 
 def _is_in_place(instruction: dis.Instruction) -> bool:

@@ -1,4 +1,4 @@
-"""Tells the objects that outlive a trace from those that it made and dropped."""
+"""Finds the objects that a trace made and dropped, which need no guards."""
 
 import gc
 import sys
@@ -19,7 +19,7 @@ def only_held_by(holder: Any) -> set[int]:
     these account for is alive, and so is all that it refers to. Stopping short of the whole heap
     can only make garbage look alive.
     """
-    objects, edges = _surroundings(holder)
+    objects, edges = _reference_graph(holder)
     inside = Counter(target for targets in edges.values() for target in targets)
     objects[0] = object()  # It shows how many references the counting itself adds.
     counts = {key: sys.getrefcount(objects[key]) for key in objects}
@@ -32,7 +32,7 @@ def only_held_by(holder: Any) -> set[int]:
     return dead
 
 
-def _surroundings(holder: Any) -> tuple[dict[int, Any], dict[int, list[int]]]:
+def _reference_graph(holder: Any) -> tuple[dict[int, Any], dict[int, list[int]]]:
     objects, edges, level = {id(holder): holder}, {}, [holder]
     for _ in range(_DEPTH):
         found: dict[int, Any] = {}

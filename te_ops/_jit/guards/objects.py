@@ -1,4 +1,4 @@
-"""The guards that cover one read of an object: of an attribute, an entry, or all that it holds."""
+"""The guards for one read of an object: of an attribute, an entry, or all that it holds."""
 
 import array
 import collections
@@ -12,14 +12,14 @@ from typing import Any
 
 import numpy as np
 
+from te_ops._jit.guards.access_log import AccessLog
 from te_ops._jit.guards.check import UNSET, same
-from te_ops._jit.guards.ledger import Ledger
 from te_ops._jit.guards.packages import Kind, is_immutable, kind_of_class, kind_of_module
 
-#: Every call compares the arrays that are guarded, so a larger one is a gap.
-_MOST_BYTES = 65536
-_MOST_TENSOR_ELEMENTS = 1024
-_MOST_OBJECTS = 256
+#: Every call compares the arrays that are guarded, so a larger one is left unguarded.
+_MAX_BYTES = 65536
+_MAX_TENSOR_ELEMENTS = 1024
+_MAX_OBJECTS = 256
 
 _ENTRY = "entry({owner}, {key}, UNSET)"
 _ATTRIBUTE = "getattr({owner}, {key}, UNSET)"
@@ -62,7 +62,7 @@ def is_constant(value: Any) -> bool:
     kind = type(value)
     if kind in _ATOMS:
         return True
-    if kind_of_class(kind) not in (Kind.SEALED, Kind.MUTE) or is_a(value, (type, np.ndarray)):
+    if kind_of_class(kind) not in (Kind.SKIPPED, Kind.IGNORED) or is_a(value, (type, np.ndarray)):
         return False
     has_state = kind.__module__.startswith(("numpy.random", "te_ops.torch"))
     return not (has_state or kind is np.void or _is_polynomial(value))
@@ -80,33 +80,33 @@ def unwrapped(value: Any) -> Any:
 
 
 class Objects:
-    """`call` guards a call that getting an attribute makes, of a function that may be native."""
+    """Logs the guards for each kind of read. `call` guards a call of a property or the like."""
 
-    def __init__(self, ledger: Ledger, call: Callable[[Any, list[Any]], object]) -> None:
-        self.ledger, self._call = ledger, call
+    def __init__(self, log: AccessLog, call: Callable[[Any, list[Any]], object]) -> None:
+        self.log, self._call = log, call
 
     def variable(self, namespace: dict[str, Any], name: str) -> None:
-        """A global, or an attribute of a module. One that is not there could hide a builtin."""
+        """Guard a global or module attribute, or its absence: a new one could hide a builtin."""
         kind = kind_of_module(namespace.get("__name__"))
         is_fixed = kind is Kind.LIBRARY and _is_definition(namespace.get(name, UNSET), name)
         if kind in (Kind.USER, Kind.LIBRARY) and not is_fixed:
             # Nearly every op has such guards, and these are quicker than a call of `get`.
             read = "{owner}[{key}]" if name in namespace else "{key} in {owner}"
-            self.ledger.read(read, namespace, name, name)
+            self.log.read(read, namespace, name, name)
 
     def cell(self, cell: Any, name: str) -> None:
-        self.ledger.read(_CELL, cell, slot=name)
+        self.log.read(_CELL, cell, slot=name)
 
     def function(self, function: types.FunctionType) -> None:
-        """Autoreload gives a function new code and new defaults."""
-        self.ledger.read("{owner}.__code__", function)
+        """Guard a function's code and defaults, which autoreload replaces."""
+        self.log.read("{owner}.__code__", function)
         if function.__defaults__:
-            self.ledger.read("{owner}.__defaults__", function)
+            self.log.read("{owner}.__defaults__", function)
         for name in function.__kwdefaults__ or ():
-            self.ledger.read("{owner}.__kwdefaults__[{key}]", function, name, name)
+            self.log.read("{owner}.__kwdefaults__[{key}]", function, name, name)
 
     def attribute(self, owner: Any, name: str) -> Any:
-        """Returns the value, or UNSET if code computes it: that code is followed in its turn."""
+        """Guard an attribute. Returns it, or UNSET if code computes it, which is then followed."""
         kind = type(owner)
         if is_constant(owner) and name not in (_own_attributes(owner) or ()):
             return UNSET
@@ -142,30 +142,30 @@ class Objects:
             self.inherited(kind, "__getattr__")
             self._call(member(kind, "__getattr__"), [owner, name])
         if is_a(found, types.MemberDescriptorType):
-            return self.ledger.read("{key}.__get__({owner})", owner, found, name)
+            return self.log.read("{key}.__get__({owner})", owner, found, name)
         if member(type(found), "__set__") is UNSET and own is not None:
-            self.ledger.read("object.__getattribute__({owner}, '__dict__')", owner, slot="__dict__")
-            return self.ledger.read(_ENTRY, own, name, name)
+            self.log.read("object.__getattribute__({owner}, '__dict__')", owner, slot="__dict__")
+            return self.log.read(_ENTRY, own, name, name)
         return UNSET
 
     def class_of(self, owner: Any) -> None:
         if kind_of_class(type(owner)) is Kind.USER:
-            self.ledger.read("type({owner})", owner, slot="__class__")
+            self.log.read("type({owner})", owner, slot="__class__")
 
     def inherited(self, kind: type, name: str, start: int = 0) -> Any:
-        """A class's attribute, and its absence from the classes that could override it."""
+        """Guard a class's attribute, and its absence from the classes that could override it."""
         for base in kind.__mro__[start:]:
             namespace = unwrapped(vars(base))
             found, whose = namespace.get(name, UNSET), kind_of_class(base)
             is_setting = whose is Kind.LIBRARY and not _is_definition(found, name)
             if (whose is Kind.USER or is_setting) and not is_immutable(base):
-                self.ledger.read(_ENTRY, namespace, name, name)
+                self.log.read(_ENTRY, namespace, name, name)
             if found is not UNSET:
                 return found if member(type(found), "__get__") is UNSET else UNSET
         return UNSET
 
     def set_attribute(self, owner: Any, name: str, *, updates: bool = False) -> None:
-        note = self.ledger.update if updates else self.ledger.write
+        note = self.log.update if updates else self.log.write
         note(owner, name)
         if (own := _own_attributes(owner)) is not None:
             note(unwrapped(own), name)
@@ -173,16 +173,16 @@ class Objects:
     def item(self, container: Any, key: Any) -> None:
         container = unwrapped(container)
         if is_a(container, dict):
-            value = self.ledger.read(_ENTRY, container, key, key)
+            value = self.log.read(_ENTRY, container, key, key)
             if value is UNSET and is_a(container, collections.defaultdict):
-                self.ledger.change(container)
+                self.log.change(container)
         elif is_python(member(type(container), "__getitem__")) or is_a(container, tuple):
             self.inherited(type(container), "__getitem__")
             if is_constant(container):
                 self.contents(key)
         elif is_a(container, list) and type(key) is int and -len(container) <= key < len(container):
-            self.ledger.read("list.__getitem__({owner}, {key})", container, key, key)
-        elif is_a(container, np.ndarray) and container.nbytes > _MOST_BYTES and _is_index(key):
+            self.log.read("list.__getitem__({owner}, {key})", container, key, key)
+        elif is_a(container, np.ndarray) and container.nbytes > _MAX_BYTES and _is_index(key):
             self._part_of_array(container, key)
         else:
             self.contents(container, deep=False)
@@ -190,29 +190,29 @@ class Objects:
 
     def membership(self, container: Any, key: Any) -> None:
         if is_a(container, (dict, types.MappingProxyType, type({}.keys()))):
-            self.ledger.read("dict.__contains__({owner}, {key})", unwrapped(container), key, key)
+            self.log.read("dict.__contains__({owner}, {key})", unwrapped(container), key, key)
         elif is_a(container, set):
-            self.ledger.read("set.__contains__({owner}, {key})", container, key, key)
+            self.log.read("set.__contains__({owner}, {key})", container, key, key)
         else:
             self.contents(container)
             self.contents(key)
 
     def length(self, value: Any) -> None:
         if base := container_base(value := unwrapped(value)):
-            self.ledger.read("{key}.__len__({owner})", value, base)
+            self.log.read("{key}.__len__({owner})", value, base)
         elif is_array(value):
-            self.ledger.read("len({owner})", value)
+            self.log.read("len({owner})", value)
         else:
             self.contents(value, deep=False)
 
     def truth(self, value: Any) -> None:
         if base := container_base(value := unwrapped(value)):
-            self.ledger.read("{key}.__len__({owner}) > 0", value, base)
+            self.log.read("{key}.__len__({owner}) > 0", value, base)
         else:
             self.contents(value, deep=False)
 
     def contents(self, value: Any, *, deep: bool = True, attributes: bool = False) -> None:
-        """All that code which is not followed can read of the value.
+        """Guard everything in the value that code which is not followed could read.
 
         Such code reads an object of the user's through its methods, which are followed, unless it
         looks `attributes` up by name.
@@ -226,8 +226,8 @@ class Objects:
             pending += inside if deep else ()
             if attributes and not (callable(part) or is_a(part, types.ModuleType)):
                 pending += [self.attribute(part, name) for name in _data_names(part)]
-                if len(seen) > _MOST_OBJECTS:
-                    self.ledger.gap(f"{self.ledger.name(value)}, which is read as a whole", value)
+                if len(seen) > _MAX_OBJECTS:
+                    self.log.unguarded(f"{self.log.name(value)}, which is read as a whole", value)
                     return
 
     def _parts(self, value: Any, deep: bool) -> Iterable[Any]:
@@ -247,49 +247,49 @@ class Objects:
         return ()
 
     def hidden_state(self, value: Any) -> None:
-        """An iterator, a file, a random generator. What hashes by value cannot change."""
+        """Report an iterator, file or generator as unguarded. What hashes by value is immutable."""
         if member(type(value), "__hash__") in (None, object.__hash__):
-            self.ledger.gap(f"the state of {self.ledger.name(value)}", value)
+            self.log.unguarded(f"the state of {self.log.name(value)}", value)
 
     def _items(self, value: Any, base: Any) -> Iterable[Any]:
         if base in (dict, collections.OrderedDict):
-            if not self.ledger.is_partly_written(value):
+            if not self.log.is_partly_written(value):
                 read = "(*{key}.keys({owner}), *{key}.values({owner}))"
-                return self.ledger.read(read, value, base)
+                return self.log.read(read, value, base)
             # What the trace has stored is its own, and the next trace will store something else.
-            self.ledger.read("(*{key}.keys({owner}),)", value, base)
-            return [self.ledger.read(_ENTRY, value, key, key) for key in list(dict.keys(value))]
-        return self.ledger.read("(*{key}.__iter__({owner}),)", value, base)
+            self.log.read("(*{key}.keys({owner}),)", value, base)
+            return [self.log.read(_ENTRY, value, key, key) for key in list(dict.keys(value))]
+        return self.log.read("(*{key}.__iter__({owner}),)", value, base)
 
     def _elements(self, value: Any) -> Iterable[Any]:
-        name = self.ledger.name(value)
+        name = self.log.name(value)
         if is_a(value, (np.ndarray, np.void, *_BUFFERS)):
             self.contents(getattr(value, "_mask", None))  # That of a masked array.
-            if (view := np.asarray(value)).nbytes > _MOST_BYTES:
-                self.ledger.gap(f"{name}, an array of over {_MOST_BYTES // 1024} KiB", value)
+            if (view := np.asarray(value)).nbytes > _MAX_BYTES:
+                self.log.unguarded(f"{name}, an array of over {_MAX_BYTES // 1024} KiB", value)
             elif view.dtype == object:
-                return self.ledger.read("({owner}.shape, *{owner}.flat)", value)
+                return self.log.read("({owner}.shape, *{owner}.flat)", value)
             else:
-                self.ledger.read("{key}({owner})", value, _array_bytes)
+                self.log.read("{key}({owner})", value, _array_bytes)
         elif value.device.type != "cpu":
-            self.ledger.gap(f"{name}, a tensor on {value.device}", value)
-        elif value.numel() > _MOST_TENSOR_ELEMENTS:
-            self.ledger.gap(f"{name}, a tensor of over {_MOST_TENSOR_ELEMENTS:,} elements", value)
+            self.log.unguarded(f"{name}, a tensor on {value.device}", value)
+        elif value.numel() > _MAX_TENSOR_ELEMENTS:
+            self.log.unguarded(f"{name}, a tensor of over {_MAX_TENSOR_ELEMENTS:,} elements", value)
         else:
-            self.ledger.read("{key}({owner})", value, _tensor_bytes)
+            self.log.read("{key}({owner})", value, _tensor_bytes)
         return ()
 
     def _part_of_array(self, value: Any, key: Any) -> None:
-        if np.asarray(value)[key].nbytes > _MOST_BYTES or value.dtype == object:
+        if np.asarray(value)[key].nbytes > _MAX_BYTES or value.dtype == object:
             self._elements(value)
         else:
             read = "{key}[0]({owner}[{key}[1]])"
-            self.ledger.read(read, value, (_array_bytes, key), (repr(key),))
+            self.log.read(read, value, (_array_bytes, key), (repr(key),))
 
     def _of_array(self, value: Any, name: str) -> Any:
         if name in _LAYOUT and not is_a(value, _BUFFERS):
             read = "({owner}.shape, {owner}.dtype, str({owner}.device))"
-            self.ledger.read(read, value)
+            self.log.read(read, value)
         elif name == "requires_grad":
             return self._stored(value, name)
         else:  # It may be a view, through which the elements are read unseen.
@@ -299,7 +299,7 @@ class Objects:
     def _stored(self, owner: Any, name: str) -> Any:
         value = getattr(owner, name, UNSET)
         if same(getattr(owner, name, UNSET), value):
-            return self.ledger.read(_ATTRIBUTE, owner, name, name)
+            return self.log.read(_ATTRIBUTE, owner, name, name)
         self.hidden_state(owner)  # Native code makes the value anew each time.
         return value
 
@@ -356,5 +356,5 @@ def _array_bytes(value: Any) -> tuple[Any, ...]:
 
 
 def _tensor_bytes(tensor: Any) -> tuple[Any, ...]:
-    """Its version counter would miss a write through `.data` or NumPy."""
+    """A tensor's contents. Its version counter would miss a write through `.data` or NumPy."""
     return tensor.dtype, marshal.dumps(tensor.tolist(), 2)

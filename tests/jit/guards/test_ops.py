@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import te_ops
-from te_ops._jit.guards import frames, ledger
+from te_ops._jit.guards import access_log, frames
 from te_ops.lang import te, topi
 
 pytestmark = pytest.mark.filterwarnings("error:.*cannot guard")
@@ -184,7 +184,7 @@ def test_what_another_thread_reads_during_the_trace_is_its_own():
 
 
 def test_a_write_between_the_guards_read_and_the_ops(monkeypatch):
-    settings, read, races = SimpleNamespace(gain=2.0), ledger.Ledger.read, [5.0]
+    settings, read, races = SimpleNamespace(gain=2.0), access_log.AccessLog.read, [5.0]
 
     def raced(self, expression, owner, *rest, **more):
         value = read(self, expression, owner, *rest, **more)
@@ -192,7 +192,7 @@ def test_a_write_between_the_guards_read_and_the_ops(monkeypatch):
             settings.gain = races.pop()
         return value
 
-    monkeypatch.setattr(ledger.Ledger, "read", raced)
+    monkeypatch.setattr(access_log.AccessLog, "read", raced)
     op = te_ops.op(lambda x: scaled(x, settings))
     assert op(X)[0] == 5
     settings.gain = 2.0
