@@ -8,7 +8,7 @@ from tvm import te
 from te_ops._autodiff import expressions as ex
 from te_ops._autodiff import stage
 from te_ops._autodiff.bprop import call_rule, is_differentiable
-from te_ops._autodiff.cotangent import Cotangent, uniform_guards
+from te_ops._autodiff.cotangent import Cotangent, uniform_predicates
 from te_ops._autodiff.expressions import key_of
 from te_ops._autodiff.support import Supports
 from te_ops._autodiff.transpose import transpose
@@ -16,7 +16,7 @@ from te_ops._errors import Unsupported
 from te_ops._frontend.results import flatten
 from te_ops._frontend.tape import RecordedCall, Tape, nonzero
 
-#: What makes tensors: a TE operation, or the call of an op whose bprop stands for all inside it.
+#: A node of the walk: a TE operation, or the whole call of an op that has a bprop.
 Producer = Any
 
 
@@ -103,12 +103,12 @@ class Walk:
     ) -> None:
         cotangents = [self.gradient(output) for output in flatten(call.result)]
         gradients = call_rule(call, cotangents)
-        # A rule may move values anywhere, so only a guard on the whole call stays a guard.
-        guards = uniform_guards([term for t in reached for term in self.cotangent(t).terms])
+        # A rule may move values anywhere, so only a predicate on the whole call stays a predicate.
+        predicates = uniform_predicates([term for t in reached for term in self.cotangent(t).terms])
         for tensor, gradient in zip(call.inputs, gradients, strict=True):
             if gradient is not None and self.is_active(tensor):
                 masked = supports.after_rule(gradient, present(cotangents))
-                self.cotangent(tensor).add_tensor(masked, guards)
+                self.cotangent(tensor).add_tensor(masked, predicates)
 
     def _producers(self, tensors: Iterable[te.Tensor]) -> list[Producer]:
         return [self._tape.get(t.op, t.op) for t in tensors if t.op not in self._ends]
@@ -124,7 +124,7 @@ class Walk:
         return []
 
     def _refuse_captures(self, call: RecordedCall) -> None:
-        """A rule speaks for its op's inputs only: a tensor from a closure would get nothing."""
+        """Refuse an active tensor from a closure: a bprop covers only its op's inputs."""
         outputs = present(call.inner_outputs)
         ends = [*self._inputs, *present(call.inner_inputs)]
         if any(map(Walk(outputs, ends, self._wanted, self._tape).is_active, outputs)):

@@ -53,7 +53,7 @@ def is_differentiable(tensor: te.Tensor | None) -> bool:
 
 
 def check_cotangent(cotangent: Any, tensor: te.Tensor, what: str) -> None:
-    """A cotangent is None, or a float tensor of its tensor's shape. One element is one element."""
+    """Require None, or a float tensor of the same shape. All one-element shapes count as one."""
     if cotangent is None:
         return
     if not isinstance(cotangent, te.Tensor):

@@ -1,8 +1,8 @@
-"""Cotangents that remember where they are zero.
+"""Cotangents with predicates: conditions outside which they are exactly zero.
 
 In `where(x > 0, sqrt(x), 0)` the cotangent of the root is `[x > 0] g`. Were that a plain number,
-the next step would compute `0 / (2 * sqrt(x))`, a NaN where x is negative. So the guard travels
-beside the value, and the step computes `[x > 0] (g / (2 * sqrt(x)))`.
+the chain rule would compute `0 / (2 * sqrt(x))`, a NaN where x is negative. So the predicate is
+kept beside the value, and the result is `[x > 0] (g / (2 * sqrt(x)))`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -18,39 +18,39 @@ from te_ops._frontend.values import dtype_of, shape_of, working_dtype
 #: The tag of a stage that adds up the terms of a cotangent.
 ACCUMULATION = "te_ops.accumulation"
 
-Guards = tuple[Expr, ...]
+Predicates = tuple[Expr, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class Masked:
-    """`value` where every guard holds, and exactly zero elsewhere.
+    """`value` where every predicate holds, and exactly zero elsewhere.
 
-    Guards are tested in order: one may keep a load in a later one within bounds.
+    Predicates are tested in order: one may keep a load in a later one within bounds.
     """
 
     value: Expr
-    guards: Guards = ()
+    predicates: Predicates = ()
 
-    def under(self, guards: Sequence[Expr]) -> "Masked":
-        return Masked(self.value, (*guards, *self.guards))
+    def under(self, predicates: Sequence[Expr]) -> "Masked":
+        return Masked(self.value, (*predicates, *self.predicates))
 
     def substitute(self, values: Mapping[Var, Expr]) -> "Masked":
-        value, *guards = ex.substitute([self.value, *self.guards], values)
-        return Masked(value, tuple(guards))
+        value, *predicates = ex.substitute([self.value, *self.predicates], values)
+        return Masked(value, tuple(predicates))
 
     def selected(self) -> Expr:
-        return nest(self.guards, self.value)
+        return predicated(self.predicates, self.value)
 
 
 def add(terms: Sequence[Masked]) -> Masked:
     """The sum of terms, which is zero where all of them are."""
     value = reduce(tirx.Add, (term.selected() for term in terms))
-    return Masked(value, _surviving_guards(terms))
+    return Masked(value, _surviving_predicates(terms))
 
 
-def uniform_guards(terms: Sequence[Masked]) -> Guards:
-    """Guards that depend on no variable, such as a switch's, and without which all terms vanish."""
-    return _any_of([tuple(g for g in term.guards if not ex.variables(g)) for term in terms])
+def uniform_predicates(terms: Sequence[Masked]) -> Predicates:
+    """The predicates of a sum of terms that depend on no loop variable, such as a switch's."""
+    return _any_of([tuple(p for p in term.predicates if not ex.variables(p)) for term in terms])
 
 
 class Cotangent:
@@ -62,20 +62,20 @@ class Cotangent:
         self.dtype = working_dtype(dtype_of(tensor))
         self.terms: list[Masked] = []
 
-    def add_tensor(self, tensor: te.Tensor, guards: Guards = ()) -> None:
+    def add_tensor(self, tensor: te.Tensor, predicates: Predicates = ()) -> None:
         """Add a tensor of the same shape, or of one element if this has one element."""
         same_shape = shape_of(tensor) == tuple(self.domain.values())
         element = tensor(*self.domain) if same_shape else tensor(*[0] * tensor.ndim)
-        self.terms.append(Masked(ex.cast(element, self.dtype), guards))
+        self.terms.append(Masked(ex.cast(element, self.dtype), predicates))
 
     def total(self) -> Masked:
         """The sum of the terms, as loads from new stages. The value is already masked."""
-        loads = [ex.tabulate(term.selected(), self.domain, self.name) for term in self.terms]
+        loads = [ex.materialize(term.selected(), self.domain, self.name) for term in self.terms]
         # Small terms first: their sum can be made once, outside the loop over the large ones.
         loads.sort(key=lambda load: len(ex.operands(load)))
-        value = ex.tabulate(reduce(tirx.Add, loads), self.domain, self.name, ACCUMULATION)
-        guards = _surviving_guards(self.terms)
-        return Masked(value, tuple(ex.tabulate(g, self.domain, "mask") for g in guards))
+        value = ex.materialize(reduce(tirx.Add, loads), self.domain, self.name, ACCUMULATION)
+        predicates = _surviving_predicates(self.terms)
+        return Masked(value, tuple(ex.materialize(p, self.domain, "mask") for p in predicates))
 
     def tensor(self, dtype: str) -> te.Tensor:
         element = ex.cast(self.total().value, dtype)
@@ -87,24 +87,24 @@ class Cotangent:
         return ex.compute(self.domain, element, self.name)
 
 
-def _surviving_guards(terms: Sequence[Masked]) -> Guards:
-    """At most two guards for a sum of terms. The uniform one is apart, as it outlives any sum."""
-    uniform = uniform_guards(terms)
-    complete = _any_of([term.guards for term in terms])
-    return uniform + tuple(guard for guard in complete if ex.variables(guard))
+def _surviving_predicates(terms: Sequence[Masked]) -> Predicates:
+    """At most two predicates for a sum of terms. The uniform one is apart: any sum keeps it."""
+    uniform = uniform_predicates(terms)
+    complete = _any_of([term.predicates for term in terms])
+    return uniform + tuple(predicate for predicate in complete if ex.variables(predicate))
 
 
-def _any_of(alternatives: Sequence[Guards]) -> Guards:
-    """A guard that holds where some alternative does, or none if that is everywhere."""
+def _any_of(alternatives: Sequence[Predicates]) -> Predicates:
+    """A predicate that holds where some alternative does, or none if that is everywhere."""
     if not all(alternatives):
         return ()
-    distinct = {tuple(map(ex.key, guards)): guards for guards in alternatives}
-    return (reduce(tirx.Or, (nest(guards[:-1], guards[-1]) for guards in distinct.values())),)
+    distinct = {tuple(map(ex.key, each)): each for each in alternatives}
+    return (reduce(tirx.Or, (predicated(each[:-1], each[-1]) for each in distinct.values())),)
 
 
-def nest(guards: Guards, value: Expr) -> Expr:
-    """The value where all the guards hold, and elsewhere 0 or false."""
+def predicated(predicates: Predicates, value: Expr) -> Expr:
+    """The value where all the predicates hold, and elsewhere 0 or false."""
     zero = tirx.const(0, str(value.ty))
-    for guard in reversed(guards):
-        value = tirx.Select(guard, value, zero)
+    for predicate in reversed(predicates):
+        value = tirx.Select(predicate, value, zero)
     return value

@@ -18,7 +18,7 @@ from te_ops._frontend.tape import RecordedCall, Tape, fresh_copies
 def cut(
     roots: Sequence[te.Tensor], given: Mapping[object, te.Tensor], tape: Tape
 ) -> list[te.Tensor]:
-    """The roots, made from the `given` tensors in place of those whose keys they have.
+    """Rebuild the roots, with each tensor whose key is in `given` replaced by its value there.
 
     The calls on the way are recorded anew, so that their rules hold for the result too.
     """

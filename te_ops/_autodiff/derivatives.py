@@ -1,7 +1,9 @@
 """The derivative of each scalar operation.
 
-A row has an entry for each operand: a function of the cotangent `g`, the result `out` and the
-operands, or None where no gradient flows. Its arguments are at least 32 bits wide.
+A row of `DERIVATIVES` is keyed by the name of a TIR node, an intrinsic or an extern function. It is
+a tuple with an entry for each operand: a function of the cotangent `g`, the result `out` and the
+operands, or None where no gradient flows. Its arguments are at least 32 bits wide. An entry may use
+only operations that have rows too, or there is no second derivative.
 """
 
 import math

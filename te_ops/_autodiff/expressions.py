@@ -1,4 +1,4 @@
-"""Read, rewrite and tabulate TVM's scalar expressions.
+"""Traverse and rewrite TVM's scalar expressions, and make stages of them.
 
 TVM's own visitors recurse and revisit shared nodes. These do neither.
 """
@@ -158,8 +158,8 @@ def compute(
     return te.compute([index(extent) for extent in domain.values()], element, name, tag)
 
 
-def tabulate(expr: Expr, domain: Domain, name: str, tag: str = "") -> Expr:
-    """A load that equals `expr`, so that expressions stay small however long the graph is."""
+def materialize(expr: Expr, domain: Domain, name: str, tag: str = "") -> Expr:
+    """Store `expr` in a new stage and return a load of it, which keeps expressions small."""
     if kind(expr) == LOAD and all(isinstance(i, ir.Var) for i in operands(expr)):
         return expr
     used = restrict(domain, expr)

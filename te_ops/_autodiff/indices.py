@@ -4,7 +4,7 @@ Indices become linear equations, and elimination solves them. For a window of 3 
 
     j = 2*i + k,  0 <= k < 3      gives      i = j//2 - t,  k = j%2 + 2*t,  0 <= t < 2,
 
-under the guards that i and k are in range. So each element sums two candidates, however long
+under the predicates that i and k are in range. So each element sums two candidates, however long
 the axis is. A reshape, a slice or a transpose needs no `t`.
 """
 
@@ -72,11 +72,11 @@ class Equations:
 
 @dataclass
 class Solution:
-    """Each solution of the equations, once: at a point of `candidates` where the guards hold."""
+    """The solutions of the equations: one at each point of `candidates` where `predicates` hold."""
 
     values: dict[Symbol, Affine] = field(default_factory=dict)
     candidates: Domain = field(default_factory=dict)
-    guards: list[Expr] = field(default_factory=list)
+    predicates: list[Expr] = field(default_factory=list)
 
     def of(self, unknowns: dict[Var, Affine]) -> dict[Var, Expr]:
         """The value of each variable that the equations mention."""
@@ -97,10 +97,10 @@ def solve(zeros: Sequence[Affine]) -> Solution:
         zero, symbol = min(choices, key=lambda choice: _cost(*choice))
         value, remaining = _eliminate(zero, symbol, solution)
         solution.values[symbol] = value
-        solution.guards += value.within(symbol.low, symbol.high)
+        solution.predicates += value.within(symbol.low, symbol.high)
         pending = [remaining if z is zero else z.substitute({symbol: value}) for z in pending]
     for zero in pending:
-        solution.guards += zero.within(0, 0)
+        solution.predicates += zero.within(0, 0)
     return solution
 
 
@@ -111,7 +111,7 @@ def _cost(zero: Affine, symbol: Symbol) -> tuple[int, bool, int]:
 
 
 def _fitting(zero: Affine, symbol: Symbol) -> int:
-    """How many values of one unknown the others in its equation can make up for."""
+    """How many values of one unknown can satisfy its equation, given the others' ranges."""
     others = _unknown(zero).part(lambda other: other is not symbol)
     return (others.high - others.low) // abs(zero.terms[symbol]) + 1
 

@@ -28,7 +28,7 @@ _SMALL_RATIO = 8
 
 
 class Forward:
-    """An op, traced while `tape` records."""
+    """The forward graph of an op, traced while `tape` records, with its tensors numbered."""
 
     def __init__(
         self,
@@ -56,14 +56,14 @@ class Forward:
         return {n for n, t in enumerate(self.tensors) if t is not None and walk.is_active(t)}
 
     def gradients(self, wanted: Sequence[int], cotangents: Sequence[Any]) -> list[te.Tensor]:
-        """Those of the `wanted` inputs, from a cotangent or None for each output."""
+        """The gradients of the `wanted` inputs, from a cotangent or None for each output."""
         seeds = [pair for pair in zip(self.outputs, cotangents, strict=True) if pair[1] is not None]
         inputs = [self.inputs[position] for position in wanted]
         found = backward(seeds, self.inputs, inputs, self._tape)
         return [zeros_like(x) if g is None else g for x, g in zip(inputs, found, strict=True)]
 
     def to_save(self, gradients: Sequence[te.Tensor], varying: Collection[int]) -> list[int]:
-        """What the gradients read.
+        """The numbers of the forward tensors that the gradients read.
 
         A saved intermediate is a constant. So when the gradients are to be differentiated in turn,
         one that varies is computed again, and what that takes is saved too.
@@ -83,12 +83,12 @@ class Forward:
         return sorted(once | twice)
 
     def reading(self, saved: Mapping[int, te.Tensor], roots: Sequence[te.Tensor]) -> list[Any]:
-        """The roots, made from the saved tensors rather than from this trace's own."""
+        """Rebuild the roots to read the saved tensors in place of this trace's own."""
         given = {key_of(self.tensors[number]): tensor for number, tensor in saved.items()}
         return cut(roots, given, self._tape)
 
     def _sources_and_siblings(self, tensor: te.Tensor) -> list[te.Tensor]:
-        """A rule may read every result of its call, those that the op dropped too."""
+        """A tensor's inputs, and all the results of its call: a bprop may read unused ones too."""
         if key_of(tensor) in self._ends:
             return []
         call = self._tape.get(tensor.op)
@@ -98,7 +98,7 @@ class Forward:
         ]
 
     def _statistics(self) -> set[int]:
-        """The small tensors that come of a reduction, but for mere copies and views of others."""
+        """The small tensors that depend on a reduction, apart from copies and views of others."""
         largest = max(map(_size, present([*self.inputs, *self.outputs])))
         costly, statistics = set[object](), set[int]()
 

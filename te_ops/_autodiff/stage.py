@@ -37,7 +37,7 @@ def is_active(tensor: te.Tensor, is_input_active: IsActive) -> bool:
 def backpropagate(
     tensor: te.Tensor, domain: Domain, seed: Masked, is_input_active: IsActive
 ) -> Iterator[tuple[Expr, Domain, Masked]]:
-    """Each active load in a tensor's stage, the loop nest around it, and a term that reaches it."""
+    """Yield each active load of a tensor's stage, its loop nest, and a term of its cotangent."""
     op = tensor.op
     body = op.body[tensor.value_index]
     point = {axis.var: var for axis, var in zip(op.axis, domain, strict=True)}
@@ -58,7 +58,7 @@ def _sources(body: Expr) -> list[Expr]:
 
 
 def reducer_of(reduction: Expr) -> str | None:
-    """Add, Max or Min, if that is all that this output of a reduction does."""
+    """Add, Max or Min if this output of a reduction is just that, and otherwise None."""
     combiner, which = reduction.combiner, reduction.value_index
     result, arguments = combiner.result[which], (combiner.lhs[which], combiner.rhs[which])
     if set(map(ex.key, ex.operands(result))) != set(map(ex.key, arguments)):
@@ -89,24 +89,24 @@ def _enter_reduction(
             "a product reduction" if product else "a reduction other than a plain sum, max or min"
         )
     inner: Domain = {}
-    guards = []
+    predicates = []
     for axis in reduction.axis:
         start, extent = ex.substitute([axis.dom.min, axis.dom.extent], point)
-        step = ex.new_variable("k")
-        inner[step] = _largest(extent, outer | inner)
-        point = point | {axis.var: ex.cast(start, "int64") + step}
+        k = ex.new_variable("k")
+        inner[k] = _largest(extent, outer | inner)
+        point = point | {axis.var: ex.cast(start, "int64") + k}
         if not isinstance(extent, tirx.IntImm):
-            guards.append(tirx.LT(step, ex.cast(extent, "int64")))
+            predicates.append(tirx.LT(k, ex.cast(extent, "int64")))
     source, condition = ex.substitute([*_sources(reduction), reduction.condition], point)
     if not (isinstance(condition, tirx.IntImm) and condition.value):
-        guards.append(condition)
+        predicates.append(condition)
     if reducer != "Add":
-        guards.append(_is_first_extreme(reducer, source, guards, outer, inner))
-    return source, outer | inner, Masked(seed.value, (*seed.guards, *guards))
+        predicates.append(_is_first_extreme(reducer, source, predicates, outer, inner))
+    return source, outer | inner, Masked(seed.value, (*seed.predicates, *predicates))
 
 
 def _largest(extent: Expr, domain: Domain) -> int:
-    """The most steps that an axis takes. An adaptive pool's depend on the output's position."""
+    """The largest extent of an axis. An adaptive pool's depends on the output's position."""
     if isinstance(extent, tirx.IntImm):
         return max(int(extent), 0)
     if ex.loaded_tensors(extent):
@@ -118,7 +118,7 @@ def _largest(extent: Expr, domain: Domain) -> int:
 
 
 def _is_first_extreme(
-    reducer: str, source: Expr, guards: list[Expr], outer: Domain, inner: Domain
+    reducer: str, source: Expr, predicates: list[Expr], outer: Domain, inner: Domain
 ) -> Expr:
     """Whether a term is the first to equal the maximum or minimum.
 
@@ -126,14 +126,14 @@ def _is_first_extreme(
     where a multiply and an add fuse in one loop and not in the other.
     """
     loser = tirx.const(-math.inf if reducer == "Max" else math.inf, str(source.ty))
-    for guard in reversed(guards):
-        source = tirx.Select(guard, source, loser)
+    for predicate in reversed(predicates):
+        source = tirx.Select(predicate, source, loser)
     terms = ex.compute(outer | inner, source, "terms")
     search = topi.argmax if reducer == "Max" else topi.argmin
     winner = search(terms, axis=list(range(len(outer), terms.ndim)))
     position = ex.index(0)
-    for step, extent in inner.items():
-        position = position * ex.index(extent) + step
+    for k, extent in inner.items():
+        position = position * ex.index(extent) + k
     return tirx.EQ(position, ex.cast(winner(*outer), "int64"))
 
 
@@ -191,8 +191,10 @@ def _chain_rule(node: Expr, terms: list[Masked], active: set[int]) -> Iterator[t
     if name == "reinterpret" or (name == "Cast" and not ex.is_real(node.value)):
         raise ex.cannot_differentiate("arithmetic on the bits of a float (reinterpret)")
     if name not in DERIVATIVES:
-        is_call = isinstance(node, ir.Call)
-        raise ex.cannot_differentiate(f"the function `{name}`" if is_call else f"a {name} node")
+        what = f"the function `{name}`" if isinstance(node, ir.Call) else f"a {name} node"
+        raise ex.cannot_differentiate(
+            f"{what}, which has no row in DERIVATIVES (te_ops/_autodiff/derivatives.py)"
+        )
     dtype = working_dtype(dtype_of(node))
     wide = [_widened(operand) for operand in operands]
     out = node if str(node.ty) == dtype else ex.rebuild(node, wide, dtype)
@@ -204,7 +206,7 @@ def _chain_rule(node: Expr, terms: list[Masked], active: set[int]) -> Iterator[t
             if passed is not None:
                 passed = passed if isinstance(passed, Masked) else Masked(passed)
                 value = ex.cast(passed.value, working_dtype(dtype_of(operand)))
-                yield operand, Masked(value, term.guards + passed.guards)
+                yield operand, Masked(value, term.predicates + passed.predicates)
 
 
 def _widened(operand: Expr) -> Expr:

@@ -1,4 +1,4 @@
-"""Build sums that wait for as few other sums as possible.
+"""Factor a gradient's reductions, so that few depend on one another's results.
 
 A sum that needs the result of another costs one more pass over memory. In the gradient of a batch
 norm, the mean's cotangent is a sum over the batch,
@@ -21,12 +21,12 @@ from functools import reduce
 from tvm import te, tirx
 
 from te_ops._autodiff import expressions as ex
-from te_ops._autodiff.cotangent import ACCUMULATION, Masked, nest
+from te_ops._autodiff.cotangent import ACCUMULATION, Masked, predicated
 from te_ops._autodiff.expressions import Domain, Expr
 from te_ops._autodiff.support import anywhere, is_support
 from te_ops._frontend.tape import BOUNDARY
 
-#: The most sums that one sum becomes, and the most nodes that are opened in the search for them.
+#: The most sums that one sum becomes, and the most nodes that are expanded in the search for them.
 _MAX_PRODUCTS = 8
 _MAX_NODES = 64
 
@@ -39,28 +39,28 @@ def sum_over(term: Masked, summed: Domain, kept: Domain) -> Masked:
     value = reduce(
         tirx.Add, (product.sum(summed, kept, str(term.value.ty)) for product in products)
     )
-    return Masked(value, _outer_guards(term, summed))
+    return Masked(value, _outer_predicates(term, summed))
 
 
-def _outer_guards(term: Masked, summed: Domain) -> tuple[Expr, ...]:
-    """The guards that hold for all the addends or for none, and can be tested outside the sum."""
+def _outer_predicates(term: Masked, summed: Domain) -> tuple[Expr, ...]:
+    """The predicates that hold for all the addends or none, and so can move outside the sum."""
     outer, dropped = [], False
-    for guard in term.guards:
-        used = ex.variables(guard)
-        # A dropped guard may be what kept this one's loads within bounds.
-        if not used.isdisjoint(summed) or (dropped and used and ex.loaded_tensors(guard)):
+    for predicate in term.predicates:
+        used = ex.variables(predicate)
+        # A dropped predicate may be what kept this one's loads within bounds.
+        if not used.isdisjoint(summed) or (dropped and used and ex.loaded_tensors(predicate)):
             dropped = True
         else:
-            outer.append(guard)
+            outer.append(predicate)
     return tuple(outer)
 
 
 @dataclass(frozen=True, eq=False)
 class _Product:
-    """What is summed (None for 1), and the steps that then apply the factors taken outside."""
+    """What is summed (None for 1), and the functions that then apply the factors taken outside."""
 
     inner: Expr | None
-    steps: tuple[Callable[[Expr], Expr], ...] = ()
+    outer: tuple[Callable[[Expr], Expr], ...] = ()
     #: Where the terms count, if the factors were taken out of a mask. Nowhere, they do not apply.
     support: Expr | None = None
 
@@ -68,7 +68,7 @@ class _Product:
         factors = [factor for factor in (self.inner, other.inner) if factor is not None]
         inner = reduce(tirx.Mul, factors) if factors else None
         support = other.support if self.support is None else self.support
-        return _Product(inner, self.steps + other.steps, support)
+        return _Product(inner, self.outer + other.outer, support)
 
     def sum(self, summed: Domain, kept: Domain, dtype: str) -> Expr:
         along = {} if self.inner is None else ex.restrict(summed, self.inner)
@@ -80,10 +80,10 @@ class _Product:
         if total is None or repeats > 1:
             count = tirx.const(repeats, dtype)
             total = count if total is None else tirx.Mul(total, count)
-        total = reduce(lambda value, step: step(value), self.steps, total)
+        total = reduce(lambda value, apply: apply(value), self.outer, total)
         if self.support is None:
             return total
-        return nest((anywhere(self.support, summed, kept),), total)
+        return predicated((anywhere(self.support, summed, kept),), total)
 
 
 class _Factoring:
@@ -98,32 +98,32 @@ class _Factoring:
         if self._is_constant(expr):
             return [_Product(None, (lambda total: tirx.Mul(total, expr),))]
         self._budget -= 1
-        products = self._open(expr) if self._budget > 0 else []
-        if len(products) <= _MAX_PRODUCTS and any(product.steps for product in products):
+        products = self._expand(expr) if self._budget > 0 else []
+        if len(products) <= _MAX_PRODUCTS and any(product.outer for product in products):
             return products
         return [_Product(expr)]
 
     def _is_constant(self, expr: Expr) -> bool:
         return ex.variables(expr).isdisjoint(self._summed)
 
-    def _open(self, expr: Expr) -> list[_Product]:
+    def _expand(self, expr: Expr) -> list[_Product]:
         match ex.kind(expr), ex.operands(expr):
             case "Mul", [a, b]:
                 left, right = self.products(a), self.products(b)
                 return [first.times(second) for first in left for second in right]
             case "Div", [a, b]:
                 return [self._divided(product, b) for product in self.products(a)]
-            case "Select", [guard, value, zero] if _is_zero(zero) and self._is_constant(guard):
-                return [_guarded(product, guard, zero) for product in self.products(value)]
-            case "Select", [guard, value, zero] if _is_zero(zero) and is_support(guard):
-                return self._supported(value, guard, zero)
+            case "Select", [test, value, zero] if _is_zero(zero) and self._is_constant(test):
+                return [_with_predicate(product, test, zero) for product in self.products(value)]
+            case "Select", [test, value, zero] if _is_zero(zero) and is_support(test):
+                return self._supported(value, test, zero)
             case ex.LOAD, indices:
                 addends = _addends(expr.args[0], indices)
                 return [product for addend in addends for product in self.products(addend)]
         return []
 
     def _supported(self, value: Expr, support: Expr, zero: Expr) -> list[_Product]:
-        """Each stage on the way has applied the support. Once is enough, and shares more sums."""
+        """Factor a value under a support. Applying each support only once shares more sums."""
         element = _element(support)
         if element in self._supports:
             return self.products(value)
@@ -135,7 +135,7 @@ class _Factoring:
         inner = tirx.const(1, str(zero.ty)) if product.inner is None else product.inner
         if not self._is_lone_factor(inner):  # That would be the cotangent, which is masked already.
             inner = tirx.Select(support, inner, zero)
-        return [_Product(inner, product.steps, support)]
+        return [_Product(inner, product.outer, support)]
 
     def _is_lone_factor(self, expr: Expr) -> bool:
         if ex.kind(expr) == "Select" and self._is_constant(expr.condition):
@@ -149,22 +149,22 @@ class _Factoring:
         return replace(product, inner=tirx.Div(dividend, divisor))
 
 
-def _guarded(product: _Product, guard: Expr, zero: Expr) -> _Product:
-    """The guard stays inside for the sake of its loads, and goes outside for the factors' NaNs.
+def _with_predicate(product: _Product, predicate: Expr, zero: Expr) -> _Product:
+    """Apply a predicate both inside the sum, to keep loads in bounds, and outside, to mask NaNs.
 
     A support keeps no load within bounds, and comes of a sum that this one need not wait for.
     """
-    steps = *product.steps, lambda total: tirx.Select(guard, total, zero)
-    if is_support(guard):
-        return replace(product, steps=steps)
+    outer = *product.outer, lambda total: tirx.Select(predicate, total, zero)
+    if is_support(predicate):
+        return replace(product, outer=outer)
     inner, support = (
-        e if e is None else nest((guard,), e) for e in (product.inner, product.support)
+        e if e is None else predicated((predicate,), e) for e in (product.inner, product.support)
     )
-    return _Product(inner, steps, support)
+    return _Product(inner, outer, support)
 
 
 def _addends(tensor: te.Tensor, indices: list[Expr]) -> list[Expr]:
-    """An element of an elementwise stage, as its definition. Nothing, for any other tensor."""
+    """The addends that define an element of an elementwise stage; none for any other tensor."""
     op = tensor.op
     if not isinstance(op, te.ComputeOp) or op.reduce_axis or op.tag == BOUNDARY:
         return []
@@ -175,7 +175,7 @@ def _addends(tensor: te.Tensor, indices: list[Expr]) -> list[Expr]:
 
 
 def _element(load: Expr) -> object:
-    """Equal for two loads from one tensor at the same variables."""
+    """A key that is equal for two loads from one tensor at the same variables."""
     indices = [[n for n in ex.nodes(i) if ex.kind(n) != "Cast"] for i in ex.operands(load)]
     return ex.key_of(load.args[0]), *(tuple(map(ex.key, index)) for index in indices)
 

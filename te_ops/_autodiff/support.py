@@ -1,11 +1,11 @@
-"""Find where a cotangent is masked, once a sum or a registered rule has taken its guards.
+"""Find where a cotangent is masked, after a sum or a bprop has dropped its predicates.
 
-In `where(keep, x / length, 0)` the cotangent of a row's length is `Σ [keep] ...`. No guard of its
-terms holds for the sum, but it is masked all the same unless `any(keep)`, which is its support.
-Without that, the next step would divide its 0 by the length of a row of zeros.
+In `where(keep, x / length, 0)` the cotangent of a row's length is `Σ [keep] ...`. No predicate of
+its terms holds for the sum, but the sum is masked all the same unless `any(keep)`. That condition
+is its support. Without it, the chain rule would divide the 0 by the length of a row of zeros.
 
 The support is read off the stages that compute the cotangent, and costs a kernel nothing unless the
-cotangent goes on to meet a factor.
+cotangent is later multiplied by a factor from the forward graph.
 """
 
 from collections.abc import Iterable
@@ -13,13 +13,13 @@ from collections.abc import Iterable
 from tvm import te, tirx
 
 from te_ops._autodiff import expressions as ex
-from te_ops._autodiff.cotangent import Masked, nest
+from te_ops._autodiff.cotangent import Masked, predicated
 from te_ops._autodiff.expressions import Domain, Expr, key_of
 from te_ops._autodiff.stage import reducer_of
 from te_ops._frontend import markers
 from te_ops._frontend.values import shape_of
 
-#: The tag of a stage that holds a support which a cotangent's guards may not imply.
+#: The tag of a stage that holds a support which a cotangent's predicates may not imply.
 SUPPORT = "te_ops.support"
 
 #: Where a value may be other than 0: a condition, True for everywhere or False for nowhere. It is
@@ -35,9 +35,9 @@ class Supports:
         self._known.update(dict.fromkeys(map(key_of, seeds), True))
 
     def confine(self, term: Masked, cotangent: Expr) -> Masked:
-        """A term that a stage has made of a load from its cotangent, and 0 where that is masked."""
+        """Mask a term that was computed from a load of a cotangent by that cotangent's support."""
         if _has_factors(term.value, cotangent) and is_support(support := self._of_load(cotangent)):
-            return Masked(nest((support,), term.value), term.guards)
+            return Masked(predicated((support,), term.value), term.predicates)
         return term
 
     def after_rule(self, gradient: te.Tensor, cotangents: Iterable[te.Tensor]) -> te.Tensor:
@@ -48,7 +48,7 @@ class Supports:
         support = self._known[key_of(gradient)] = _tagged(support, axes)
         if not any(_is_condition(self._of_tensor(cotangent)) for cotangent in cotangents):
             return gradient  # The masks are the rule's own, and it has applied them.
-        return ex.compute(axes, nest((support,), gradient(*axes)), gradient.op.name)
+        return ex.compute(axes, predicated((support,), gradient(*axes)), gradient.op.name)
 
     def _of_tensor(self, tensor: te.Tensor) -> Support:
         def unknown_sources(of: te.Tensor) -> list[te.Tensor]:
@@ -80,7 +80,7 @@ class Supports:
             return support
         if any(map(is_support, ex.nodes(support))):
             return _tagged(support, _axes(tensor))
-        return ex.tabulate(support, _axes(tensor), "mask")
+        return ex.materialize(support, _axes(tensor), "mask")
 
     def _of_sum(self, total: Expr, kept: Domain) -> Support:
         support = self._of_expression(total.source[total.value_index])
@@ -133,7 +133,7 @@ def _has_factors(term: Expr, cotangent: Expr) -> bool:
 
 
 def anywhere(support: Expr, summed: Domain, kept: Domain) -> Expr:
-    """Whether it holds for some term of a sum. A count, as that can share the sum's loop."""
+    """Whether the support holds for any term of a sum, as a count that can share the sum's loop."""
     axes, along = ex.restrict(kept, support), ex.restrict(summed, support)
     one, zero = (tirx.const(n, "float32") for n in (1, 0))
     count = ex.compute(axes, tirx.Select(support, one, zero), "count", summed=along)
@@ -163,11 +163,13 @@ def _either(a: Support, b: Support) -> Support:
     return tirx.Or(a, b) if _is_condition(a) and _is_condition(b) else _unknown([a, b])
 
 
-def _under(guard: Expr, support: Support) -> Support:
+def _under(predicate: Expr, support: Support) -> Support:
     if support is False:
         return False
-    # A value under its support has no smaller one, but for guards that it still has.
-    return nest((guard,), support) if _is_condition(support) and not is_support(guard) else guard
+    # A value under its support has no smaller one, but for predicates that it still has.
+    if _is_condition(support) and not is_support(predicate):
+        return predicated((predicate,), support)
+    return predicate
 
 
 def _is_plain_sum(total: Expr) -> bool:

@@ -20,24 +20,24 @@ _NEGLIGIBLE_WORK = 1 << 20
 def transpose(
     term: Masked, domain: Domain, indices: Sequence[Expr], target: Domain
 ) -> Iterator[Masked]:
-    """What each element of `target` gets from the points of `domain` whose indices name it."""
+    """The terms that each element of `target` gets from the points of `domain` that load it."""
     if 0 in domain.values() or 0 in target.values():
         return
-    for guards, case in _cases(list(indices), domain):
-        gathered = _gather(Masked(term.value, term.guards + guards), domain, case, target)
+    for predicates, case in _cases(list(indices), domain):
+        gathered = _gather(Masked(term.value, term.predicates + predicates), domain, case, target)
         if gathered is not None:
             yield gathered
 
 
 def _cases(indices: list[Expr], domain: Domain) -> Iterator[tuple[tuple[Expr, ...], list[Expr]]]:
-    """Split indices at their selects, minima and maxima, as a mirror pad's: (guards, indices)."""
+    """Split indices, such as a mirror pad's, at selects and extrema: (predicates, indices)."""
     unread = [i for i in indices if Equations(domain).read(i) is None and not ex.loaded_tensors(i)]
     for node in reversed(ex.nodes(*unread)):
         if branches := _branches(node):
             condition, if_true, if_false = branches
-            for guard, branch in (condition, if_true), (tirx.Not(condition), if_false):
-                for guards, case in _cases(ex.substitute(indices, {node: branch}), domain):
-                    yield (guard, *guards), case
+            for predicate, branch in (condition, if_true), (tirx.Not(condition), if_false):
+                for predicates, case in _cases(ex.substitute(indices, {node: branch}), domain):
+                    yield (predicate, *predicates), case
             return
     yield (), indices
 
@@ -80,8 +80,8 @@ def _gather(term: Masked, domain: Domain, indices: list[Expr], target: Domain) -
     broadcast = {var: extent for var, extent in domain.items() if var not in values}
     summed = solution.candidates | broadcast
     # An index that is looked up, as in x[i, label[i]], is compared with each position on its axis.
-    # A guard that the sum forgets may be all that excuses an index out of range.
-    is_checked = all(ex.variables(guard).isdisjoint(broadcast) for guard in term.guards)
+    # A predicate that the sum forgets may be all that excuses an index out of range.
+    is_checked = all(ex.variables(predicate).isdisjoint(broadcast) for predicate in term.predicates)
     matches = [
         tirx.EQ(_checked(index, extent) if is_checked else ex.cast(index, "int64"), position.expr())
         for index, position, extent in lookups
@@ -91,14 +91,14 @@ def _gather(term: Masked, domain: Domain, indices: list[Expr], target: Domain) -
 
     if solution.candidates:
         _refuse_waste(box | summed, domain, target)
-        term = Masked(term.value, (*term.guards, *matches))
-        term = sum_over(term.substitute(values).under(solution.guards), summed, box)
+        term = Masked(term.value, (*term.predicates, *matches))
+        term = sum_over(term.substitute(values).under(solution.predicates), summed, box)
     else:
         # The sum comes first, so that the gaps of a strided slice do not repeat it.
         read = {var: extent for var, extent in domain.items() if var in values}
         term = sum_over(term, broadcast, read)
-        term = Masked(term.value, (*term.guards, *matches))
-        term = term.substitute(values).under(solution.guards)
+        term = Masked(term.value, (*term.predicates, *matches))
+        term = term.substitute(values).under(solution.predicates)
     return term.substitute(offsets).under(in_box)
 
 

@@ -95,7 +95,8 @@ def test_an_unknown_function_is_named():
     def bessel(x):
         return elementwise(lambda v: tirx.call_pure_extern("float64", "j0", v), x)
 
-    with pytest.raises(te_ops.Error, match=r"vjp\(bessel\).*the function `j0`.*@op\.bprop"):
+    expected = r"vjp\(bessel\).*the function `j0`.*DERIVATIVES.*@op\.bprop"
+    with pytest.raises(te_ops.Error, match=expected):
         pullback(bessel, normal(3), normal(3))
 
 
