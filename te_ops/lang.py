@@ -1,4 +1,4 @@
-"""What an op is written with, beside TOPI.
+"""The language that ops are written in: TE, TOPI, and the functions that they lack.
 
 `te` and `topi` are TVM's modules, loaded when first used: a file of ops can be imported, and its
 cached kernels run, without the compiler.

@@ -36,7 +36,7 @@ def pretrained() -> networks.ResNet18:
 
 
 def as_photographs(data: digits.Digits, size: int) -> digits.Digits:
-    """Enlarged, in three colours, and normalised as ImageNet was."""
+    """The digits enlarged, in three colours, and normalised as ImageNet was."""
     enlarged = nn.functional.interpolate(data.images, size, mode="bilinear")
     return data._replace(images=(enlarged - MEAN) / DEVIATION)
 

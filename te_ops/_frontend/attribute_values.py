@@ -1,4 +1,4 @@
-"""Attribute values: their usual form, and keys that tell apart any two that trace differently."""
+"""Attribute values: their normal form, and cache keys that differ whenever traces may differ."""
 
 import enum
 import marshal
@@ -18,7 +18,7 @@ MARSHAL_VERSION = 2
 
 
 def is_plain(value: Any) -> bool:
-    """Whether `repr` and `marshal` say all that there is to say about the value."""
+    """Whether it is made only of Python's scalars, tuples and lists, which `marshal` can hold."""
     if type(value) in (tuple, list):
         return all(map(is_plain, value))
     return type(value) in _SCALARS
@@ -61,7 +61,7 @@ def normalise_all(attributes: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def key(attributes: Mapping[str, Any]) -> Hashable:
-    """A key for normalised attributes. Refuses values that could change behind it."""
+    """A cache key for normalised attributes. Refuses values that could change after it is made."""
     return tuple((name, _key(name, attributes[name])) for name in sorted(attributes))
 
 

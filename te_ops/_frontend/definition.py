@@ -14,12 +14,12 @@ _RESERVED = {"out": "a call's outputs", "dout": "a bprop's cotangents"}
 
 
 def star_hint(name: str) -> str:
-    """What to tell somebody whose function may take an attribute where a tensor belongs."""
+    """The hint for an error whose likely cause is an attribute declared as a tensor."""
     return f"if `{name}` is an attribute, put a `*` before it in the function's parameters"
 
 
 class Definition:
-    """What every bound copy of an op shares.
+    """An op's function and signature, shared by every copy that `bind` makes.
 
     `tensors` names the positional parameters, of which the first `required` have no default.
     `variadic` names a `*args` parameter. `attributes` maps each keyword-only parameter to its
@@ -43,8 +43,8 @@ class Definition:
         self.identity = identity
         self.rule: Callable[..., Any] | None = None
         self.gradients: dict[object, Definition] = {}  # those that vjp and grad have made
-        self.memory: Any = None  # the kernels in memory, which are the callable op's business
-        self.unversioned: tuple[int, ...] = ()  # outputs that `out=` writes unseen by autograd
+        self.memory: Any = None  # the in-memory kernel cache, which `_jit` manages
+        self.unversioned: tuple[int, ...] = ()  # outputs whose version `out=` does not bump
         self.tensors: tuple[str, ...] = ()
         self.required = 0
         self.variadic: str | None = None
@@ -117,7 +117,7 @@ class Definition:
         return attributes
 
     def present_defaults(self) -> dict[str, Any]:
-        """Autoreload changes a function's defaults."""
+        """The attributes' defaults as they are now, since autoreload may have changed them."""
         parameters = () if self.identity else _parameters(self.origin.function)
         return {p.name: p.default for p in parameters if p.name in self.attributes}
 

@@ -1,4 +1,4 @@
-"""The scalar markers as intrinsics of TVM's, so that it can also build a graph that has them."""
+"""Registers the scalar markers as TVM intrinsics, so that TVM too can build a graph with them."""
 
 from typing import Any
 

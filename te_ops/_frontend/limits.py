@@ -1,4 +1,4 @@
-"""How large a graph may be. docs/writing-ops.md states these limits."""
+"""Limits on the size of a graph. docs/writing-ops.md states them."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -8,7 +8,7 @@ from te_ops._errors import Unsupported
 MAX_STAGES = 50_000
 #: TVM frees a chain of stages by recursion, and overflows an 8 MB stack at a few times this.
 MAX_DEPTH = 10_000
-#: Within one stage.
+#: The depth of one stage's expression.
 MAX_NESTING = 2_000
 
 _ANCHOR_SPACING = 1_000

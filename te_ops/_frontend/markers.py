@@ -1,6 +1,6 @@
-"""Constructs that TE lacks, encoded so that they survive in a TE graph.
+"""Markers: names under which constructs that TE lacks are encoded in a TE graph.
 
-Scalar markers are calls of the intrinsics that `_intrinsics.py` registers under these names.
+Scalar markers are calls of the intrinsics that `intrinsics.py` registers under these names.
 Row primitives are `te.extern` ops that carry one of the tags below.
 """
 

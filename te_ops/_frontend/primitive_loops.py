@@ -1,4 +1,4 @@
-"""The row primitives as plain loops, for a graph that TVM builds. Our own rules never read them."""
+"""The row primitives as plain loops, for when TVM builds the graph. Our schedules ignore them."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager

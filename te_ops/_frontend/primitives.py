@@ -1,4 +1,4 @@
-"""Primitives on the last axis that no `te.compute` can express at a fair cost.
+"""Row primitives: top-k and scatter on the last axis, which would be too slow as `te.compute`.
 
 Each is a tagged `te.extern` stage. The schedule rules supply the code, and only TVM runs its body.
 """

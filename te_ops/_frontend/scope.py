@@ -1,4 +1,4 @@
-"""Says whether an op's function is running. Only then does TE behave as te-ops documents it."""
+"""Tracks whether an op is being traced. Our patches to TE and TOPI apply only then."""
 
 import opcode
 import sys
@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from types import FrameType
 from typing import Any
 
-#: Their code is written for TE as it comes.
+#: Code in these packages expects stock TE, without our patches.
 _STOCK = ("tvm", "tvm_ffi", "te_ops")
 _COMPARISON = opcode.opmap["COMPARE_OP"]
 
@@ -31,18 +31,18 @@ def is_tracing() -> bool:
 
 
 def is_called_by_op() -> bool:
-    """Whether the user's code, in a trace, called the function that asks."""
+    """Whether the caller of this function was itself called by the user's code, in a trace."""
     return is_tracing() and package_of(sys._getframe(2)) not in _STOCK
 
 
-def step() -> tuple[int, int]:
-    """Identifies the step that the user's code is in the middle of."""
+def current_instruction() -> tuple[int, int]:
+    """Identifies the bytecode instruction that the user's code is running."""
     frame = _users_frame()
     return id(frame), frame.f_lasti
 
 
 def may_be_an_if() -> bool:
-    """From 3.13, `if a == b` compares and asks for the truth in one step, as a container does."""
+    """Whether a truth test may be an `if a == b`, which from 3.13 looks like a list's search."""
     frame = _users_frame()
     return sys.version_info >= (3, 13) and frame.f_code.co_code[frame.f_lasti] == _COMPARISON
 

@@ -1,4 +1,4 @@
-"""Call an op on TE tensors, and keep the boundaries at which a registered bprop applies."""
+"""Trace an op on TE tensors. The tape records the calls of ops that have a bprop, for autodiff."""
 
 from __future__ import annotations
 
@@ -29,8 +29,8 @@ BOUNDARY = "te_ops.boundary"
 class RecordedCall:
     """One call of an op that has a bprop.
 
-    `inputs` and `result` are what the caller sees. `inner_inputs` and `inner_outputs` are what
-    the op's function saw and returned, a copy away from them.
+    `inputs` and `result` are what the caller sees. `inner_inputs` and `inner_outputs` are what the
+    op's function saw and returned. A `BOUNDARY` copy lies between each pair.
     """
 
     definition: Definition
@@ -79,7 +79,7 @@ def apply(definition: Definition, tensors: Sequence[Any], attributes: Mapping[st
 
 
 def _as_tensors(names: Sequence[str], values: Sequence[Any]) -> tuple[te.Tensor | None, ...]:
-    """A Python number gets the dtype that it would get in a direct call."""
+    """The inputs as tensors. A Python number gets the dtype that it would get in a direct call."""
     wide = any(str(getattr(value, "dtype", "")) == "float64" for value in values)
     typed = (const(v, number_dtype(v, beside_float64=wide)) if is_number(v) else v for v in values)
     return tuple(
@@ -105,7 +105,7 @@ def _run(
 
 
 def _with_own_stages(result: Any, inputs: Sequence[te.Tensor | None]) -> Any:
-    """For TVM, which cannot build a function with one tensor as two of its parameters."""
+    """Copy each output that is also an input or another output, which TVM cannot build."""
     outputs: list[Any] = []
     for output in flatten(result):
         is_taken = isinstance(output, te.Tensor) and any(

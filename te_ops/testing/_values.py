@@ -137,7 +137,7 @@ def _too_far(dtype: np.dtype, share: float) -> Callable[..., np.ndarray]:
 
 
 def _by_pieces(test: Callable[..., np.ndarray], *arrays: Any) -> np.ndarray:
-    """`test(*arrays)` in float64, with no large floating-point temporary."""
+    """`test(*arrays)` in float64, in chunks, so that there is no large temporary."""
     wrong = np.empty_like(arrays[0], dtype=bool)
     with np.errstate(all="ignore"), _pieces(arrays, wrong) as pieces:
         for *operands, result in pieces:
@@ -158,7 +158,7 @@ def _pieces(arrays: Sequence[Any], *results: np.ndarray) -> Any:
 
 
 def root_mean_square(array: np.ndarray) -> float:
-    """Over the finite elements, and without overflow."""
+    """The root mean square of the finite elements, computed without overflow."""
     norm, count = 0.0, 0
     for piece in _pieces([array]):
         finite = np.isfinite(piece)

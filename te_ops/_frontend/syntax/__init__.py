@@ -1,18 +1,19 @@
 """Gives Python's syntax NumPy's meaning on TE values, in the code of an op that is being traced.
 
-TE takes `x == 1` for a question of identity, `/` on unsigned integers for C's, and has no `x > 0`.
-Its classes cannot be replaced, since TOPI makes their instances, so `install.py` puts a gate before
-each of their methods. TVM's own code, this package's, and all code outside a trace pass through to
-the stock method.
+In TE `x == 1` tests identity, `/` on unsigned integers is C's, and there is no `x > 0`. Its classes
+cannot be replaced, since TOPI makes their instances, so their methods are patched. Calls from TVM's
+code, from this package and from outside a trace still reach the stock method.
 
-Two rules hold behind the gate. An operator computes on elements, whoever calls it. A value that
-depends on data or on an index has no truth, so Python cannot branch on it.
+The patched methods keep two rules. An operator always computes on elements. A value that depends on
+data or on an index has no truth value, so Python cannot branch on it.
 
-operands.py     what may be an operand, and how operands broadcast
-arithmetic.py   the arithmetic and bitwise operators
-comparisons.py  comparisons, and truth
-indexing.py     subscripts
-methods.py      reshapes, casts and reductions
-properties.py   `shape` and `dtype`
-stable.py       the functions of `te_ops.lang` that plain formulas get wrong
+    install      patches TVM's classes, when imported
+    operands     what may be an operand, and how operands broadcast
+    arithmetic   the arithmetic and bitwise operators
+    flooring     `%` and `//` on floats
+    comparisons  comparisons and truth tests
+    indexing     subscripts
+    methods      reshapes, casts and reductions
+    properties   `shape` and `dtype`
+    stable       the numerically stable functions of `te_ops.lang`
 """

@@ -62,7 +62,7 @@ def _as_te_does(stock: Binary, a: Any, b: Any) -> Any:
 
 
 def _scaling(stock: Binary, node: Binary, a: Any, b: Any) -> Any:
-    """TE folds `x * 0` and `0 / x`, which loses NaNs and signs, and refuses `x / 0`."""
+    """`*` or `/`. TE folds `x * 0` and `0 / x`, which loses NaNs and signs, and refuses `x / 0`."""
     has_zero = any(is_number(value) and value == 0 for value in (known(a), known(b)))
     if not has_zero or not (is_real(a) or is_real(b)):
         return _as_te_does(stock, a, b)
@@ -99,7 +99,7 @@ def _is_integer_scalar(value: Any) -> bool:
 
 
 def _as_numbers(name: str, function: Binary, a: Any, b: Any) -> Any:
-    """A function of two values of one dtype, which is never boolean and never a 16-bit float."""
+    """Apply a function to two operands in their promoted dtype, widening booleans and halves."""
     result = promoted(a, b).replace("bool", "int8")
     typed = [dtype_of(value) for value in (a, b) if not is_number(value)]
     operands = working = result
@@ -135,7 +135,7 @@ def _power(a: Any, b: Any) -> Any:
 
 
 def _float_power(x: Expr, y: Expr) -> Expr:
-    """NumPy has the same short cuts, which vectorise."""
+    """x**y, with NumPy's special cases for 0.5 and -1, which vectorise."""
     exponent = y.value if isinstance(y, tirx.FloatImm) else None
     if exponent == 0.5:
         return call("sqrt", x)
@@ -145,7 +145,7 @@ def _float_power(x: Expr, y: Expr) -> Expr:
 
 
 def _integer_power(x: Expr, n: Expr) -> Expr:
-    """By squaring. A negative exponent that comes at run time truncates, as in PyTorch."""
+    """x**n by squaring. A negative exponent that comes at run time truncates, as in PyTorch."""
     dtype = dtype_of(x)
     zero, one = cast(0, dtype), cast(1, dtype)
     if isinstance(n, tirx.IntImm) and n.value <= _LONGEST_PRODUCT:

@@ -1,7 +1,7 @@
-"""Comparisons, which are of elements, and truth, which only a constant has.
+"""Elementwise comparisons, and truth tests, which only a constant allows.
 
-Python's containers find an item by asking for the truth of `==`. Only they get an answer: whether
-the two are the same tensor.
+Python's containers find an item by testing the truth of `==`. That one test is allowed too, and
+says whether the two are the same tensor.
 """
 
 import functools
@@ -49,7 +49,7 @@ _MIRRORED: dict[Relation, Relation] = {
     operator.ge: operator.le,
 }
 
-#: For the last `==`: the id of its result, the step that made it, and what a container is told.
+#: For the last `==`: the id of its result, its instruction, and the answer for a container.
 _lookup: ContextVar[tuple[int, object, bool] | None] = ContextVar("lookup", default=None)
 
 
@@ -85,7 +85,7 @@ def _of_scalars(relation: Relation, a: Expr, b: Any) -> Expr:
 
 
 def _with_bound(relation: Relation, x: Expr, bound: float) -> Expr:
-    """An integer against any number, exactly and in its own dtype: `x < 2.5` is `x < 3`."""
+    """Compare an integer with any number, exactly and in its own dtype: `x < 2.5` is `x < 3`."""
     dtype = dtype_of(x)
     low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     if not low <= bound <= high or (relation not in _MIRRORED and bound != int(bound)):
@@ -95,7 +95,7 @@ def _with_bound(relation: Relation, x: Expr, bound: float) -> Expr:
 
 
 def _of_both_signs(relation: Relation, a: Expr, b: Expr) -> Expr:
-    """A uint64 and a signed integer, which no dtype holds."""
+    """Compare a uint64 with a signed integer, though no dtype holds both."""
     if dtype_of(a) == "uint64":
         return _of_both_signs(_MIRRORED.get(relation, relation), b, a)
     return tirx.Select(a < 0, cast(relation(-1, 0), "bool"), _NODES[relation](cast(a, "uint64"), b))
@@ -111,12 +111,12 @@ def _equality(relation: Relation, left: Any, right: Any) -> Any:
     if result is NotImplemented:
         return relation is operator.ne
     is_same = _identity(left, right) if relation is operator.eq else None
-    _lookup.set(None if is_same is None else (id(result), scope.step(), is_same))
+    _lookup.set(None if is_same is None else (id(result), scope.current_instruction(), is_same))
     return result
 
 
 def _identity(a: Any, b: Any) -> bool | None:
-    """Whether the two are one; None where a search such as `i in (0, 3)` is about values."""
+    """Whether the two are identical; None where a search such as `i in (0, 3)` means values."""
     sizes = [math.prod(shape_of(value)) for value in (a, b) if isinstance(value, te.Tensor)]
     are_tensors = len(sizes) == 2
     if are_tensors and (a.op, a.value_index) == (b.op, b.value_index):
@@ -131,7 +131,9 @@ def _identity(a: Any, b: Any) -> bool | None:
 
 def truth(value: Any) -> bool:
     match _lookup.get():
-        case (result, step, is_same) if result == id(value) and step == scope.step():
+        case (result, made_at, is_same) if (
+            result == id(value) and made_at == scope.current_instruction()
+        ):
             return is_same
     if is_number(number := known(operand(value))):
         return bool(number)
@@ -144,7 +146,7 @@ def truth(value: Any) -> bool:
 
 
 def _attribute_hint(value: Any) -> str:
-    """A 0-d input that is tested as a Python value has probably lost its `*`."""
+    """The hint for a 0-d input that is tested as a Python value: it may be an attribute."""
     if not isinstance(value, te.Tensor):
         return ""
     scalars = scope.scalars.get() or {}

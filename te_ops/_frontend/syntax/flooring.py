@@ -28,7 +28,7 @@ def remainder(a: Any, b: Any) -> Any:
 
 
 def quotient(a: Any, b: Any) -> Any:
-    """The one that goes with the exact remainder: 9 for 1 and 0.1, where `floor(a/b)` is 10."""
+    """a // b, consistent with the exact remainder: 1 // 0.1 is 9, where `floor(a/b)` is 10."""
     dtype, rest, plain = dtype_of(a), tirx.Mod(a, b), tirx.Div(a, b)
     nearly = tirx.Div(tirx.Sub(a, rest), b) - _overshoots(rest, b).astype(dtype)
     whole = te.floor(nearly)

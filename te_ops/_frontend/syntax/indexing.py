@@ -15,7 +15,7 @@ _WHOLE = ("tirx.floor", "tirx.ceil", "tirx.round", "tirx.nearbyint", "tirx.trunc
 
 
 def subscript(tensor: te.Tensor, key: Any) -> Any:
-    """A tensor, or an element if each axis has an index or any index is a `te.compute`'s own."""
+    """`x[...]`: an element if each axis has an index or any is a loop variable; else a tensor."""
     parts = [_part(part) for part in (key if isinstance(key, tuple) else (key,))]
     used = sum(part is not None and part is not ... for part in parts)
     if used > tensor.ndim:
@@ -94,7 +94,7 @@ def _has_variable(index: Any) -> bool:
 
 
 def _from_the_start(index: Any, extent: Expr) -> Any:
-    """A constant may count from the end. Fusion checks the bounds, since it knows the branch."""
+    """Resolve a negative constant index. Bounds are checked later, once the branch is known."""
     position = known(index)
     return extent + position if isinstance(position, int) and position < 0 else index
 

@@ -1,4 +1,4 @@
-"""Puts the gates on TVM's classes, when imported."""
+"""Importing this patches the operators, methods and properties of TVM's classes."""
 
 import inspect
 import sys
@@ -14,8 +14,8 @@ from te_ops._frontend.syntax.operands import Incomparable, is_operand
 Method = Callable[..., Any]
 
 
-def _gate_method(kind: type, name: str, ours: Method, missing: Method | None = None) -> None:
-    """`missing` does what Python does for a class without the method."""
+def _patch_method(kind: type, name: str, ours: Method, missing: Method | None = None) -> None:
+    """Use `ours` in an op's code. `missing` does what Python does if there is no stock method."""
 
     def refuse(value: Any, *_: Any) -> Any:
         raise TypeError(f"{type(value).__name__!r} object does not support {name}")
@@ -34,7 +34,7 @@ def _gate_method(kind: type, name: str, ours: Method, missing: Method | None = N
     setattr(kind, name, method)
 
 
-def _gate_attribute(kind: type, name: str, ours: Method) -> None:
+def _patch_attribute(kind: type, name: str, ours: Method) -> None:
     stock = inspect.getattr_static(kind, name, None)
 
     def get(value: Any) -> Any:
@@ -66,38 +66,38 @@ def _as_numpy_does(_: Any, function: Any, types: Any, arguments: Any, keywords: 
 _function: Method
 for _kind in (te.Tensor, te.TensorSlice, ir.expr.ExprWithOp, tirx.IterVar, Incomparable):
     for _name, _function in arithmetic.BINARY.items():
-        _gate_method(_kind, f"__{_name}__", _function, _declined)
-        _gate_method(_kind, f"__r{_name}__", _reflected(_function), _declined)
+        _patch_method(_kind, f"__{_name}__", _function, _declined)
+        _patch_method(_kind, f"__r{_name}__", _reflected(_function), _declined)
     for _name, _function in arithmetic.UNARY.items():
-        _gate_method(_kind, f"__{_name}__", _function)
+        _patch_method(_kind, f"__{_name}__", _function)
     for _name, _function in comparisons.COMPARISONS.items():
-        _gate_method(_kind, f"__{_name}__", _function)
-    _gate_method(_kind, "__bool__", comparisons.truth)
-    _gate_method(_kind, "astype", methods.astype)
+        _patch_method(_kind, f"__{_name}__", _function)
+    _patch_method(_kind, "__bool__", comparisons.truth)
+    _patch_method(_kind, "astype", methods.astype)
 
 # It overrides these two.
 for _name in ("eq", "ne"):
-    _gate_method(tirx.IntImm, f"__{_name}__", comparisons.COMPARISONS[_name])
-_gate_method(tirx.IntImm, "__index__", int)
+    _patch_method(tirx.IntImm, f"__{_name}__", comparisons.COMPARISONS[_name])
+_patch_method(tirx.IntImm, "__index__", int)
 
 for _kind in (te.Tensor, te.TensorSlice, ir.expr.ExprWithOp, ir.Var, tirx.IterVar):
-    _gate_attribute(_kind, "dtype", properties.dtype)
+    _patch_attribute(_kind, "dtype", properties.dtype)
 
-_gate_method(te.Tensor, "__getitem__", indexing.subscript)
-_gate_method(te.TensorSlice, "__getitem__", indexing.further_subscript)
-_gate_method(te.Tensor, "__call__", indexing.element)
-_gate_method(te.Tensor, "__len__", indexing.length)
-_gate_method(te.Tensor, "__iter__", indexing.rows, _subscripts_forever)
-_gate_method(te.TensorSlice, "__iter__", indexing.further_rows, _subscripts_forever)
-_gate_method(te.Tensor, "__contains__", comparisons.contains, lambda x, item: item in iter(x))
+_patch_method(te.Tensor, "__getitem__", indexing.subscript)
+_patch_method(te.TensorSlice, "__getitem__", indexing.further_subscript)
+_patch_method(te.Tensor, "__call__", indexing.element)
+_patch_method(te.Tensor, "__len__", indexing.length)
+_patch_method(te.Tensor, "__iter__", indexing.rows, _subscripts_forever)
+_patch_method(te.TensorSlice, "__iter__", indexing.further_rows, _subscripts_forever)
+_patch_method(te.Tensor, "__contains__", comparisons.contains, lambda x, item: item in iter(x))
 
-_gate_attribute(te.Tensor, "shape", properties.shape)
-_gate_attribute(te.Tensor, "size", properties.size)
-_gate_attribute(te.Tensor, "T", methods.transpose)
+_patch_attribute(te.Tensor, "shape", properties.shape)
+_patch_attribute(te.Tensor, "size", properties.size)
+_patch_attribute(te.Tensor, "T", methods.transpose)
 for _name, _function in methods.METHODS.items():
-    _gate_attribute(te.Tensor, _name, _function.__get__)
+    _patch_attribute(te.Tensor, _name, _function.__get__)
 
 # NumPy leaves `np.float32(2) * x` to the tensor, and does not take it for a sequence.
-_gate_attribute(te.Tensor, "__array_priority__", lambda _: 1000)
-_gate_attribute(te.Tensor, "__array__", methods.as_object.__get__)
-_gate_method(te.Tensor, "__array_function__", methods.numpy_function, _as_numpy_does)
+_patch_attribute(te.Tensor, "__array_priority__", lambda _: 1000)
+_patch_attribute(te.Tensor, "__array__", methods.as_object.__get__)
+_patch_method(te.Tensor, "__array_function__", methods.numpy_function, _as_numpy_does)

@@ -33,7 +33,7 @@ def astype(value: Any, dtype: Any, span: Any = None) -> Any:
 
 
 def _integers(values: Sequence[Any], what: str) -> list[int]:
-    """`f(2, 3)` and `f((2, 3))` mean the same."""
+    """Integers that were given as `f(2, 3)` or as `f((2, 3))`."""
     if len(values) == 1 and isinstance(values[0], Sequence | np.ndarray):
         values = list(values[0])
     try:
@@ -85,7 +85,7 @@ def converted(x: te.Tensor, dtype: str) -> te.Tensor:
 
 
 def _refuse_out(out: Any) -> None:
-    """NumPy's functions pass `out=None` to the methods."""
+    """Refuse any `out` but the None that NumPy's functions pass to the methods."""
     if out is not None:
         raise BadType("`out` is for arrays; on TE tensors, use what the method returns")
 
@@ -165,14 +165,14 @@ METHODS: dict[str, Callable[..., te.Tensor]] = {
 
 
 def as_object(x: te.Tensor, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-    """What NumPy makes of a tensor that has no length. Its ufuncs then use the operators."""
+    """`__array__`: the tensor in a 0-d object array, so that NumPy's ufuncs use our operators."""
     holder = np.empty((), object)
     holder[()] = x
     return holder
 
 
 def numpy_function(x: te.Tensor, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
-    """NumPy takes a tensor for one element, so `np.flip(x)` would be x, and `np.dot` a product."""
+    """`__array_function__`. Without it NumPy would take a tensor for a single element."""
     name = function.__name__
     if name in METHODS:
         return METHODS[name](*arguments, **keywords)

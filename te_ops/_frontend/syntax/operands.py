@@ -20,7 +20,7 @@ Expr = Any
 
 
 class Incomparable(ObjectConvertible):
-    """What `==` gives where it cannot compare. Any use raises, but a list can pass over it."""
+    """The result of an `==` that failed. Any use raises, but a list's search can pass over it."""
 
     def __init__(self, error: Error) -> None:
         self.error = error
@@ -33,7 +33,7 @@ class Incomparable(ObjectConvertible):
 
 
 def is_operand(value: Any) -> bool:
-    """Whether one of TVM's values has elements."""
+    """Whether one of TVM's values is numeric, and not a buffer, a tuple or a value of Relax."""
     return not isinstance(value, ir.expr.ExprWithOp) or ir.is_prim_expr(value)
 
 
@@ -43,7 +43,7 @@ def is_scalar(value: Any) -> bool:
 
 
 def operand(value: Any) -> Any:
-    """The operand that a value stands for; None if arithmetic has nothing to do with it."""
+    """The value as a tensor, a scalar expression or a number; None if it is none of these."""
     if isinstance(value, te.Tensor) or ir.is_prim_expr(value):
         return value
     if isinstance(value, tirx.IterVar):
@@ -90,7 +90,7 @@ def rounded(number: float, dtype: str) -> float:
 
 
 def cast(value: Any, dtype: str) -> Expr:
-    """A scalar expression or a number, in a dtype. An integer must fit."""
+    """A scalar expression or a number as an expression of the dtype. An integer must fit."""
     if not is_number(value):
         return value.astype(dtype)
     if is_float(dtype):

@@ -14,7 +14,7 @@ from te_ops._spec import dtype_name
 
 
 def name_of(dtype: Any) -> str:
-    """Python's `float` and `int` have NumPy's meaning."""
+    """The name of a dtype. Python's `float`, `int` and `bool` have NumPy's meaning."""
     if any(dtype is builtin for builtin in (float, int, bool)):
         return np.dtype(dtype).name
     return dtype_name(str(dtype) if isinstance(dtype, ir.PrimType) else dtype)
@@ -46,7 +46,7 @@ class DtypeName(str):
 
 
 class _Extents:
-    """TVM's extents, which equal and join a tuple or a list of Python's alike."""
+    """A mixin that lets a shape be compared and concatenated with Python's tuples and lists."""
 
     def __eq__(self: Any, other: object) -> bool:
         if not isinstance(other, tuple | list | tvm_ffi.Array):
@@ -78,7 +78,7 @@ class Shape(_Extents, tuple[Any, ...]):
 
 
 class _Part(_Extents, list[Any]):  # type: ignore[misc]
-    """A slice of a shape is a list in TVM, so code may change it."""
+    """A slice of a shape. It is a list, as in TVM, so code may change it."""
 
 
 def dtype(value: Any) -> DtypeName:

@@ -1,6 +1,7 @@
-"""Functions whose plain formulas overflow or cancel.
+"""Numerically stable forms of functions whose plain formulas overflow or cancel.
 
-Their derivatives seldom do, so a long formula borrows the slope of the plain one, at every order.
+The derivatives of the plain formulas seldom do, so `_with_slope_of` pairs the stable value with the
+plain formula's derivative, at every order.
 """
 
 import functools
@@ -85,13 +86,13 @@ def silu(x: Expr) -> Expr:
 
 
 def gelu_by_tanh(x: Expr) -> Expr:
-    """1 + tanh(u) is 2·sigmoid(2u), which does not cancel."""
+    """GELU's tanh approximation, with 1 + tanh(u) as 2·sigmoid(2u), which does not cancel."""
     scale = 2 * math.sqrt(2 / math.pi)
     return _gated(x, call("sigmoid", x * _polynomial(x * x, [scale, scale * 0.044715])), 30)
 
 
 def gelu(x: Expr) -> Expr:
-    """From the tail of the normal distribution, since 1 + erf cancels for a negative x."""
+    """GELU from the tail of the normal distribution, since 1 + erf cancels for a negative x."""
     t = _KNEE / (call("fabs", x) + _KNEE)
     # It is exactly 1/2 at 0, where the two sides meet.
     scaled = t * ((1 - t) * _polynomial(t - 0.5, _tail_fit(dtype_of(x))) + 0.5)

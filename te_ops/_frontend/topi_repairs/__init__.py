@@ -1,7 +1,7 @@
-"""Repairs TOPI's own formulas while an op's function runs. Importing this installs the repairs.
+"""Repairs: replacements for the TOPI functions that give wrong results, used during a trace.
 
-A repair builds plain TE, so its gradient is derived and stock TVM can build it. Its result has the
-dtype that TOPI gives.
+Importing this installs them. A repair builds plain TE, so its gradient is derived and stock TVM can
+build it. Its result has the dtype that TOPI gives.
 """
 
 from te_ops._frontend.topi_repairs import (  # noqa: F401

@@ -118,7 +118,7 @@ def _extreme(stock: Stock, x: Any, axis: Any, keepdims: Any) -> Any:
 
 
 def _holding(dtype: str, *values: Any) -> str:
-    """Integers become float32 beside a value that may be a fraction."""
+    """The dtype that also holds the values: float32 for integers, if one may be a fraction."""
 
     def may_be_fraction(value: Any) -> bool:
         if isinstance(value, numbers.Real):
@@ -204,7 +204,7 @@ def _arange(stock: Stock, start: Any, stop: Any, step: Any, dtype: Any) -> Any:
 
 @repairs("negative", "sign")
 def _of_unsigned(stock: Stock, x: Any) -> Any:
-    """TOPI's formulas have a -1, which an unsigned integer cannot hold."""
+    """For unsigned integers, which cannot hold the -1 in TOPI's formulas."""
     dtype = dtype_of(x)
     if not dtype.startswith("uint"):
         return stock(x)

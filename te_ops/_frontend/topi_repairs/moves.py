@@ -1,4 +1,4 @@
-"""Functions that only move elements, where TOPI reads out of bounds, wraps or drops some."""
+"""Data movement, where TOPI reads out of bounds, wraps indices or drops elements."""
 
 import math
 from collections.abc import Callable
@@ -152,7 +152,7 @@ def _trilu(stock: Stock, x: Any, k: Any, upper: Any) -> Any:
 
 @repairs("nn.batch_to_space_nd")
 def _batch_to_space(stock: Stock, x: Any, blocks: Any, *crops: Any) -> Any:
-    """TOPI's reads freed memory, and ends the process."""
+    """TOPI's version reads freed memory and crashes."""
     blocks, before, after = ([int(n) for n in numbers] for numbers in (blocks, *crops))
     (batch, *extents), count = shape_of(x), len(blocks)
     images, rest = divmod(batch, max(math.prod(blocks), 1))

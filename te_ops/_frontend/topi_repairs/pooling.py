@@ -1,4 +1,4 @@
-"""Pooling. A sum is wider than its terms, and padding never wins a maximum."""
+"""Pooling, with sums in a wider dtype, and padding that is never the maximum."""
 
 import functools
 import math

@@ -1,4 +1,4 @@
-"""Functions that no kernel of ours can hold."""
+"""Errors for the TOPI functions that te-ops cannot compile."""
 
 from typing import Any
 

@@ -23,7 +23,7 @@ Repair = TypeVar("Repair", bound=Callable[..., Any])
 
 
 def repairs(*names: str) -> Callable[[Repair], Repair]:
-    """The repair gets TVM's own function, then all its arguments by position, with defaults."""
+    """Register a repair. It gets TVM's own function, then every argument by position."""
 
     def install(repair: Repair) -> Repair:
         for name in names:

@@ -1,4 +1,4 @@
-"""Sorting. TVM's comparison is no order once there is a NaN, so it is given integers to sort."""
+"""Sorting. TVM's float comparison is not an order if there is a NaN, so it sorts integer keys."""
 
 import math
 from typing import Any
@@ -26,7 +26,7 @@ from te_ops._spec import ITEMSIZE, is_float
 
 
 def _keys(x: Any) -> Any:
-    """int32 or int64 in the order of the values. NaN is the largest, and the two zeros tie."""
+    """Integer keys in the order of the values. NaN is the largest, and the two zeros tie."""
     x = widen(x)
     dtype = dtype_of(x)
     kind = "int64" if ITEMSIZE[dtype] == 8 or dtype == "uint32" else "int32"

@@ -1,4 +1,4 @@
-"""What the repairs are written with. No stage has a tag: TOPI refuses one within a tag scope."""
+"""Helpers for the repairs. Their stages have no tags: TOPI refuses one within a tag scope."""
 
 import math
 import numbers
@@ -116,7 +116,7 @@ def require_shape(x: Any, shape: Sequence[int], what: str) -> None:
 
 
 def checked(extent: int, name: str) -> Callable[[Any], Any]:
-    """From a Python index to its position, read from a table so that the call checks it."""
+    """A function that resolves a negative index, by a table load that is bounds-checked."""
     positions = compute([extent], lambda i: i, name)
 
     def position(given: Any) -> Any:

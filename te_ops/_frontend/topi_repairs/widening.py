@@ -1,4 +1,4 @@
-"""Formulas that are right in float32. On 16-bit floats they run in float32 and round once."""
+"""TOPI functions that are right only in float32. 16-bit inputs are widened, and rounded once."""
 
 import inspect
 from typing import Any
@@ -40,7 +40,7 @@ _CONVOLUTIONS = (
 @repairs("vision.roi_align_nchw", "vision.roi_align_nhwc", "vision.roi_pool_nchw")
 @repairs("vision.get_valid_counts", "vision.non_max_suppression")
 def _in_float32(stock: Stock, *arguments: Any) -> Any:
-    """TOPI's own graph, which is then dropped, says what dtypes the results have."""
+    """Run in float32, and cast to the dtypes that TOPI gives for the original arguments."""
     given = stock(*arguments)
     bound = inspect.signature(stock).bind(*arguments)
     if (asked := bound.arguments.get("out_dtype")) is not None and str(asked) in HALVES:
@@ -79,7 +79,7 @@ def _scale_shift(stock: Stock, x: Any, scale: Any, shift: Any) -> Any:
 
 @repairs("nn.simulated_dequantize")
 def _dequantize(stock: Stock, x: Any, *rest: Any) -> Any:
-    """Taking the zero point from these would wrap."""
+    """Widen the integers first, since subtracting the zero point would wrap."""
     return _in_float32(
         stock, cast(x, "float32") if dtype_of(x) in ("uint32", "uint64") else x, *rest
     )
@@ -93,7 +93,7 @@ def _nll_loss(stock: Stock, predictions: Any, *rest: Any) -> Any:
 
 @repairs("nn.correlation_nchw")
 def _correlation(stock: Stock, a: Any, b: Any, *rest: Any) -> Any:
-    """It is a mean, so its sum must not wrap."""
+    """The result is a mean, so its sum must not wrap."""
     if is_float(dtype_of(a)) or is_float(dtype_of(b)):
         return _in_float32(stock, a, b, *rest)
     return _rounded_like(stock(cast(a, "int64"), cast(b, "int64"), *rest), stock(a, b, *rest))

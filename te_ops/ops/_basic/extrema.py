@@ -38,7 +38,7 @@ _WORKLOADS = workloads(layouts=("NHWC",))
 
 
 def _operands(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    """Check the two, and return them with one shape and dtype."""
+    """Check the two operands, and return them with one shape and dtype."""
     check_dtype(_NUMBERS, x=x, y=y)
     try:
         shape = np.broadcast_shapes(shape_of(x), shape_of(y))
@@ -56,12 +56,12 @@ def _operands(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _adapts(operand: Tensor, *, to: Tensor) -> bool:
-    """A 0-d operand may have come as a Python number, so it takes the other's dtype if it can."""
+    """Whether an operand takes the other's dtype, as a 0-d one may: it may have been a number."""
     return operand.ndim == 0 and (dtype_of(to) in FLOATS or dtype_of(operand) in INTEGERS)
 
 
 def _convert(scalar: Tensor, dtype: str) -> Tensor:
-    """Cast. An integer saturates: wrapped, a bound beyond the range would land inside it."""
+    """Cast, saturating integers: a bound beyond the range would otherwise wrap into it."""
     if dtype in INTEGERS and dtype != dtype_of(scalar):
         source, target = np.iinfo(dtype_of(scalar)), np.iinfo(dtype)
         limits = max(source.min, target.min), min(source.max, target.max)
@@ -142,7 +142,7 @@ def _unbroadcast(gradient: Tensor, operand: Tensor) -> Tensor:
 def _second_order(
     x_wins: Comparison, inputs: tuple[Tensor, ...], dout: OperandGradients
 ) -> tuple[None, None, Tensor]:
-    """The mask comes from x and y again: the first gradient says nothing where dz is 0."""
+    """The second-order rule. It compares x and y again, as the first gradient is 0 where dz is."""
     x, y, dz = inputs
     gx, gy = (filled(0, dz) if g is None else round_like(g, dz) for g in dout)
     return None, None, select(x_wins(*_operands(x, y)), gx, gy)

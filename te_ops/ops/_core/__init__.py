@@ -1,1 +1,1 @@
-"""What every op of the catalogue is written, checked and registered with."""
+"""Shared by every op of the catalogue: helpers, argument checks, samples and records."""

@@ -32,7 +32,7 @@ def check_dtype(dtypes: Collection[str], /, **tensors: Tensor | None) -> None:
 
 
 def check_floats(**tensors: Tensor) -> None:
-    """All are floating-point, with the shape and dtype of the first."""
+    """Require floating-point tensors, all with the shape and dtype of the first."""
     check_dtype(FLOATS, **tensors)
     check_same_shape(**tensors)
     (first, model), *others = tensors.items()
@@ -85,7 +85,7 @@ def check_integer(least: float, most: float = math.inf, /, **attributes: Any) ->
 
 
 def check_number(least: float = -math.inf, most: float = math.inf, /, **attributes: Any) -> None:
-    """All are finite real numbers from `least` to `most`, both included."""
+    """Require finite real numbers from `least` to `most`, both included."""
     for name, value in attributes.items():
         if isinstance(value, bool) or not isinstance(value, numbers.Real):
             raise BadType(f"{name} must be a number, got {value!r}")
@@ -99,7 +99,7 @@ def check_number(least: float = -math.inf, most: float = math.inf, /, **attribut
 
 
 def check_axis(tensor: Tensor, /, **attribute: int) -> int:
-    """The one attribute is an axis of the tensor. Returns it counted from the front."""
+    """Require the one attribute to be an axis of the tensor, and return it as non-negative."""
     if tensor.ndim == 0:
         raise BadValue(f"{next(iter(attribute))} must be an axis, but the tensor is 0-d")
     check_integer(-tensor.ndim, tensor.ndim - 1, **attribute)

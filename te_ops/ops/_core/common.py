@@ -1,4 +1,4 @@
-"""What the catalogue's ops are made of: precision, the channel axis, masks, one-element inputs."""
+"""Helpers for the catalogue's ops: precision, the channel axis, masks and one-element inputs."""
 
 from __future__ import annotations
 
@@ -139,7 +139,7 @@ def drop_axis(tensor: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Channels:
-    """The channel axis of an op's full-size tensors. No op looks at a layout but through this."""
+    """The channel axis of an op's full-size tensors. Ops handle layouts only through this."""
 
     name: str
     shape: tuple[int, ...]
@@ -158,7 +158,7 @@ class Channels:
 
     @classmethod
     def along(cls, axis: int, /, **tensors: Tensor) -> Channels:
-        """The same for an op that is given its channel axis rather than a layout."""
+        """As `of`, for an op that is given its channel axis rather than a layout."""
         check_floats(**tensors)
         check_rank(axis + 1 if axis >= 0 else -axis, **tensors)
         name, first = next(iter(tensors.items()))
@@ -178,7 +178,7 @@ class Channels:
         return math.prod(self.shape[axis] for axis in self.other_axes)
 
     def check_not_empty(self) -> None:
-        """For an op that takes a mean, a minimum or a maximum over each channel."""
+        """Refuse empty channels, for an op that takes their mean, minimum or maximum."""
         if self.count == 0:
             raise BadValue(f"{self.name} must not be empty, got shape {self.shape}")
 

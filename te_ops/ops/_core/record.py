@@ -1,4 +1,4 @@
-"""One record per op. It enrols the op in the tests, the CLI, the benchmark and the manual."""
+"""The op registry. A record enrols its op in the tests, the CLI, the benchmark and the manual."""
 
 from __future__ import annotations
 
@@ -95,7 +95,7 @@ class Record:
         return as_arrays(outputs)
 
     def fewest_bytes(self, case: Case, outputs: Any) -> tuple[int, int]:
-        """The bytes that the fewest passes read and write, whatever the compiler does."""
+        """The least memory traffic that the op needs, in bytes, whatever the compiler does."""
         sizes = dict(zip(self.input_names, map(_nbytes, as_arrays(case.inputs)), strict=False))
         read = sum(sizes.values()) + sum(sizes[name] for name in self.rereads)
         written = sum(map(_nbytes, as_arrays(outputs)))
@@ -122,7 +122,7 @@ class Record:
         return None
 
     def _scale(self, expected: np.ndarray | None) -> float | None:
-        """The size of the terms behind an output, where its own size is no guide."""
+        """The magnitude of the terms behind an output, which scales a comparison's tolerance."""
         if expected is None or not self.rounds_terms or expected.itemsize != 2:
             return None
         return float(np.abs(expected).max(where=np.isfinite(expected), initial=0))

@@ -27,7 +27,7 @@ _BLOCK = 1_000_003
 
 @dataclass(frozen=True)
 class Workload:
-    """A size as (N, H, W, C) whatever the layout, and attributes that replace the usual ones."""
+    """A size, as (N, H, W, C) in any layout, and attributes that override the usual ones."""
 
     size: tuple[int, int, int, int]
     layout: str = "NHWC"

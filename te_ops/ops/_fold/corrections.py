@@ -110,7 +110,7 @@ def _correction_grad_reference(*inputs: np.ndarray) -> Any:
 
 
 class _Correction(NamedTuple):
-    """The statistics that the step calls for, and the factor that x then needs."""
+    """The statistics to use at this training step, and the factor that x then needs."""
 
     mean: Tensor
     std: Tensor

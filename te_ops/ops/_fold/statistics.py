@@ -53,7 +53,7 @@ def draw_step(draw: Draw, *, frozen: bool) -> np.ndarray:
 
 
 def before_freeze(global_step: Tensor, freeze_bn: int) -> Tensor:
-    """A 0-d condition. The step is read at run time, so one kernel serves all of training."""
+    """Whether the training step is before the freeze. It is tested at run time, in one kernel."""
     check_integer(0, np.iinfo(np.int64).max, freeze_bn=freeze_bn)
     (step,) = scalars("int64", global_step=global_step)
     return topi.less(step, number(int(freeze_bn), step))

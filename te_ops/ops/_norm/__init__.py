@@ -1,1 +1,1 @@
-"""Batch normalisation, whole and in pieces."""
+"""Batch normalisation: the whole op, its parts, and the kernels of the PyTorch layers."""

@@ -1,4 +1,4 @@
-"""Batch norm's gradient in three stages."""
+"""Batch norm's gradient as three ops: `bn_grad1`, `bn_grad2` and `bn_grad3`."""
 
 from __future__ import annotations
 

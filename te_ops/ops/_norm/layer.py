@@ -33,7 +33,7 @@ class Running(NamedTuple):
 
 
 def updates_running(position: int) -> Callable[[Op], Op]:
-    """For a layer's op that returns a `Running` from this position on.
+    """Mark a layer's op that returns a `Running`, whose fields start at this position.
 
     PyTorch's batch norm saves its running mean and variance for backward, and so must change them
     without bumping their version counters. A layer that may share them with it does the same.
@@ -203,7 +203,7 @@ def batch_norm_backward(
     epsilon: float,
     wanted: tuple[bool, bool, bool],
 ) -> tuple[Tensor | None, ...]:
-    """Those of dx, dweight and dbias that are wanted."""
+    """dx, dweight and dbias, as far as each is wanted."""
     channels = Channels.along(1, dy=dy, x=x)
     moments = Moments(mean, variance)
     dx, dweight, dbias = gradients(channels, dy, x, weight, moments, epsilon, training=training)

@@ -1,4 +1,4 @@
-"""Batch norm in halves.
+"""Batch norm as separate reducing and elementwise ops.
 
 Batch norm and its gradient are each cut into a reducing and an elementwise half. Devices that
 share a batch can average their sums in between.

@@ -1,4 +1,4 @@
-"""Batch norm of a batch that lies in shards: the kernels before and after each exchange.
+"""Batch norm of a batch sharded over devices: the kernels before and after each exchange.
 
 A shard sends one float64 message in each direction, of shape (3, C). Its first row is the shard's
 count of elements in a channel, which may be 0. So no kernel's shape depends on another shard.

@@ -1,1 +1,1 @@
-"""The private ops that an accelerated quantisation-aware layer runs."""
+"""The private ops that an accelerated quantisation-aware training (QAT) layer runs."""

@@ -1,4 +1,4 @@
-"""The output's side of a quantisation-aware layer: unscale, normalise, add, ReLU, observe, round.
+"""The ops on a QAT layer's output: unscale, normalise, add, ReLU, observe and round.
 
 Each direction takes at most two passes. An `observer` is an `Observer`, as a plain tuple.
 """
@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from te_ops.lang import exact, topi
-from te_ops.ops._basic import relu as _relu
+from te_ops.ops._basic.relu import relu, relu_grad
 from te_ops.ops._core.common import (
     Channels,
     catalogue_op,
@@ -21,7 +21,7 @@ from te_ops.ops._core.common import (
 )
 from te_ops.ops._norm.layer import Running, gradient_sums, track, updates_running
 from te_ops.ops._norm.moments import Moments, batch_moments, centered, deviation
-from te_ops.ops._qat.quantizer import UPDATED, Rounding, State, step
+from te_ops.ops._qat.quantizer import UPDATED, Rounding, State, choose_rounding
 from te_ops.ops._qat.weights import Fold
 from te_ops.ops._quantize.affine_grid import Groups, Range
 
@@ -29,11 +29,11 @@ if TYPE_CHECKING:
     from tvm.te import Tensor
 
 
-def _activate(x: Tensor, relu: bool) -> Tensor:
-    return _relu.relu(x) if relu else x
+def _activate(x: Tensor, with_relu: bool) -> Tensor:
+    return relu(x) if with_relu else x
 
 
-def _passes(groups: Groups, x: Tensor, used: Rounding, codes: Any, relu: bool) -> Tensor:
+def _gradient_mask(groups: Groups, x: Tensor, used: Rounding, codes: Any, relu: bool) -> Tensor:
     """Where the gradient gets back through the rounding and the ReLU to x."""
     passes = used.passes_gradient(groups, x, codes)
     return topi.logical_and(passes, topi.greater(x, number(0, x))) if relu else passes
@@ -50,15 +50,18 @@ def quantize_activation(
     with_mask: bool,
     skip_nonfinite: bool,
 ) -> tuple[Tensor | None, ...]:
-    """Rounded relu(x + residual), where its gradient passes, and the quantiser's new buffers.
+    """Rounded relu(x + residual), its gradient's mask, and the quantiser's new buffers.
 
-    Nothing else keeps x or the residual for the backward pass, so a byte of mask is the cheaper.
+    Nothing else saves x or the residual for the backward op, so a one-byte mask is cheaper.
     """
     groups, total = Groups.of(axis, x=x), widen(x if residual is None else x + residual)
     seen = Range(*(_activate(end, relu) for end in groups.range(total)))
-    used, updated = step(groups, seen, State(*state), observer, skip_nonfinite=skip_nonfinite)
+    used, updated = choose_rounding(
+        groups, seen, State(*state), observer, skip_nonfinite=skip_nonfinite
+    )
     y = round_like(used.apply(groups, _activate(total, relu), observer[:2]), x)
-    return y, _passes(groups, total, used, observer[:2], relu) if with_mask else None, *updated
+    mask = _gradient_mask(groups, total, used, observer[:2], relu) if with_mask else None
+    return y, mask, *updated
 
 
 @catalogue_op
@@ -93,7 +96,7 @@ class _Normaliser(NamedTuple):
         return exact((widen(x) - centre) * slope) + beta
 
     def image(self, of_x: Range) -> Range:
-        """The range of `apply`, exactly: each of its roundings keeps a channel's order."""
+        """The exact range of `apply`, from that of x: each of its roundings is monotonic."""
         return Range.between(*(exact((end - self.centre) * self.slope) + self.beta for end in of_x))
 
 
@@ -137,10 +140,12 @@ def normalise_and_quantize(
     if observer is None:
         return round_like(y, x), centre, variance, None, None, *running, *[None] * UPDATED
 
-    # The extremes of x ride with its moments, so the observer needs no pass of its own.
+    # The extremes of x are reduced in the pass of its moments, so observing adds no pass.
     whole, image = Groups.of(None, x=x), normaliser.image(Groups.of(1, x=x).range(x))
     seen = Range(*(_activate(end, relu) for end in image.overall()))
-    used, updated = step(whole, seen, State(*state), observer, skip_nonfinite=skip_nonfinite)
+    used, updated = choose_rounding(
+        whole, seen, State(*state), observer, skip_nonfinite=skip_nonfinite
+    )
     y = used.apply(whole, y, observer[:2])
     return round_like(y, x), centre, variance, *used, *running, *updated
 
@@ -149,9 +154,9 @@ def _gradient_at_norm(
     dy: Tensor, normalised: Tensor, rounding: tuple[Any, ...], codes: Any, relu: bool
 ) -> Tensor:
     if codes is None:
-        return _relu.relu_grad(widen(dy), normalised) if relu else widen(dy)
+        return relu_grad(widen(dy), normalised) if relu else widen(dy)
     whole = Groups.of(None, dy=dy)
-    return masked(_passes(whole, normalised, Rounding(*rounding), codes, relu), widen(dy))
+    return masked(_gradient_mask(whole, normalised, Rounding(*rounding), codes, relu), widen(dy))
 
 
 @catalogue_op
@@ -170,7 +175,7 @@ def normalise_and_quantize_grad(
     relu: bool,
     with_bias: bool,
 ) -> tuple[Tensor | None, ...]:
-    """The gradients of x, gamma, beta and the bias. Both passes work the mask out again.
+    """The gradients of x, gamma, beta and the bias. Both passes recompute the mask.
 
     Gamma acts twice, in the batch norm and through the factor that x is divided by. The two nearly
     cancel on running statistics, so their sum is taken in closed form.

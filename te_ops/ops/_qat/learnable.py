@@ -1,4 +1,4 @@
-"""One step of PyTorch's learnable fake-quantise module."""
+"""One call of PyTorch's learnable fake-quantise module, and its gradient."""
 
 from __future__ import annotations
 
@@ -26,7 +26,8 @@ def learn_and_quantize(
 ) -> tuple[Tensor, ...]:
     """Rounded x, its `Rounding`, and the new range, scale and zero point of the `State`.
 
-    While the module observes, that sets its parameters. While it learns, the scale has a floor.
+    While the module observes, the observer sets its parameters. While it learns, the scale is
+    clamped from below.
     """
     groups, state, how = Groups.of(axis, x=x), State(*buffers), Observer(*observer)
     new, (scale, zero_point) = observe(

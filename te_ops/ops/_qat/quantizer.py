@@ -1,6 +1,6 @@
-"""One step of a PyTorch fake-quantise module, as a part of a larger op.
+"""One call of a PyTorch fake-quantise module, as a part of a larger op.
 
-Its switches are tensors that the kernel reads, so that a step never waits for a GPU.
+Its enable flags are tensors that the kernel reads, so that the host never waits for a GPU.
 """
 
 from __future__ import annotations
@@ -28,12 +28,12 @@ class State(NamedTuple):
     zero_point: Tensor
 
 
-#: What a step writes: the last fields of `State`.
+#: What a call writes: the last fields of `State`.
 UPDATED = 4
 
 
 class Rounding(NamedTuple):
-    """The grid that one step used, which its gradient needs whatever the module does next.
+    """The scale and zero point that one call used, saved for its gradient.
 
     A scale of 0 stands for no rounding at all.
     """
@@ -72,7 +72,7 @@ def observe(
     return new, switch(chooses, observer.grid(new, drop_axis(state.eps)), _held(groups, state))
 
 
-def step(
+def choose_rounding(
     groups: Groups, seen: Range, state: State, observer: tuple[Any, ...], *, skip_nonfinite: bool
 ) -> tuple[Rounding, tuple[Tensor | None, ...]]:
     """How to round data of this range, and the buffers to write. `observer` is an `Observer`."""

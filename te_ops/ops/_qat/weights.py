@@ -1,4 +1,4 @@
-"""The weight's side of a quantisation-aware layer: fold the batch norm in, observe and round.
+"""The ops on a QAT layer's weight: fold the batch norm in, observe and round.
 
 A weight's first axis is its output channel. `std` is sqrt(running_var + eps) of the batch norm
 that follows, and is None along with `gamma` for a layer that has none.
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from te_ops._frontend.values import shape_of
 from te_ops.lang import exact, topi
 from te_ops.ops._core.common import broadcast, cast, catalogue_op, filled, masked, number, select
-from te_ops.ops._qat.quantizer import Rounding, State, step
+from te_ops.ops._qat.quantizer import Rounding, State, choose_rounding
 from te_ops.ops._quantize.affine_grid import Groups, Range
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ SMALLEST_FACTOR = 2.0**-40
 
 
 class Fold(NamedTuple):
-    """What each channel's weights are multiplied by, and its outputs then divided by.
+    """The factor by which each channel's weights are multiplied, and its outputs then divided.
 
     Where gamma is zero that would be 0/0. Such a channel is computed as in float training, with a
     factor of 1 and no rounding, so its statistics and the gradient of its gamma stay right.
@@ -87,7 +87,7 @@ def observe_weight(
     finite = topi.all(seen.is_finite())
     seen = seen.overall() if axis is None else seen
     groups = Groups.of(axis, low=low)
-    used, updated = step(groups, seen, State(*state), observer, skip_nonfinite=True)
+    used, updated = choose_rounding(groups, seen, State(*state), observer, skip_nonfinite=True)
     scale, zero_point = (broadcast(value, shape_of(low)) for value in used)
     if gamma is not None:
         scale = Fold.of(gamma, std).unless_vanishing(scale)

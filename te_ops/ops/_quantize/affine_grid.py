@@ -1,4 +1,4 @@
-"""What PyTorch's quantisers share: the grid, and which elements have one grid in common."""
+"""Shared by PyTorch's quantisers: the affine grid, and the groups of elements that use one."""
 
 from __future__ import annotations
 

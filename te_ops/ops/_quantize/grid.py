@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def round_even(value: Tensor) -> Tensor:
-    """To the nearest integer, ties to even. `te.round` would break ties by the target's habit."""
+    """Round to the nearest integer, ties to even. `te.round` breaks ties differently by target."""
     return te.compute(value.shape, lambda *index: te.nearbyint(value(*index)), name="even")
 
 

@@ -30,7 +30,7 @@ _EMPTY_FUSED_SCALE = 0.1
 
 
 class Observer(NamedTuple):
-    """How a range follows the data, and which grid it gets. See `moving_average_observer`."""
+    """The settings of a moving-average range and of its grid. See `moving_average_observer`."""
 
     quant_min: int
     quant_max: int
@@ -97,7 +97,7 @@ class Observer(NamedTuple):
         return floored, zero_point
 
     def _fused_zero_point(self, low: Tensor, high: Tensor, scale: Tensor) -> Tensor:
-        """From the end of the range that has the smaller terms, in float64."""
+        """The zero point, in float64, from the end of the range that has the smaller terms."""
         low, high, scale = (cast(value, "float64") for value in (low, high, scale))
         below, above = -low / scale, high / scale
         first, last = number(self.quant_min, scale), number(self.quant_max, scale)

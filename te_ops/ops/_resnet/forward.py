@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 
 def _normalise(channels: Channels, x: Tensor, **vectors: Tensor) -> Tensor:
-    """BN of one branch. Its beta, gamma, rstd and sum_x come under the caller's names for them."""
+    """Batch norm of one branch. Its vectors go by keyword, so errors use the caller's names."""
     beta, gamma, rstd, sum_x = channels.vectors(**vectors)
     return channels.centre(x, sum_x) * channels.spread(rstd * gamma) + channels.spread(beta)
 

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 def _input_gradient(
     channels: Channels, g: Tensor, x: Tensor, out_dtype: Any, **vectors: Tensor
 ) -> Tensor:
-    """T(DX) of one branch. Its vectors come under the caller's names for them."""
+    """The rounded dx of one branch. Its vectors go by keyword, so errors use the caller's names."""
     var_eps, dot, sum_dy, gamma, rstd, sum_x = channels.vectors(**vectors)
     mean_g = channels.spread(channels.per_element(sum_dy))
     slope = channels.spread(channels.per_element(dot) / var_eps)
