@@ -1,5 +1,6 @@
 """Registers the scalar markers as TVM intrinsics, so that TVM too can build a graph with them."""
 
+from collections.abc import Callable
 from typing import Any
 
 from tvm import ir, tirx
@@ -22,6 +23,14 @@ def _name(marker: str) -> str:
     return f"tirx.{marker}"
 
 
+def _register(name: str, lowering: Callable[[Any], Any]) -> None:
+    """Add the pure scalar function `tirx.<name>`. `lowering` rewrites its calls for stock TVM."""
+    ir.register_op_attr(_name(name), "TCallEffectKind", tirx.CallEffectKind.Pure.value)
+    ir.register_op_attr(_name(name), "TVectorizable", True)
+    ir.register_op_attr(_name(name), "TScriptPrinterName", name)
+    register_intrin_lowering(_name(name), "default", f=lowering)
+
+
 def _fence(call: Any) -> Any:
     value = call.args[0]
     if not is_float(str(value.ty)):
@@ -29,11 +38,9 @@ def _fence(call: Any) -> Any:
     return tirx.call_llvm_pure_intrin(value.ty, "llvm.arithmetic.fence", value)
 
 
-_NAMES = tuple(map(_name, (markers.EXACT, markers.STOP_GRADIENT, markers.WITH_SLOPE_OF)))
+_MARKERS = (markers.EXACT, markers.STOP_GRADIENT, markers.WITH_SLOPE_OF)
+_NAMES = tuple(map(_name, _MARKERS))
 
-for _op in _NAMES:
-    ir.register_op_attr(_op, "TCallEffectKind", tirx.CallEffectKind.Pure.value)
-    ir.register_op_attr(_op, "TVectorizable", True)
-    ir.register_op_attr(_op, "TScriptPrinterName", _op.removeprefix("tirx."))
-    register_intrin_lowering(_op, "default", f=unmark)
+for _marker in _MARKERS:
+    _register(_marker, unmark)
 register_intrin_lowering(_name(markers.EXACT), "llvm", f=_fence)

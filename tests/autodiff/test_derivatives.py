@@ -6,6 +6,8 @@ import torch
 from tvm import tirx
 
 import te_ops
+from te_ops._autodiff.derivatives import DERIVATIVES
+from te_ops._lower import reader
 from te_ops.lang import const, exact, te, topi
 from tests.autodiff.support import elementwise, normal, pullback, uniform
 from tests.ops.autograd import assert_matches_autograd
@@ -89,6 +91,10 @@ def test_power_at_zero_and_below():
 def test_abs_has_no_slope_at_zero():
     (dx,) = pullback(lambda x: topi.abs(x), np.array([-2.0, 0, 3]), np.array([5.0, np.inf, 7]))
     assert dx.tolist() == [-5, 0, 7]
+
+
+def test_every_function_that_the_compiler_reads_has_a_row():
+    assert DERIVATIVES.keys() >= reader._FLOAT_FUNCTIONS
 
 
 def test_an_unknown_function_is_named():
