@@ -7,10 +7,10 @@ from typing import Any
 
 from tvm import te
 
-from te_ops._autodiff.expressions import shape_of
 from te_ops._errors import BadType, BadValue
 from te_ops._frontend.results import flatten, unflatten
 from te_ops._frontend.tape import RecordedCall, nonzero, zeros_like
+from te_ops._frontend.values import shape_of
 from te_ops._spec import is_float
 
 
@@ -53,7 +53,7 @@ def is_differentiable(tensor: te.Tensor | None) -> bool:
 
 
 def check_cotangent(cotangent: Any, tensor: te.Tensor, what: str) -> None:
-    """A cotangent is None, or a float tensor of its tensor's shape. One element is one element."""
+    """Require None, or a float tensor of the same shape. All one-element shapes count as one."""
     if cotangent is None:
         return
     if not isinstance(cotangent, te.Tensor):

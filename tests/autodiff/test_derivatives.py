@@ -6,6 +6,8 @@ import torch
 from tvm import tirx
 
 import te_ops
+from te_ops._autodiff.derivatives import DERIVATIVES
+from te_ops._lower import reader
 from te_ops.lang import const, exact, te, topi
 from tests.autodiff.support import elementwise, normal, pullback, uniform
 from tests.ops.autograd import assert_matches_autograd
@@ -91,11 +93,16 @@ def test_abs_has_no_slope_at_zero():
     assert dx.tolist() == [-5, 0, 7]
 
 
+def test_every_function_that_the_compiler_reads_has_a_row():
+    assert DERIVATIVES.keys() >= reader._FLOAT_FUNCTIONS
+
+
 def test_an_unknown_function_is_named():
     def bessel(x):
         return elementwise(lambda v: tirx.call_pure_extern("float64", "j0", v), x)
 
-    with pytest.raises(te_ops.Error, match=r"vjp\(bessel\).*the function `j0`.*@op\.bprop"):
+    expected = r"vjp\(bessel\).*the function `j0`.*DERIVATIVES.*@op\.bprop"
+    with pytest.raises(te_ops.Error, match=expected):
         pullback(bessel, normal(3), normal(3))
 
 

@@ -13,13 +13,14 @@ from tvm import ir, te, tirx
 from tvm.runtime import ObjectConvertible
 
 from te_ops._errors import BadType, BadValue, Error
+from te_ops._frontend.values import dtype_of, shape_of
 from te_ops._spec import is_float
 
 Expr = Any
 
 
 class Incomparable(ObjectConvertible):
-    """What `==` gives where it cannot compare. Any use raises, but a list can pass over it."""
+    """The result of an `==` that failed. Any use raises, but a list's search can pass over it."""
 
     def __init__(self, error: Error) -> None:
         self.error = error
@@ -32,7 +33,7 @@ class Incomparable(ObjectConvertible):
 
 
 def is_operand(value: Any) -> bool:
-    """Whether one of TVM's values has elements."""
+    """Whether one of TVM's values is numeric, and not a buffer, a tuple or a value of Relax."""
     return not isinstance(value, ir.expr.ExprWithOp) or ir.is_prim_expr(value)
 
 
@@ -42,7 +43,7 @@ def is_scalar(value: Any) -> bool:
 
 
 def operand(value: Any) -> Any:
-    """The operand that a value stands for; None if arithmetic has nothing to do with it."""
+    """The value as a tensor, a scalar expression or a number; None if it is none of these."""
     if isinstance(value, te.Tensor) or ir.is_prim_expr(value):
         return value
     if isinstance(value, tirx.IterVar):
@@ -79,21 +80,8 @@ def known(value: Any) -> Any:
     return value.value if isinstance(value, tirx.IntImm | tirx.FloatImm) else value
 
 
-def dtype_of(value: Any) -> str:
-    return str(value.expr_ty())
-
-
 def is_real(value: Any) -> bool:
     return isinstance(value, float) if is_number(value) else is_float(dtype_of(value))
-
-
-def working_dtype(dtype: str) -> str:
-    """The float dtype in which to compute with such values."""
-    return "float64" if dtype == "float64" else "float32"
-
-
-def shape_of(value: Any) -> tuple[int, ...]:
-    return tuple(map(int, value.shape)) if isinstance(value, te.Tensor) else ()
 
 
 def rounded(number: float, dtype: str) -> float:
@@ -102,7 +90,7 @@ def rounded(number: float, dtype: str) -> float:
 
 
 def cast(value: Any, dtype: str) -> Expr:
-    """A scalar expression or a number, in a dtype. An integer must fit."""
+    """A scalar expression or a number as an expression of the dtype. An integer must fit."""
     if not is_number(value):
         return value.astype(dtype)
     if is_float(dtype):
@@ -113,6 +101,10 @@ def cast(value: Any, dtype: str) -> Expr:
 
 
 def call(function: str, *arguments: Expr) -> Expr:
+    """A call of the intrinsic `tirx.<function>`. Register one that TVM lacks in `intrinsics.py`.
+
+    `call_pure_extern` is no substitute: TVM would pass a float32 to libm's function of a double.
+    """
     return ir.Call(f"tirx.{function}", arguments, ret_ty=arguments[0].ty)
 
 

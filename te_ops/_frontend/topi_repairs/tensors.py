@@ -1,4 +1,4 @@
-"""What the repairs are written with. No stage has a tag: TOPI refuses one within a tag scope."""
+"""Helpers for the repairs. Their stages have no tags: TOPI refuses one within a tag scope."""
 
 import math
 import numbers
@@ -12,18 +12,10 @@ import numpy as np
 from tvm import te, tirx
 
 from te_ops._errors import BadType, BadValue
+from te_ops._frontend.values import dtype_of, shape_of
 from te_ops._spec import is_float
 
 HALVES = ("float16", "bfloat16")
-
-
-def dtype_of(value: Any) -> str:
-    """Of a tensor or a scalar expression."""
-    return str(value.dtype if isinstance(value, te.Tensor | te.TensorSlice) else value.ty)
-
-
-def shape_of(x: Any) -> tuple[int, ...]:
-    return tuple(int(extent) for extent in x.shape)
 
 
 def wide(dtype: str) -> str:
@@ -43,6 +35,7 @@ def axis_over(extent: int) -> Any:
 
 
 def cast(x: Any, dtype: str) -> Any:
+    """The tensor in another dtype. Unlike `topi.cast`, the stage has no tag and keeps x's name."""
     if dtype_of(x) == dtype:
         return x
     return te.compute(x.shape, lambda *at: x(*at).astype(dtype), x.op.name)
@@ -123,7 +116,7 @@ def require_shape(x: Any, shape: Sequence[int], what: str) -> None:
 
 
 def checked(extent: int, name: str) -> Callable[[Any], Any]:
-    """From a Python index to its position, read from a table so that the call checks it."""
+    """A function that resolves a negative index, by a table load that is bounds-checked."""
     positions = compute([extent], lambda i: i, name)
 
     def position(given: Any) -> Any:

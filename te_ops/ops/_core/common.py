@@ -1,4 +1,4 @@
-"""What the catalogue's ops are made of: precision, the channel axis, masks, one-element inputs."""
+"""Helpers for the catalogue's ops: precision, the channel axis, masks and one-element inputs."""
 
 from __future__ import annotations
 
@@ -10,18 +10,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from te_ops._errors import BadType, BadValue
+from te_ops._frontend.lazy_tvm import tirx
+from te_ops._frontend.values import dtype_of, shape_of, working_dtype
 from te_ops._jit.op import Op, op
 from te_ops._spec import ITEMSIZE, dtype_name
-from te_ops.lang import _tirx, const, te, topi
-from te_ops.ops._core.checks import (
-    FLOATS,
-    check_dtype,
-    check_floats,
-    check_rank,
-    dtype_of,
-    one_of,
-    shape_of,
-)
+from te_ops.lang import const, te, topi
+from te_ops.ops._core.checks import FLOATS, check_dtype, check_floats, check_rank, one_of
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -40,7 +34,7 @@ def catalogue_op(function: Callable[..., Any]) -> Op:
 
 def compute_dtype(tensor: Tensor) -> str:
     """The dtype of arithmetic on this tensor, and of its statistics."""
-    return "float64" if dtype_of(tensor) == "float64" else "float32"
+    return working_dtype(dtype_of(tensor))
 
 
 def cast(tensor: Tensor, dtype: str) -> Tensor:
@@ -95,7 +89,7 @@ def broadcast(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
 def multiply_add(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
     """a·b + c with one rounding, where b and c broadcast to a."""
     b, c = (broadcast(tensor, shape_of(a)) for tensor in (b, c))
-    return te.compute(a.shape, lambda *i: _tirx.op.fma(a(*i), b(*i), c(*i)), name="multiply_add")
+    return te.compute(a.shape, lambda *i: tirx.op.fma(a(*i), b(*i), c(*i)), name="multiply_add")
 
 
 def masked(condition: Tensor, value: Tensor) -> Tensor:
@@ -145,7 +139,7 @@ def drop_axis(tensor: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Channels:
-    """The channel axis of an op's full-size tensors. No op looks at a layout but through this."""
+    """The channel axis of an op's full-size tensors. Ops handle layouts only through this."""
 
     name: str
     shape: tuple[int, ...]
@@ -164,7 +158,7 @@ class Channels:
 
     @classmethod
     def along(cls, axis: int, /, **tensors: Tensor) -> Channels:
-        """The same for an op that is given its channel axis rather than a layout."""
+        """As `of`, for an op that is given its channel axis rather than a layout."""
         check_floats(**tensors)
         check_rank(axis + 1 if axis >= 0 else -axis, **tensors)
         name, first = next(iter(tensors.items()))
@@ -184,7 +178,7 @@ class Channels:
         return math.prod(self.shape[axis] for axis in self.other_axes)
 
     def check_not_empty(self) -> None:
-        """For an op that takes a mean, a minimum or a maximum over each channel."""
+        """Refuse empty channels, for an op that takes their mean, minimum or maximum."""
         if self.count == 0:
             raise BadValue(f"{self.name} must not be empty, got shape {self.shape}")
 

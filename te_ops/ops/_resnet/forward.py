@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from te_ops._errors import BadValue
+from te_ops._frontend.values import dtype_of
 from te_ops.lang import topi
 from te_ops.ops._basic.relu import relu
-from te_ops.ops._core.checks import check_same_shape, dtype_of
+from te_ops.ops._core.checks import check_same_shape
 from te_ops.ops._core.common import (
     Channels,
     cast,
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 
 
 def _normalise(channels: Channels, x: Tensor, **vectors: Tensor) -> Tensor:
-    """BN of one branch. Its beta, gamma, rstd and sum_x come under the caller's names for them."""
+    """Batch norm of one branch. Its vectors go by keyword, so errors use the caller's names."""
     beta, gamma, rstd, sum_x = channels.vectors(**vectors)
     return channels.centre(x, sum_x) * channels.spread(rstd * gamma) + channels.spread(beta)
 

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from te_ops._frontend.values import dtype_of
 from te_ops.ops._basic.relu import relu_grad
-from te_ops.ops._core.checks import check_floats, dtype_of
+from te_ops.ops._core.checks import check_floats
 from te_ops.ops._core.common import Channels, cast, catalogue_op, output_dtype, widen
 from te_ops.ops._core.record import Invalid, record
 from te_ops.ops._core.reference import Axes, wide
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 def _input_gradient(
     channels: Channels, g: Tensor, x: Tensor, out_dtype: Any, **vectors: Tensor
 ) -> Tensor:
-    """T(DX) of one branch. Its vectors come under the caller's names for them."""
+    """The rounded dx of one branch. Its vectors go by keyword, so errors use the caller's names."""
     var_eps, dot, sum_dy, gamma, rstd, sum_x = channels.vectors(**vectors)
     mean_g = channels.spread(channels.per_element(sum_dy))
     slope = channels.spread(channels.per_element(dot) / var_eps)
