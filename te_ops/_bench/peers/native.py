@@ -11,6 +11,7 @@ import torch
 
 from te_ops._bench.peers import abs_max, min_max, resnet, tensor
 from te_ops._bench.peers.arrays import Array, Arrays, Channels, channels
+from te_ops._torch_internals import learnable_fake_quantize_op
 
 
 def _fake_quantize(
@@ -107,21 +108,21 @@ def fake_quantize_affine(
     return _fake_quantize(x, grid[0], grid[1], quant_min, quant_max, by)
 
 
-def _learnable(suffix: str, tensors: tuple[Array, ...], axis: int | None, *rest: float) -> Array:
+def _learnable(backward: bool, tensors: tuple[Array, ...], axis: int | None, *rest: float) -> Array:
     """These ops take float32 only."""
-    kind, axes = ("tensor", ()) if axis is None else ("channel", (axis,))
-    native = getattr(torch.ops.aten, f"_fake_quantize_learnable_per_{kind}_affine{suffix}")
+    axes = () if axis is None else (axis,)
+    native = learnable_fake_quantize_op(per_channel=axis is not None, backward=backward)
     return native(*(tensor.float() for tensor in tensors), *axes, *rest)
 
 
 def fake_quantize_learnable(
     xp: Arrays, *inputs: Array, quant_min: int, quant_max: int, axis: int | None
 ) -> Array:
-    return xp.cast(_learnable("", inputs, axis, quant_min, quant_max), inputs[0].dtype)
+    return xp.cast(_learnable(False, inputs, axis, quant_min, quant_max), inputs[0].dtype)
 
 
 def fake_quantize_learnable_grad(
     xp: Arrays, *inputs: Array, quant_min: int, quant_max: int, axis: int | None, grad_factor: float
 ) -> Array:
-    dx, *learnt = _learnable("_backward", inputs, axis, quant_min, quant_max, grad_factor)
+    dx, *learnt = _learnable(True, inputs, axis, quant_min, quant_max, grad_factor)
     return xp.cast(dx, inputs[0].dtype), *learnt
