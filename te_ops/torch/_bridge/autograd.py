@@ -12,6 +12,7 @@ from te_ops._jit import memory_cache
 from te_ops._jit.op import Op
 from te_ops._runtime.lock import LOCK
 from te_ops._spec import is_c_order
+from te_ops._torch_internals import any_requires_grad
 from te_ops.torch._bridge import partition
 from te_ops.torch._bridge.library import run
 from te_ops.torch._core import tensor_checks
@@ -121,7 +122,7 @@ apply = direct_apply(_Call)
 
 
 def needs_grad(inputs: Sequence[Any]) -> bool:
-    return torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs)
+    return torch.is_grad_enabled() and any_requires_grad(*inputs)
 
 
 def call(op: Op, inputs: tuple[Any, ...]) -> tuple[Any, ...]:

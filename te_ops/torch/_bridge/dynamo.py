@@ -6,13 +6,18 @@ from types import FunctionType
 from typing import Any
 
 import torch
-from torch._dynamo.comptime import comptime
-from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.variables import VariableTracker
-from torch._dynamo.variables.misc import CellVariable
 
 from te_ops._errors import Error
 from te_ops._jit.op import Op
+from te_ops._torch_internals import (
+    ID_MATCH,
+    CellVariable,
+    cell_contents,
+    comptime,
+    install_guard,
+    local_variable,
+    visit_variables,
+)
 from te_ops.torch._bridge import wrapped
 from te_ops.torch._bridge.names import name_of, op_named
 
@@ -40,12 +45,9 @@ def _fits_in_graph(value: Any) -> bool:
 
 def _find_name(context: Any) -> None:
     """Names the op with its fixed attributes, from `call`'s locals, while Dynamo compiles."""
-    variables = [
-        context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker()
-        for name in ("op", "fixed")
-    ]
+    variables = [local_variable(context, name) for name in ("op", "fixed")]
     op, fixed = map(_value_of, variables)
-    _guard_functions(context._i_will_not_complain_if_bc_breaks_InstructionTranslator(), variables)
+    _guard_functions(context, variables)
     try:
         _found.name = name_of(op.bind(**dict(fixed)))
     except Error as error:
@@ -65,17 +67,17 @@ def _value_of(variable: Any) -> Any:
     return variable.guard_as_python_constant()
 
 
-def _guard_functions(translator: Any, variables: list[Any]) -> None:
+def _guard_functions(context: Any, variables: list[Any]) -> None:
     """Dynamo guards only on a function's code, which closures over different values share."""
     seen: dict[int, Any] = {}
 
     def guard(variable: Any) -> None:
         if isinstance(variable, CellVariable):
-            VariableTracker.visit(guard, translator.output.side_effects.load_cell(variable), seen)
+            visit_variables(guard, cell_contents(context, variable), seen)
         elif variable.is_realized() and variable.source and variable.python_type() is FunctionType:
-            install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
+            install_guard(variable.source.make_guard(ID_MATCH))
 
-    VariableTracker.visit(guard, variables, seen)
+    visit_variables(guard, variables, seen)
 
 
 @torch.compiler.disable

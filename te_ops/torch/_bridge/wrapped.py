@@ -15,6 +15,7 @@ from te_ops._errors import BadType, Unsupported, naming
 from te_ops._frontend.attribute_values import MARSHAL_VERSION, is_plain
 from te_ops._frontend.results import flatten, unflatten
 from te_ops._jit.op import Op
+from te_ops._torch_internals import is_any_autocast_enabled, is_func_transform_active
 from te_ops.torch._bridge import autograd
 from te_ops.torch._bridge.library import LIBRARY, present, spread
 from te_ops.torch._bridge.names import name_of, op_named
@@ -92,7 +93,7 @@ class Wrapped(torch.library.CustomOpDef):
 
 def call(op: Op, tensors: tuple[Any, ...]) -> Any:
     """The op's result, in any setting but Dynamo's reading of bytecode."""
-    if not (torch._C._is_any_autocast_enabled() and any(map(_is_narrow, tensors))):
+    if not (is_any_autocast_enabled() and any(map(_is_narrow, tensors))):
         return _dispatch(op, tensors)
     # Autocast mixes dtypes that the model's author did not, and the op may not take the mix.
     refused = _refused_mixes.setdefault(op._definition, set())
@@ -110,7 +111,7 @@ def _is_narrow(x: Any) -> bool:
 
 
 def _dispatch(op: Op, tensors: tuple[Any, ...]) -> Any:
-    if torch._C._are_functorch_transforms_active():
+    if is_func_transform_active():
         with naming(op._definition.name):
             raise Unsupported("torch.func transforms are not supported; use torch.autograd")
     if tensor_checks.is_intercepted(tensors, tensor_checks.overrides_anything):

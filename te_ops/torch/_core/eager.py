@@ -6,8 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C import _functorch
-from torch.autograd import forward_ad
+
+from te_ops._torch_internals import (
+    dispatch_mode_count,
+    forward_ad_level,
+    is_func_transform_active,
+    is_func_wrapper,
+    is_jit_tracing,
+    is_legacy_batched,
+)
 
 PLAIN_TYPES = frozenset({Tensor, nn.Parameter})
 HALVES = (torch.float16, torch.bfloat16)
@@ -23,12 +30,12 @@ def can_run_kernels(x: Tensor) -> bool:
         or x.layout is not torch.strided
         or x.is_nested
         or x.is_quantized
-        or forward_ad._current_level >= 0
-        or torch._C._is_tracing()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or _functorch.is_functorch_wrapped_tensor(x)
-        or _functorch.is_legacy_batchedtensor(x)
+        or forward_ad_level() >= 0
+        or is_jit_tracing()
+        or dispatch_mode_count()
+        or is_func_transform_active()
+        or is_func_wrapper(x)
+        or is_legacy_batched(x)
     )
 
 
@@ -36,9 +43,9 @@ def is_traced() -> bool:
     """Whether a tracer or a transform is looking on."""
     return bool(
         torch.compiler.is_compiling()
-        or torch._C._is_tracing()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
+        or is_jit_tracing()
+        or dispatch_mode_count()
+        or is_func_transform_active()
     )
 
 

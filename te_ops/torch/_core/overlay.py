@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from torch import nn
 
+from te_ops._torch_internals import REPLICATE_METHOD
 from te_ops.torch._core.replacement import Memo
 
 _KEY = "_te_ops_overlay"
@@ -46,12 +47,12 @@ class Overlay:
             del vars(self.module)[name]
 
     def _attributes(self) -> dict[str, Any]:
-        names = (*self.methods, "_replicate_for_data_parallel")
+        names = (*self.methods, REPLICATE_METHOD)
         return {_KEY: self} | {name: getattr(self, name) for name in names}
 
     def _replicate_for_data_parallel(self) -> nn.Module:
         """A replica copies the module's attributes, and would run on the original's parameters."""
-        replica = self.stock._replicate_for_data_parallel(self.module)
+        replica = getattr(self.stock, REPLICATE_METHOD)(self.module)
         overlay = object.__new__(type(self))
         vars(overlay).update(vars(self), module=replica)
         vars(replica).update(overlay._attributes())

@@ -10,21 +10,26 @@ from te_ops._errors import BadType
 from te_ops._jit.op import Op
 from te_ops._runtime import arrays
 from te_ops._spec import ITEMSIZE, Spec, dense_strides
+from te_ops._torch_internals import (
+    disabled_torch_function,
+    dispatch_keys,
+    dispatch_mode_count,
+    is_torch_function_enabled,
+)
 from te_ops.torch._core.eager import PLAIN_TYPES
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat)
-_dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
 def _has_own_dispatch(x: Any) -> bool:
-    return isinstance(x, Tensor) and torch._C._dispatch_keys(x).has(torch._C.DispatchKey.Python)
+    return isinstance(x, Tensor) and dispatch_keys(x).has(torch.DispatchKey.Python)
 
 
 def overrides_functions(x: Any) -> bool:
     """Whether x's `__torch_function__` must see a call. Inside that method, it need not."""
-    disabled = torch._C._disabled_torch_function_impl
+    disabled = disabled_torch_function
     is_overriding = getattr(type(x), "__torch_function__", disabled) is not disabled
-    return is_overriding and type(x) is not Tensor and torch._C._is_torch_function_enabled()
+    return is_overriding and type(x) is not Tensor and is_torch_function_enabled()
 
 
 def overrides_anything(x: Any) -> bool:
@@ -39,7 +44,7 @@ def is_intercepted(inputs: Sequence[Any], intercepts: Any = _has_own_dispatch) -
                 return True
         elif x is not None and intercepts(x):
             return True
-    return _dispatch_modes() > 0
+    return dispatch_mode_count() > 0
 
 
 def specs_of(op: Op, inputs: Sequence[Any]) -> tuple[Spec | None, ...]:

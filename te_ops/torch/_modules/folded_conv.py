@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from te_ops import ops
 from te_ops._errors import BadType, BadValue, naming
+from te_ops._torch_internals import conv_forward
 from te_ops.ops._core.checks import check_flag, check_integer, check_number
 from te_ops.torch._bridge.wrapped import wrap
 from te_ops.torch._core.eager import widen
@@ -101,7 +102,7 @@ class FoldedConv2d(Tracking, nn.Conv2d):
         if self._may_use_batch():
             freeze_bn = _NEVER if self.freeze_bn is None else self.freeze_bn
             stats = _statistics(
-                self._conv_forward(x, self.weight, None),
+                conv_forward(self, x, self.weight, None),
                 self.running_mean,
                 self.running_var,
                 self.step,
@@ -117,7 +118,7 @@ class FoldedConv2d(Tracking, nn.Conv2d):
         else:
             freeze_bn = 0
             batch = running = self._running_std(), self.running_mean
-        y = self._conv_forward(x, self._quantised_weight(running[0]), None)
+        y = conv_forward(self, x, self._quantised_weight(running[0]), None)
         affine = widen(self.beta), widen(self.gamma)
         y = _correct_output(y, *affine, *batch, *running, self.step, freeze_bn=freeze_bn)
         if self.training:

@@ -9,10 +9,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from te_ops._errors import BadValue, Unsupported
 from te_ops._jit.op import Op
+from te_ops._torch_internals import (
+    CUDNN_BACKEND,
+    BatchNormBase,
+    buffers_of,
+    check_input_dim,
+    parameters_of,
+    select_batch_norm_backend,
+)
 from te_ops.ops._norm.layer import batch_norm_backward, batch_norm_inference, batch_norm_training
 from te_ops.torch._core.eager import (
     HALVES,
@@ -91,8 +98,7 @@ def _goes_to_cudnn(x: Tensor, weight: Any, bias: Any, ops: _Ops) -> bool:
         return False
     # Of the running statistics it asks only whether they are there, and it takes no None.
     vectors = weight, bias, weight, bias
-    backend = torch._C._select_batch_norm_backend(x, *vectors, ops.training, ops.epsilon)
-    return backend == torch._C._BatchNormBackend.Cudnn
+    return select_batch_norm_backend(x, *vectors, ops.training, ops.epsilon) == CUDNN_BACKEND
 
 
 class _Normalise(torch.autograd.Function):
@@ -126,8 +132,8 @@ class _Normalise(torch.autograd.Function):
 _normalise = direct_apply(_Normalise)
 
 
-class BatchNorm(Replacement):
-    """The forward pass of a subclass of PyTorch's `_BatchNorm`."""
+class BatchNorm(Replacement, BatchNormBase):
+    """The base of the accelerated batch norms, which gives them their `forward`."""
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias, state = self.tensors()
@@ -138,7 +144,7 @@ class BatchNorm(Replacement):
             if not (eager and admits(self.memo, input, training)):
                 if torch.compiler.is_exporting() and self._has_stock_state(state):
                     # Tools that rewrite an exported graph take the statistics from this call.
-                    return _BatchNorm.forward(self, input)
+                    return BatchNormBase.forward(self, input)
                 return native_forward(self, input, weight, bias, state, training)
 
         ops = _ops(training, self.eps, self.skip_nonfinite)
@@ -156,7 +162,7 @@ class BatchNorm(Replacement):
 
     def tensors(self) -> tuple[Tensor | None, Tensor | None, State]:
         """The weight, the bias, and the running statistics that this call reads or updates."""
-        parameters, buffers = self._parameters, self._buffers
+        parameters, buffers = parameters_of(self), buffers_of(self)
         try:
             weight, bias = parameters["weight"], parameters["bias"]
             state = buffers["running_mean"], buffers["running_var"], buffers["num_batches_tracked"]
@@ -175,7 +181,7 @@ class BatchNorm(Replacement):
         return wide and self.momentum is not None and not self.skip_nonfinite
 
     def _check_input(self, x: Tensor, training: bool) -> None:
-        self._check_input_dim(x)
+        check_input_dim(self, x)
         if x.is_quantized:
             raise Unsupported(
                 f"the accelerated batch norm {self.layer_name!r} got a quantised tensor, since "

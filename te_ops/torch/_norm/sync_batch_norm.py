@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from te_ops._errors import BadType, BadValue, naming
 from te_ops.ops._core.checks import check_number
@@ -77,7 +76,7 @@ def sync_batch_norm_grad(
         return Gradients(_in_layout(dx, layout), dgamma.to(own.dtype), total.to(own.dtype))
 
 
-class SyncBatchNorm(BatchNorm, _BatchNorm):
+class SyncBatchNorm(BatchNorm):
     """`torch.nn.SyncBatchNorm` for the CPU as well as GPUs, with the same constructor.
 
     It is no subclass of PyTorch's, since DistributedDataParallel refuses those on the CPU.

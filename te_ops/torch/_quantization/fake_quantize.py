@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.ao import quantization
 
 from te_ops._errors import BadValue
+from te_ops._torch_internals import buffers_of, children_of, has_hooks
 from te_ops.ops._qat.activations import quantise_activation, quantise_activation_grad
 from te_ops.ops._qat.quantizer import UPDATED
 from te_ops.ops._quantize.affine_grid import LARGEST_CODE
@@ -28,16 +29,6 @@ _DTYPES = (torch.float32, *HALVES)
 
 def can_quantise(x: Any) -> bool:
     return can_run_kernels(x) and x.dtype in _DTYPES and x.numel() > 0
-
-
-def has_hooks(module: nn.Module) -> bool:
-    """Whether someone would notice if the module were fused away instead of called."""
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-    )
 
 
 def refuse_nonfinite(layer_name: str, suspects: dict[str, Tensor]) -> NoReturn:
@@ -73,7 +64,7 @@ class Quantiser(quantization.FakeQuantizeBase, Replacement):
 
     def is_usable(self) -> bool:
         """A model may be cast or hooked after it was accelerated."""
-        observer = self._modules["activation_post_process"]
+        observer = children_of(self)["activation_post_process"]
         return self.scale.dtype is torch.float32 and not has_hooks(observer)
 
     def axis(self) -> int | None:
@@ -81,7 +72,7 @@ class Quantiser(quantization.FakeQuantizeBase, Replacement):
 
     def settings(self) -> tuple[Any, ...]:
         """The fields of the kernels' `Observer`."""
-        observer = self._modules["activation_post_process"]
+        observer = children_of(self)["activation_post_process"]
         symmetric = observer.qscheme in _SYMMETRIC
         return (
             int(observer.quant_min),
@@ -94,7 +85,7 @@ class Quantiser(quantization.FakeQuantizeBase, Replacement):
 
     def state(self, x: Tensor) -> tuple[Any, ...]:
         """The fields of the kernels' `State`. Its last `UPDATED` are for `out=` as well."""
-        own, observed = self._buffers, self._modules["activation_post_process"]._buffers
+        own, observed = buffers_of(self), buffers_of(children_of(self)["activation_post_process"])
         updated = observed["min_val"], observed["max_val"], self.scale, self.zero_point
         if not updated[0].numel():
             updated = self._first_channels(updated, x.shape[self.ch_axis])
@@ -103,7 +94,7 @@ class Quantiser(quantization.FakeQuantizeBase, Replacement):
     def _first_channels(self, buffers: tuple[Tensor, ...], channels: int) -> tuple[Tensor, ...]:
         """Per-channel buffers get their size from the first batch."""
         low, high, *grid = buffers
-        if not self.fused and not self._buffers[self.observer_switch]:
+        if not self.fused and not buffers_of(self)[self.observer_switch]:
             # To PyTorch's observer only an empty range means that it has seen nothing.
             low, high = low.clone(), high.clone()
             grid = [value.detach().expand(channels).clone() for value in grid]
@@ -133,7 +124,7 @@ class Quantiser(quantization.FakeQuantizeBase, Replacement):
             return self._natively(x.float()).to(x.dtype)
         if not self.skip_nonfinite:
             return self.stock.forward(self, x)
-        observing = self._buffers[self.observer_switch]
+        observing = buffers_of(self)[self.observer_switch]
         before = observing.clone()
         observing.mul_(x.isfinite().all())
         try:

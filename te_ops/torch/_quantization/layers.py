@@ -9,9 +9,17 @@ from typing import Any, ClassVar, NoReturn
 import torch
 from torch import Tensor, nn
 from torch.ao.nn.quantized import FloatFunctional
-from torch.ao.quantization.quantize import _observer_forward_hook
 from torch.nn import functional
 
+from te_ops._torch_internals import (
+    children_of,
+    conv_forward,
+    conv_pad_widths,
+    convolves_twice,
+    forward_hooks_of,
+    has_hooks,
+    observer_forward_hook,
+)
 from te_ops.torch._core.overlay import Overlay
 from te_ops.torch._core.replacement import stock_type
 from te_ops.torch._norm.batch_norm import admits
@@ -19,7 +27,6 @@ from te_ops.torch._quantization.fake_quantize import (
     Quantiser,
     can_quantise,
     fusible,
-    has_hooks,
     refuse_nonfinite,
 )
 from te_ops.torch._quantization.native import along, fold
@@ -62,10 +69,10 @@ class Functional(Overlay):
         return super().objection(module)
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
-        return _finish(self.module._modules.get("activation_post_process"), x, y, relu=False)
+        return _finish(children_of(self.module).get("activation_post_process"), x, y, relu=False)
 
     def add_relu(self, x: Tensor, y: Tensor) -> Tensor:
-        return _finish(self.module._modules.get("activation_post_process"), x, y, relu=True)
+        return _finish(children_of(self.module).get("activation_post_process"), x, y, relu=True)
 
 
 class Layer(Overlay):
@@ -79,24 +86,24 @@ class Layer(Overlay):
     def objection(cls, module: nn.Module) -> str | None:
         if module.weight.dtype != torch.float32:
             return f"its weight is {module.weight.dtype}, not float32"
-        if getattr(module, "_enable_slow_path_for_better_numerical_stability", False):
+        if convolves_twice(module):
             return "it is set to PyTorch's slow path, which convolves twice"
         return super().objection(module)
 
     def adopt(self) -> None:
         # A hook that was put in front of this one expects the output before it is rounded.
-        key, hook = next(iter(self.module._forward_hooks.items()), (None, None))
-        self.took_hook = hook is _observer_forward_hook
+        key, hook = next(iter(forward_hooks_of(self.module).items()), (None, None))
+        self.took_hook = hook is observer_forward_hook
         if self.took_hook:
-            del self.module._forward_hooks[key]
+            del forward_hooks_of(self.module)[key]
 
     def release(self) -> None:
         if self.output_quantiser is not None:
-            self.module.register_forward_hook(_observer_forward_hook, prepend=True)
+            self.module.register_forward_hook(observer_forward_hook, prepend=True)
 
     @property
     def output_quantiser(self) -> Any:
-        return self.module._modules.get("activation_post_process") if self.took_hook else None
+        return children_of(self.module).get("activation_post_process") if self.took_hook else None
 
     def forward(self, input: Tensor) -> Tensor:
         module = self.module
@@ -117,12 +124,12 @@ class Layer(Overlay):
         if not (can_quantise(x) and can_quantise(weight) and weight.dtype is torch.float32):
             return None
         fits = x.ndim == weight.ndim or (weight.ndim == 2 and x.ndim > 0)
-        return fusible(self.module._modules["weight_fake_quant"], 0, None) if fits else None
+        return fusible(children_of(self.module)["weight_fake_quant"], 0, None) if fits else None
 
     def _product(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if isinstance(self.module, nn.Linear):
             return functional.linear(x, weight, bias)
-        return self.module._conv_forward(x, weight, bias)
+        return conv_forward(self.module, x, weight, bias)
 
     def _fused_product(
         self, x: Tensor, quantiser: Quantiser, bias: Any, gamma: Any = None, std: Any = None
@@ -145,7 +152,7 @@ def _as_convolution(module: Any, x: Tensor) -> tuple[Tensor, Convolution]:
     """ATen's convolution pads only with zeros, and equally at both ends."""
     padding = module.padding
     if module.padding_mode != "zeros" or isinstance(padding, str):
-        widths = module._reversed_padding_repeated_twice
+        widths = conv_pad_widths(module)
         padding = tuple(widths[::-2])
         if module.padding_mode != "zeros" or widths[::2] != widths[1::2]:
             mode = "constant" if module.padding_mode == "zeros" else module.padding_mode
@@ -159,7 +166,7 @@ class NormalisedLayer(Layer):
 
     def forward(self, input: Tensor) -> Tensor:
         module = self.module
-        bn = module._modules["bn"]
+        bn = children_of(module)["bn"]
         gamma, std = bn.weight, torch.sqrt(bn.running_var + bn.eps)
         if quantiser := self._weight_quantiser(input):
             x = self._fused_product(input, quantiser, None, gamma, std)

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.ao.quantization import _learnable_fake_quantize as learnable
 from torch.autograd.function import once_differentiable
 
+from te_ops import _torch_internals
 from te_ops.ops._qat.learnable import learn_and_quantise, learn_and_quantise_grad
 from te_ops.torch._quantization.fake_quantize import Quantiser, written
 
@@ -40,8 +40,8 @@ class _Learn(torch.autograd.Function):
         return dx, dscale.view(-1), dzero_point.view(-1), None
 
 
-class LearnableFakeQuantize(Quantiser, learnable._LearnableFakeQuantize):
-    stock = learnable._LearnableFakeQuantize
+class LearnableFakeQuantize(Quantiser, _torch_internals.LearnableFakeQuantize):
+    stock = _torch_internals.LearnableFakeQuantize
     observer_switch = "static_enabled"
 
     @classmethod

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from te_ops._torch_internals import buffers_of
 from te_ops.ops._qat.activations import normalise_and_quantise, normalise_and_quantise_grad
 from te_ops.torch._core.eager import can_run_kernels, constant, dense, direct_apply
 from te_ops.torch._quantization.fake_quantize import written
@@ -18,7 +19,7 @@ class _NormaliseAndQuantise(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, gamma: Tensor, beta: Tensor, bias: Any, *fixed: Any) -> Tensor:
         std, bn, quantiser, layer = fixed
-        buffers, ctx.training = bn._buffers, bn.training
+        buffers, ctx.training = buffers_of(bn), bn.training
         running = buffers["running_mean"], buffers["running_var"], buffers["num_batches_tracked"]
         state, observer = (quantiser.state(x), quantiser.settings()) if quantiser else ((), None)
         y, *kept = normalise_and_quantise(
