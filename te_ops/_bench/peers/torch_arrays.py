@@ -73,7 +73,8 @@ class EagerArrays(TorchArrays):
         return torch.stack(torch.aminmax(x)).isfinite().all()
 
     def extremes(self, x: Array, by: Channels | None) -> tuple[Array, Array]:
-        return super().extremes(x, by) if by else tuple(torch.aminmax(x))
+        low, high = super().extremes(x, by) if by else torch.aminmax(x)
+        return low, high
 
     def largest_magnitude(self, x: Array, by: Channels | None) -> Array:
         least, most = self.extremes(x, by)
