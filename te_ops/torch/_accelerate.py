@@ -1,7 +1,7 @@
 """Swaps our modules into a model, and out again."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
@@ -57,7 +57,12 @@ def check_model(caller: str, model: object) -> None:
 
 def replacements_for(model: nn.Module) -> Replacements:
     """Our class for each stock class. torch.ao is deprecated, so a float model does without it."""
-    classes: list[type[Replacement]] = [BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm]
+    classes: list[type[Replacement | Overlay]] = [
+        BatchNorm1d,
+        BatchNorm2d,
+        BatchNorm3d,
+        SyncBatchNorm,
+    ]
     bases = {base for module in model.modules() for base in type(module).__mro__}
     if any(base.__module__.startswith("torch.ao.") for base in bases):
         from te_ops.torch._quantization.replacements import REPLACEMENTS
@@ -71,16 +76,17 @@ def objection(module: nn.Module, known: Replacements) -> str | None:
     kind = own_class(module)
     if isinstance(module, LazyModuleMixin) and module.cls_to_become in known:
         return "it is lazy: run the model once, then accelerate it"
-    stock: Any = next((base for base in kind.__mro__ if base in known), None)
-    if stock is None:
+    replacement = next((known[base] for base in kind.__mro__ if base in known), None)
+    if replacement is None:
         return None
+    stock = replacement.stock
     if "forward" in vars(module) or kind.forward is not stock.forward:
         return "it has its own forward"
     if kind is not stock:
         return f"it is a subclass of {stock.__name__}, and would lose what it adds"
-    if kind is not type(module) and issubclass(known[stock], Overlay):
+    if kind is not type(module) and issubclass(replacement, Overlay):
         return "it is parametrized"
-    return known[stock].objection(module)
+    return replacement.objection(module)
 
 
 def _children_first(

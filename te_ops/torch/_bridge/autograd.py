@@ -53,7 +53,7 @@ class Plan:
         )
         self._strides: list[Any] | None = None
 
-    def forward(self, ctx: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    def forward(self, ctx: Any, inputs: tuple[Any, ...]) -> tuple[Tensor | None, ...]:
         made = run(self.forward_op, inputs)
         outputs = made[: self._outputs]
         every = inputs + (None,) * (self._inputs - len(inputs)) + made
@@ -65,8 +65,8 @@ class Plan:
             self._strides = [None if y is None else tuple(map(int, y.stride())) for y in outputs]
         return outputs
 
-    def backward(self, ctx: Any, cotangents: Sequence[Any]) -> list[Any]:
-        gradients: list[Any] = [None] * (len(ctx.needs_input_grad) - 1)
+    def backward(self, ctx: Any, cotangents: Sequence[Tensor | None]) -> list[Tensor | None]:
+        gradients: list[Tensor | None] = [None] * (len(ctx.needs_input_grad) - 1)
         for position, output in self._passed:
             gradients[position] = cotangents[output]
         given = [g for g in cotangents if g is not None]
@@ -108,12 +108,12 @@ _plans = _Plans()
 
 class _Call(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, plan: Plan, *inputs: Any) -> tuple[Any, ...]:
+    def forward(ctx: Any, plan: Plan, *inputs: Any) -> tuple[Tensor | None, ...]:
         ctx.plan = plan
         return plan.forward(ctx, inputs)
 
     @staticmethod
-    def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         return None, *ctx.plan.backward(ctx, cotangents)
 
 
@@ -125,14 +125,14 @@ def needs_grad(inputs: Sequence[Any]) -> bool:
     return torch.is_grad_enabled() and any_requires_grad(*inputs)
 
 
-def call(op: Op, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+def call(op: Op, inputs: tuple[Any, ...]) -> tuple[Tensor | None, ...]:
     """The op's outputs, with autograd."""
     return apply(plan_for(op, inputs), *inputs) if needs_grad(inputs) else run(op, inputs)
 
 
 def plan_for(op: Op, inputs: Sequence[Any]) -> Plan:
     try:
-        key: Any = (op._definition, op._key, torch.is_grad_enabled(), *map(_traits, inputs))
+        key: Hashable = (op._definition, op._key, torch.is_grad_enabled(), *map(_traits, inputs))
         plan = _plans.by_call.get(key)
     except (TypeError, RuntimeError):  # Symbolic sizes, or a tensor with no strides.
         key = plan = None

@@ -17,7 +17,7 @@ from te_ops.torch._core import tensor_checks
 LIBRARY = torch.library.Library("te_ops", "FRAGMENT")
 
 
-def run(op: Op, inputs: Sequence[Any]) -> tuple[Any, ...]:
+def run(op: Op, inputs: Sequence[Any]) -> tuple[Tensor | None, ...]:
     """The op's outputs, with no autograd."""
     if not tensor_checks.is_intercepted(inputs):
         return flatten(op(*inputs))
@@ -32,10 +32,10 @@ def present(outputs: Sequence[Tensor | None]) -> list[Tensor]:
     return [y for y in outputs if y is not None]
 
 
-def spread(outputs: Sequence[Tensor], specs: Sequence[Spec | None]) -> tuple[Any, ...]:
+def spread(outputs: Sequence[Tensor], specs: Sequence[Spec | None]) -> tuple[Tensor | None, ...]:
     """Undoes `present`."""
     remaining = iter(outputs)
-    return tuple(spec and next(remaining) for spec in specs)
+    return tuple(next(remaining) if spec else None for spec in specs)
 
 
 def _executable(op: Op, tensors: Sequence[Tensor | None]) -> Executable:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import uuid
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from marshal import dumps
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from te_ops._errors import BadType, Unsupported, naming
 from te_ops._frontend.attribute_values import MARSHAL_VERSION, is_plain
+from te_ops._frontend.definition import Definition
 from te_ops._frontend.results import flatten, unflatten
 from te_ops._jit.op import Op
 from te_ops._torch_internals import is_any_autocast_enabled, is_func_transform_active
@@ -26,7 +27,7 @@ _MAX_BINDINGS = 64
 #: A schema has no `*args`, so that of an op with them has this many optional tensors.
 _MAX_VARIADIC = 32
 
-_refused_mixes: "weakref.WeakKeyDictionary[Any, set[Any]]" = weakref.WeakKeyDictionary()
+_refused_mixes: "weakref.WeakKeyDictionary[Definition, set[Hashable]]" = weakref.WeakKeyDictionary()
 
 
 def wrap(op: Op) -> Callable[..., Any]:
@@ -73,7 +74,7 @@ class Wrapped(torch.library.CustomOpDef):
         return op
 
     @functools.cached_property
-    def _opoverload(self) -> Any:
+    def _opoverload(self) -> Any:  # type: ignore[override]
         """The op under a schema of its own, for tools such as `torch.library.opcheck`."""
         op, definition = self._op, self._op._definition
         count = _MAX_VARIADIC if definition.variadic else len(definition.tensors)
@@ -106,7 +107,7 @@ def call(op: Op, tensors: tuple[Any, ...]) -> Any:
     return result
 
 
-def _is_narrow(x: Any) -> bool:
+def _is_narrow(x: object) -> bool:
     return isinstance(x, Tensor) and x.dtype in HALVES
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,10 @@ from te_ops._torch_internals import (
 PLAIN_TYPES = frozenset({Tensor, nn.Parameter})
 HALVES = (torch.float16, torch.bfloat16)
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+_MaybeTensor = TypeVar("_MaybeTensor", Tensor, Tensor | None)
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 
 def can_run_kernels(x: Tensor) -> bool:
@@ -60,15 +64,15 @@ def constant(value: float, device: torch.device) -> Tensor:
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` at half the cost: it leaves out the layer that only torch.func needs."""
-    return super(torch.autograd.Function, function).apply
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
-def outside_graphs(function: Callable[..., Any]) -> Callable[..., Any]:
+def outside_graphs(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """As a decorator, `disable` would make every import of this package load the compiler."""
     return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
 
 
-def widen(tensor: Any) -> Any:
+def widen(tensor: _MaybeTensor) -> _MaybeTensor:
     return tensor.float() if tensor is not None and tensor.dtype in HALVES else tensor
 
 

@@ -19,7 +19,7 @@ class Overlay:
     stock: ClassVar[type[nn.Module]]
     methods: ClassVar[tuple[str, ...]] = ("forward",)
 
-    def __init__(self, module: Any, layer_name: str, skip_nonfinite: bool) -> None:
+    def __init__(self, module: nn.Module, layer_name: str, skip_nonfinite: bool) -> None:
         self.module, self.layer_name, self.skip_nonfinite = module, layer_name, skip_nonfinite
         self.memo = Memo()
 

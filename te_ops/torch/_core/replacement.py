@@ -1,6 +1,6 @@
 """What a module needs in order to stand in for one of PyTorch's."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeGuard
 
 from torch import nn
 from torch.nn.utils import parametrize
@@ -55,6 +55,7 @@ class Replacement(nn.Module):
             # By this torch.fx knows the modules that it keeps whole instead of tracing them.
             __module__=cls.stock.__module__,
         )
+        assert isinstance(module, Replacement)
         module.adopt()
 
     def hand_back(self) -> None:
@@ -72,11 +73,12 @@ class Replacement(nn.Module):
 
 def stock_type(module: nn.Module) -> type[nn.Module]:
     """The class that the module has when it is not accelerated."""
-    is_plain = is_replaced(module) and not parametrize.is_parametrized(module)
-    return module.stock if is_plain else type(module)
+    if is_replaced(module) and not parametrize.is_parametrized(module):
+        return module.stock
+    return type(module)
 
 
-def is_replaced(module: nn.Module) -> bool:
+def is_replaced(module: nn.Module) -> TypeGuard[Replacement]:
     """A user's subclass of one of our classes is not: it has no stock class to go back to."""
     return isinstance(module, Replacement) and "stock" in vars(own_class(module))
 

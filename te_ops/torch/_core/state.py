@@ -1,12 +1,14 @@
 """The base of modules that keep running ranges or statistics."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from te_ops.torch._core.eager import HALVES
+
+_Self = TypeVar("_Self", bound="Tracking")
 
 
 class Tracking(nn.Module):
@@ -15,7 +17,7 @@ class Tracking(nn.Module):
     #: Whether an update that holds an infinity or a NaN is left out.
     skip_nonfinite = False
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+    def _apply(self: _Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> _Self:
         before = dict(self.named_buffers(recurse=False))
         super()._apply(fn, recurse)
         for name, buffer in list(self.named_buffers(recurse=False)):

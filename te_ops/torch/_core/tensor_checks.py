@@ -1,6 +1,6 @@
 """What `wrap` needs to know about PyTorch's tensors, real or fake."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,22 +21,24 @@ from te_ops.torch._core.eager import PLAIN_TYPES
 _SYMBOLIC = (torch.SymInt, torch.SymFloat)
 
 
-def _has_own_dispatch(x: Any) -> bool:
+def _has_own_dispatch(x: object) -> bool:
     return isinstance(x, Tensor) and dispatch_keys(x).has(torch.DispatchKey.Python)
 
 
-def overrides_functions(x: Any) -> bool:
+def overrides_functions(x: object) -> bool:
     """Whether x's `__torch_function__` must see a call. Inside that method, it need not."""
     disabled = disabled_torch_function
     is_overriding = getattr(type(x), "__torch_function__", disabled) is not disabled
     return is_overriding and type(x) is not Tensor and is_torch_function_enabled()
 
 
-def overrides_anything(x: Any) -> bool:
+def overrides_anything(x: object) -> bool:
     return type(x) not in arrays.NUMBERS and (overrides_functions(x) or _has_own_dispatch(x))
 
 
-def is_intercepted(inputs: Sequence[Any], intercepts: Any = _has_own_dispatch) -> bool:
+def is_intercepted(
+    inputs: Sequence[Any], intercepts: Callable[[object], bool] = _has_own_dispatch
+) -> bool:
     """Whether PyTorch must see the call: it is tracing, or a tensor is not plain memory."""
     for x in inputs:
         if type(x) in PLAIN_TYPES:

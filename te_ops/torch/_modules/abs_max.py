@@ -15,6 +15,8 @@ _moving_average = wrap(ops.fake_quantize_dequantize_moving_average_abs_max)
 
 
 class _AbsMax(Tracking):
+    scale: Tensor
+
     def __init__(self, channels: int, bit_length: int, round_type: int) -> None:
         super().__init__()
         with naming(type(self).__name__):
@@ -73,6 +75,9 @@ class FakeQuantMovingAverageAbsMax(_AbsMax):
 
     `moving_rate` weights the old value. Eval mode uses `scale` as it is, which starts at 1.
     """
+
+    accum: Tensor
+    state: Tensor
 
     def __init__(
         self,

@@ -31,13 +31,17 @@ class FoldedConv2d(Tracking, nn.Conv2d):
     `FakeQuantWithMinMax` for each output channel. Other keywords are Conv2d's.
     """
 
+    running_mean: Tensor
+    running_var: Tensor
+    step: Tensor
+
     def __init__(
         self,
         in_channels: int,
         out_channels: int,
-        kernel_size: Any,
-        stride: Any = 1,
-        padding: Any = 0,
+        kernel_size: int | tuple[int, int],
+        stride: int | tuple[int, int] = 1,
+        padding: str | int | tuple[int, int] = 0,
         *,
         eps: float = 1e-5,
         momentum: float = 0.1,
@@ -77,7 +81,11 @@ class FoldedConv2d(Tracking, nn.Conv2d):
             if not (isinstance(conv, nn.Conv2d) and isinstance(bn, nn.BatchNorm2d)):
                 got = f"{type(conv).__name__} and {type(bn).__name__}"
                 raise BadType(f"expected a Conv2d and a BatchNorm2d, got {got}")
-            if bn.running_mean is None or bn.num_features != conv.out_channels:
+            if (
+                bn.running_mean is None
+                or bn.running_var is None
+                or bn.num_features != conv.out_channels
+            ):
                 raise BadValue(
                     f"`bn` must have running statistics for {conv.out_channels} channels, got {bn}"
                 )

@@ -23,6 +23,10 @@ class FakeQuantWithMinMax(Tracking):
     `quant_delay`.
     """
 
+    min: Tensor
+    max: Tensor
+    step: Tensor
+
     def __init__(
         self,
         num_bits: int = 8,

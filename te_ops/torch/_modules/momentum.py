@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.optim.optimizer import ParamsT
 
 from te_ops import ops
 from te_ops._errors import BadValue, naming
@@ -47,7 +48,7 @@ class Momentum(torch.optim.Optimizer):
 
     def __init__(
         self,
-        params: Any,
+        params: ParamsT,
         lr: float | torch.Tensor,
         momentum: float = 0.9,
         *,

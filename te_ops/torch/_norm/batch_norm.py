@@ -83,7 +83,7 @@ def _backward(training: bool, epsilon: float, wanted: tuple[bool, ...]) -> Op:
     return batch_norm_backward.bind(training=training, epsilon=epsilon, wanted=wanted)
 
 
-def _as_output(x: Tensor, weight: Any, bias: Any, ops: _Ops) -> Tensor:
+def _as_output(x: Tensor, weight: Tensor | None, bias: Tensor | None, ops: _Ops) -> Tensor:
     """x, laid out as PyTorch lays out its output, on which a later `view` depends."""
     if x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last):
         return x
@@ -93,7 +93,7 @@ def _as_output(x: Tensor, weight: Any, bias: Any, ops: _Ops) -> Tensor:
     return x if torch.ops.aten.is_non_overlapping_and_dense.default(x) else x.clone()
 
 
-def _goes_to_cudnn(x: Tensor, weight: Any, bias: Any, ops: _Ops) -> bool:
+def _goes_to_cudnn(x: Tensor, weight: Tensor | None, bias: Tensor | None, ops: _Ops) -> bool:
     if weight is None or bias is None:
         return False
     # Of the running statistics it asks only whether they are there, and it takes no None.
@@ -103,7 +103,9 @@ def _goes_to_cudnn(x: Tensor, weight: Any, bias: Any, ops: _Ops) -> bool:
 
 class _Normalise(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, call: tuple[Any, ...]) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, call: tuple[_Ops, Any, Any]
+    ) -> Tensor:
         ops, rest, out = call
         laid_out = _as_output(x, weight, bias, ops)
         y, mean, variance = ops.forward(laid_out, weight, bias, *rest, out=out)[:3]

@@ -3,19 +3,27 @@
 That is a tracer, a function transform, a second derivative, or a device with no kernels of ours.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from te_ops.torch._core.eager import HALVES, can_run_kernels, is_traced, widen
 
+if TYPE_CHECKING:
+    from te_ops.torch._norm.batch_norm import BatchNorm
+
 #: The running mean and variance, and the number of batches in them.
 State = tuple[Any, ...]
 
 
 def native_forward(
-    layer: Any, x: Tensor, weight: Any, bias: Any, state: State, training: bool
+    layer: "BatchNorm",
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    state: State,
+    training: bool,
 ) -> Tensor:
     """What the kernels do: statistics have at least 32 bits, and `skip_nonfinite` holds."""
     mean, variance = widen(state[0]), widen(state[1])
@@ -36,7 +44,13 @@ def native_forward(
 
 
 def normalise(
-    x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, epsilon: float
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor | None,
+    variance: Tensor | None,
+    training: bool,
+    epsilon: float,
 ) -> Tensor:
     weight, bias, cudnn = widen(weight), widen(bias), torch.backends.cudnn.enabled
     if weight is None and x.dtype in HALVES:  # The statistics take the weight's dtype.
@@ -63,11 +77,14 @@ def differentiable_gradients(
 
 
 def track(
-    state: State, batch: tuple[Tensor, Tensor] | None, momentum: Any, skip_nonfinite: bool
+    state: State,
+    batch: tuple[Tensor, Tensor] | None,
+    momentum: float | Tensor | None,
+    skip_nonfinite: bool,
 ) -> None:
     """Move the running statistics toward the batch's, in place. None is an empty batch."""
     *statistics, batches = state
-    accepted: Any = 1
+    accepted: int | Tensor = 1
     if skip_nonfinite and batch:
         accepted = batch[0].isfinite().all() & batch[1].isfinite().all()
     if batches is not None:
@@ -75,7 +92,7 @@ def track(
     if not batch:
         return
     rate = momentum
-    if momentum is None:
+    if rate is None:
         rate = 0.0 if batches is None else batches.to(batch[0].dtype).reciprocal()
     if not is_traced():  # As in PyTorch's batch norm, their version counters stay as they are.
         statistics = [running.data for running in statistics]

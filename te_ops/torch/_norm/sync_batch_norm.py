@@ -1,6 +1,6 @@
 """Batch norm over the processes of a torch.distributed group."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,9 @@ from te_ops.torch._norm import sync_native
 from te_ops.torch._norm.batch_norm import BatchNorm, admits
 from te_ops.torch._norm.sync_exchange import Call, Shards, Synchronised, gradients
 
+if TYPE_CHECKING:  # A build without torch.distributed has no such class.
+    from torch.distributed import ProcessGroup
+
 _MAX_RANK = 5
 
 
@@ -25,7 +28,7 @@ def sync_batch_norm(
     mean: Tensor,
     variance: Tensor,
     *,
-    group: Any = None,
+    group: "ProcessGroup | None" = None,
     layout: str = "NCHW",
     epsilon: float = 1e-5,
     momentum: float = 0.1,
@@ -55,7 +58,7 @@ def sync_batch_norm_grad(
     mean: Tensor,
     variance: Tensor,
     *,
-    group: Any = None,
+    group: "ProcessGroup | None" = None,
     layout: str = "NCHW",
     epsilon: float = 1e-5,
 ) -> Gradients:
@@ -91,15 +94,15 @@ class SyncBatchNorm(BatchNorm):
         momentum: float | None = 0.1,
         affine: bool = True,
         track_running_stats: bool = True,
-        process_group: Any = None,
-        device: Any = None,
-        dtype: Any = None,
+        process_group: "ProcessGroup | None" = None,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
         *,
         bias: bool = True,
     ) -> None:
         super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
         if not bias:  # Older versions of PyTorch have no such argument.
-            self.bias = None
+            self.register_parameter("bias", None)
         self.process_group = process_group
         type(self).take_over(self, layer_name="", skip_nonfinite=False)
 
@@ -111,7 +114,9 @@ class SyncBatchNorm(BatchNorm):
                 nn.init.constant_(parameter, value)
 
     @classmethod
-    def convert_sync_batchnorm(cls, module: nn.Module, process_group: Any = None) -> nn.Module:
+    def convert_sync_batchnorm(
+        cls, module: nn.Module, process_group: "ProcessGroup | None" = None
+    ) -> nn.Module:
         """PyTorch's function of this name, but it returns the model with layers of this class."""
         skipping = {
             name
@@ -181,7 +186,7 @@ def _check_vectors(x: Tensor, **vectors: Any) -> None:
             raise BadValue(f"{name} must have shape ({x.shape[1]},), got {tuple(vector.shape)}")
 
 
-def _check_tensors(**tensors: Any) -> None:
+def _check_tensors(**tensors: object) -> None:
     for name, tensor in tensors.items():
         if not (isinstance(tensor, Tensor) and tensor.is_floating_point()):
             found = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__

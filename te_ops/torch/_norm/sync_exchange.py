@@ -1,6 +1,7 @@
 """The two halves of synchronised batch norm, each two kernels around one collective."""
 
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -11,15 +12,18 @@ from te_ops.ops._norm import shards as _batch_norm_shards
 from te_ops.torch._core.eager import dense, is_in_a_format
 from te_ops.torch._norm.sync_native import differentiable_gradients
 
+if TYPE_CHECKING:  # A build without torch.distributed has no such class.
+    from torch.distributed import ProcessGroup
+
 
 class Shards(NamedTuple):
     """The processes that share a batch."""
 
-    group: Any
+    group: "ProcessGroup | None"
     size: int
 
     @classmethod
-    def of(cls, group: Any) -> "Shards":
+    def of(cls, group: "ProcessGroup | None") -> "Shards":
         """None is every process, which is just this one until torch.distributed is initialised."""
         if group is None and not (dist.is_available() and dist.is_initialized()):
             return cls(None, 1)
@@ -51,12 +55,12 @@ class Call(NamedTuple):
     shards: Shards
     epsilon: float
     #: The running mean and variance, the number of batches, and the momentum.
-    running: tuple[Any, ...]
+    running: tuple[Tensor | None, ...]
     #: Where the first three go: the same tensors, or None for new ones.
-    updated: tuple[Any, ...]
+    updated: tuple[Tensor | None, ...]
     skip_nonfinite: bool = False
     #: The module that does the arithmetic: this one, or `_sync_native`.
-    kernels: Any = _batch_norm_shards
+    kernels: ModuleType = _batch_norm_shards
 
 
 class Synchronised(torch.autograd.Function):
@@ -66,7 +70,9 @@ class Synchronised(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, call: Call) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, call: Call
+    ) -> tuple[Tensor, ...]:
         # PyTorch's, which runs only on GPUs, makes any other view contiguous.
         shard = x if is_in_a_format(x) else x.contiguous() if x.is_cuda else dense(x)
         messages = call.shards.gather(call.kernels.shard_moments(shard))
@@ -104,7 +110,7 @@ def gradients(
     variance: Tensor,
     shards: Shards,
     epsilon: float,
-    kernels: Any = _batch_norm_shards,
+    kernels: ModuleType = _batch_norm_shards,
 ) -> tuple[Tensor, ...]:
     """dx, this shard's dweight and dbias, and the sum of all shards' `shard_sums` messages."""
     dy, x = dense(dy, x), dense(x)

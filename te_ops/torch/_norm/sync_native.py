@@ -4,13 +4,16 @@ The first four functions stand in for the kernels of their names, on a shard tha
 send the same messages, so each process chooses for itself.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from te_ops.torch._core.eager import widen
 from te_ops.torch._norm.native import normalise, track
+
+if TYPE_CHECKING:
+    from te_ops.torch._norm.sync_exchange import Shards
 
 
 def shard_moments(x: Tensor) -> Tensor:
@@ -23,12 +26,12 @@ def shard_moments(x: Tensor) -> Tensor:
 def normalise_shard(
     x: Tensor,
     messages: Tensor,
-    weight: Any,
-    bias: Any,
+    weight: Tensor | None,
+    bias: Tensor | None,
     *running: Any,
     epsilon: float,
     skip_nonfinite: bool,
-    out: Any,
+    out: object,
 ) -> tuple[Tensor | None, ...]:
     """It always updates the running statistics in place."""
     counts, means, squares = messages.unbind(1)
@@ -58,7 +61,7 @@ def shard_gradient(
     dy: Tensor,
     x: Tensor,
     summed: Tensor,
-    weight: Any,
+    weight: Tensor | None,
     mean: Tensor,
     variance: Tensor,
     *,
@@ -75,7 +78,7 @@ class _AddUp(torch.autograd.Function):
     """The sum over all processes, which is its own transpose."""
 
     @staticmethod
-    def forward(ctx: Any, message: Tensor, shards: Any) -> Tensor:
+    def forward(ctx: Any, message: Tensor, shards: "Shards") -> Tensor:
         ctx.shards = shards
         return shards.add_up(message.clone(memory_format=torch.contiguous_format))
 
@@ -85,7 +88,7 @@ class _AddUp(torch.autograd.Function):
 
 
 def differentiable_gradients(
-    dy: Tensor, x: Tensor, weight: Any, pivot: Tensor, shards: Any, epsilon: float
+    dy: Tensor, x: Tensor, weight: Tensor | None, pivot: Tensor, shards: "Shards", epsilon: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """dx, and this shard's dweight and dbias. The moments depend on x, so they are taken again."""
     dy, shifted = dy.to(pivot.dtype), x - _spread(pivot, x)

@@ -27,7 +27,7 @@ _PER_CHANNEL = (torch.per_channel_affine, torch.per_channel_symmetric)
 _DTYPES = (torch.float32, *HALVES)
 
 
-def can_quantise(x: Any) -> bool:
+def can_quantise(x: Tensor) -> bool:
     return can_run_kernels(x) and x.dtype in _DTYPES and x.numel() > 0
 
 
@@ -43,13 +43,18 @@ def refuse_nonfinite(layer_name: str, suspects: dict[str, Tensor]) -> NoReturn:
 class Quantiser(quantization.FakeQuantizeBase, Replacement):
     """What the kernels need to know of a fake-quantise module."""
 
+    scale: Tensor
+    zero_point: Tensor
+    qscheme: torch.qscheme
+    ch_axis: int
+
     fused = False
-    observers: tuple[type, ...] = _OBSERVERS
+    observers: tuple[type[nn.Module], ...] = _OBSERVERS
     observer_switch = "observer_enabled"
 
     @classmethod
     def objection(cls, module: nn.Module) -> str | None:
-        observer = module.activation_post_process
+        observer = children_of(module)["activation_post_process"]
         if type(observer) not in cls.observers:
             return f"te-ops has no kernel for its {type(observer).__name__}"
         if observer.qscheme == torch.per_channel_affine_float_qparams:
@@ -86,6 +91,7 @@ class Quantiser(quantization.FakeQuantizeBase, Replacement):
     def state(self, x: Tensor) -> tuple[Any, ...]:
         """The fields of the kernels' `State`. Its last `UPDATED` are for `out=` as well."""
         own, observed = buffers_of(self), buffers_of(children_of(self)["activation_post_process"])
+        updated: tuple[Tensor, ...]
         updated = observed["min_val"], observed["max_val"], self.scale, self.zero_point
         if not updated[0].numel():
             updated = self._first_channels(updated, x.shape[self.ch_axis])
@@ -144,14 +150,16 @@ def _symmetric_zero_point(observer: Any) -> int:
     return 2**15 if observer.dtype == torch.uint16 else 0
 
 
-def written(state: tuple[Any, ...]) -> tuple[Any, ...]:
+def written(state: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
     """The part of a quantiser's state that goes in `out=`."""
     return (None,) * UPDATED if not state or state[-UPDATED] is None else state[-UPDATED:]
 
 
 class _Quantise(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, residual: Any, module: Any, relu: bool, records: bool) -> Any:
+    def forward(
+        ctx: Any, x: Tensor, residual: Tensor | None, module: Quantiser, relu: bool, records: bool
+    ) -> Tensor:
         state = module.state(x)
         y, passes, *_ = quantise_activation(
             x,
@@ -168,7 +176,7 @@ class _Quantise(torch.autograd.Function):
         return y
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Any:
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         (passes,) = ctx.saved_tensors
         if torch.is_grad_enabled() or not can_run_kernels(dy):
             dx = torch.where(passes, dy, 0)

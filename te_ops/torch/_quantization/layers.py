@@ -4,7 +4,7 @@ A layer fuses what it can at each call. A part that has hooks or is of another k
 instead, as PyTorch would call it.
 """
 
-from typing import Any, ClassVar, NoReturn
+from typing import ClassVar, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from torch.ao.nn.quantized import FloatFunctional
 from torch.nn import functional
 
 from te_ops._torch_internals import (
+    BatchNormBase,
     children_of,
     conv_forward,
     conv_pad_widths,
@@ -34,19 +35,22 @@ from te_ops.torch._quantization.norm import normalised_output
 from te_ops.torch._quantization.product import Convolution, MatrixProduct, quantised_product
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+_Conv = nn.Conv1d | nn.Conv2d | nn.Conv3d
 
 
-def _finish(quantiser: Any, x: Tensor, residual: Any = None, *, relu: bool) -> Tensor:
+def _finish(
+    quantiser: nn.Module | None, x: Tensor, residual: Tensor | None = None, *, relu: bool
+) -> Tensor:
     """quantiser(relu(x + residual)), in one kernel if it can be."""
     fits = can_quantise(x) and _matches(residual, x)
-    if fits and fusible(quantiser, None) and quantiser.admits(x):
-        return quantiser.quantise(x, residual, relu)
+    if fits and (fused := fusible(quantiser, None)) and fused.admits(x):
+        return fused.quantise(x, residual, relu)
     x = x if residual is None else torch.add(x, residual)
     x = functional.relu(x) if relu else x
     return x if quantiser is None else quantiser(x)
 
 
-def _matches(other: Any, x: Tensor) -> bool:
+def _matches(other: Tensor | None, x: Tensor) -> bool:
     return other is None or (
         can_quantise(other)
         and other.shape == x.shape
@@ -78,6 +82,7 @@ class Functional(Overlay):
 class Layer(Overlay):
     """A convolution or a linear layer, and perhaps a ReLU."""
 
+    module: nn.Linear | _Conv
     relu: ClassVar[bool] = False
     #: Whether this does the work of the forward hook that quantised the output.
     took_hook = False
@@ -92,25 +97,29 @@ class Layer(Overlay):
 
     def adopt(self) -> None:
         # A hook that was put in front of this one expects the output before it is rounded.
-        key, hook = next(iter(forward_hooks_of(self.module).items()), (None, None))
-        self.took_hook = hook is observer_forward_hook
+        hooks = forward_hooks_of(self.module)
+        self.took_hook = next(iter(hooks.values()), None) is observer_forward_hook
         if self.took_hook:
-            del forward_hooks_of(self.module)[key]
+            del hooks[next(iter(hooks))]
 
     def release(self) -> None:
         if self.output_quantiser is not None:
             self.module.register_forward_hook(observer_forward_hook, prepend=True)
 
     @property
-    def output_quantiser(self) -> Any:
+    def output_quantiser(self) -> nn.Module | None:
         return children_of(self.module).get("activation_post_process") if self.took_hook else None
+
+    @property
+    def _weight_fake_quant(self) -> nn.Module:
+        return children_of(self.module)["weight_fake_quant"]
 
     def forward(self, input: Tensor) -> Tensor:
         module = self.module
         if quantiser := self._weight_quantiser(input):
             y = self._fused_product(input, quantiser, module.bias)
         else:
-            y = self._product(input, module.weight_fake_quant(module.weight), module.bias)
+            y = self._product(input, self._weight_fake_quant(module.weight), module.bias)
         return _finish(self.output_quantiser, y, relu=self.relu)
 
     def refuse_weight(self) -> NoReturn:
@@ -124,7 +133,7 @@ class Layer(Overlay):
         if not (can_quantise(x) and can_quantise(weight) and weight.dtype is torch.float32):
             return None
         fits = x.ndim == weight.ndim or (weight.ndim == 2 and x.ndim > 0)
-        return fusible(children_of(self.module)["weight_fake_quant"], 0, None) if fits else None
+        return fusible(self._weight_fake_quant, 0, None) if fits else None
 
     def _product(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if isinstance(self.module, nn.Linear):
@@ -132,7 +141,12 @@ class Layer(Overlay):
         return conv_forward(self.module, x, weight, bias)
 
     def _fused_product(
-        self, x: Tensor, quantiser: Quantiser, bias: Any, gamma: Any = None, std: Any = None
+        self,
+        x: Tensor,
+        quantiser: Quantiser,
+        bias: Tensor | None,
+        gamma: Tensor | None = None,
+        std: Tensor | None = None,
     ) -> Tensor:
         module, device = self.module, x.device.type
         if torch.is_autocast_enabled(device):
@@ -148,7 +162,7 @@ class Layer(Overlay):
         return y.view(*x.shape[:-1], -1)
 
 
-def _as_convolution(module: Any, x: Tensor) -> tuple[Tensor, Convolution]:
+def _as_convolution(module: _Conv, x: Tensor) -> tuple[Tensor, Convolution]:
     """ATen's convolution pads only with zeros, and equally at both ends."""
     padding = module.padding
     if module.padding_mode != "zeros" or isinstance(padding, str):
@@ -172,7 +186,7 @@ class NormalisedLayer(Layer):
             x = self._fused_product(input, quantiser, None, gamma, std)
         else:
             vanishes, weight = fold(gamma, std)[1], module.weight
-            rounded = module.weight_fake_quant(weight * along(0, gamma / std, weight))
+            rounded = self._weight_fake_quant(weight * along(0, gamma / std, weight))
             x = self._product(input, torch.where(along(0, vanishes, weight), weight, rounded), None)
 
         output = self.output_quantiser
@@ -181,11 +195,12 @@ class NormalisedLayer(Layer):
             x = x / along(1, fold(gamma, std)[0], module.weight).unsqueeze(0)
             x = x if module.bias is None else x + along(1, module.bias, module.weight)
             return _finish(output, bn(x), relu=self.relu)
-        fused = output if fusible(output, None) and output.admits(x) else None
+        fused = fusible(output, None)
+        fused = fused if fused and fused.admits(x) else None
         y = normalised_output(x, gamma, bn.bias, module.bias, std, bn, fused, self)
         return y if fused or output is None else output(y)
 
-    def _can_normalise(self, bn: Any, x: Tensor) -> bool:
+    def _can_normalise(self, bn: BatchNormBase, x: Tensor) -> bool:
         """Not a SyncBatchNorm, for one, nor a batch that PyTorch would refuse."""
         return (
             can_quantise(x)

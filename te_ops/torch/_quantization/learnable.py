@@ -13,7 +13,9 @@ from te_ops.torch._quantization.fake_quantize import Quantiser, written
 
 class _Learn(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, scale: Tensor, zero_point: Tensor, module: Any) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, scale: Tensor, zero_point: Tensor, module: "LearnableFakeQuantize"
+    ) -> Tensor:
         # As in PyTorch, the parameters are set behind autograd's back.
         *buffers, scale, zero_point = module.state(x)
         state = *buffers, scale.data, zero_point.data
@@ -34,7 +36,7 @@ class _Learn(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> Any:
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, *used = ctx.saved_tensors
         dx, dscale, dzero_point = learn_and_quantise_grad(x, dy, *used, **ctx.grid)
         return dx, dscale.view(-1), dzero_point.view(-1), None

@@ -1,24 +1,36 @@
 """All that follows the product in a layer with a folded batch norm, as one node of the graph."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from te_ops._torch_internals import buffers_of
+from te_ops._torch_internals import BatchNormBase, buffers_of
 from te_ops.ops._qat.activations import normalise_and_quantise, normalise_and_quantise_grad
 from te_ops.torch._core.eager import can_run_kernels, constant, dense, direct_apply
-from te_ops.torch._quantization.fake_quantize import written
+from te_ops.torch._quantization.fake_quantize import Quantiser, written
 from te_ops.torch._quantization.native import along, fold, round_natively
+
+if TYPE_CHECKING:
+    from te_ops.torch._quantization.layers import Layer
 
 
 class _NormaliseAndQuantise(torch.autograd.Function):
     """Only x is kept at full size. `quantiser` may be None, and `layer` is the overlay."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, gamma: Tensor, beta: Tensor, bias: Any, *fixed: Any) -> Tensor:
-        std, bn, quantiser, layer = fixed
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        gamma: Tensor,
+        beta: Tensor,
+        bias: Tensor | None,
+        std: Tensor,
+        bn: BatchNormBase,
+        quantiser: Quantiser | None,
+        layer: "Layer",
+    ) -> Tensor:
         buffers, ctx.training = buffers_of(bn), bn.training
         running = buffers["running_mean"], buffers["running_var"], buffers["num_batches_tracked"]
         state, observer = (quantiser.state(x), quantiser.settings()) if quantiser else ((), None)
@@ -43,7 +55,7 @@ class _NormaliseAndQuantise(torch.autograd.Function):
         return y
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Any:
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, bias, *small = ctx.saved_tensors
         if torch.is_grad_enabled() or not can_run_kernels(dy):
             found = _differentiable_gradients(ctx, dy, x, bias, *small)
@@ -62,14 +74,16 @@ class _NormaliseAndQuantise(torch.autograd.Function):
 normalised_output = direct_apply(_NormaliseAndQuantise)
 
 
-def _differentiable_gradients(ctx: Any, dy: Tensor, x: Tensor, bias: Any, *small: Any) -> Any:
+def _differentiable_gradients(
+    ctx: Any, dy: Tensor, x: Tensor, bias: Tensor | None, *small: Tensor
+) -> list[Tensor | None]:
     """The same gradients from PyTorch's operators, for a second derivative."""
     gamma, beta, std, centre, variance = small[:5]
     records, epsilon = torch.is_grad_enabled(), ctx.settings["epsilon"]
     with torch.enable_grad():
         # x depends on gamma too. New nodes keep that path out of these partial derivatives.
-        inputs = [v if v is None else v.view_as(v) for v in (x, gamma, beta, bias)]
-        x, gamma, beta, bias = inputs
+        x, gamma, beta = (v.view_as(v) for v in (x, gamma, beta))
+        bias = None if bias is None else bias.view_as(bias)
         factor, _ = fold(gamma, std)
         unscaled = x / along(1, factor, x)
         if bias is not None:
@@ -78,14 +92,17 @@ def _differentiable_gradients(ctx: Any, dy: Tensor, x: Tensor, bias: Any, *small
         mean, var = (None, None) if ctx.training else (centre / factor.detach(), variance)
         y = functional.batch_norm(unscaled, mean, var, gamma, beta, ctx.training, 0.0, epsilon)
     wanted = ctx.needs_input_grad[:4]
-    sources = [v for v, is_wanted in zip(inputs, wanted, strict=True) if is_wanted]
+    inputs = zip((x, gamma, beta, bias), wanted, strict=True)
+    sources = [v for v, is_wanted in inputs if is_wanted and v is not None]
     g = torch.where(_passes(x, *small, **ctx.settings), dy, 0).to(y.dtype)
     found = iter(torch.autograd.grad(y, sources, g, create_graph=records))
     return [next(found) if is_wanted else None for is_wanted in wanted]
 
 
 @torch.no_grad()
-def _passes(x: Tensor, *small: Any, codes: Any, epsilon: float, relu: bool) -> Tensor:
+def _passes(
+    x: Tensor, *small: Tensor, codes: tuple[int, int] | None, epsilon: float, relu: bool
+) -> Tensor:
     """Where the gradient reaches the batch norm. It repeats the kernel's steps, to get its bits."""
     gamma, beta, std, centre, variance, scale, zero_point = small
     slope = gamma / (torch.sqrt(variance + epsilon) * fold(gamma, std)[0])

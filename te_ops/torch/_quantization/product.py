@@ -1,7 +1,8 @@
 """A convolution or a matrix product with a weight that is folded, observed and rounded."""
 
 import threading
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,8 +10,11 @@ from torch.nn import functional
 
 from te_ops.ops._qat.weights import observe_weight, round_weight, round_weight_grad, weight_range
 from te_ops.torch._core.eager import can_run_kernels, dense, direct_apply
-from te_ops.torch._quantization.fake_quantize import written
+from te_ops.torch._quantization.fake_quantize import Quantiser, written
 from te_ops.torch._quantization.native import along, fold, round_natively
+
+if TYPE_CHECKING:
+    from te_ops.torch._quantization.layers import Layer
 
 # A rounded weight is kept for the backward pass only if the layer's input and output, which float
 # training keeps too, are this many times its size. Otherwise it is rounded again.
@@ -18,6 +22,8 @@ _KEEP_RATIO = 12
 # Up to this many weights, PyTorch finds their ranges in microseconds and saves a compilation.
 # Beyond it, the page faults of a fresh tensor to round into cost more than the rounding.
 _FEW_WEIGHTS = 1 << 16
+
+_Gradients = tuple[Tensor | None, ...]
 
 
 class Convolution(NamedTuple):
@@ -33,7 +39,7 @@ class Convolution(NamedTuple):
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return torch.convolution(x, weight, bias, *self)
 
-    def backward(self, dy: Tensor, x: Tensor, weight: Tensor, wanted: list[bool]) -> Any:
+    def backward(self, dy: Tensor, x: Tensor, weight: Tensor, wanted: list[bool]) -> _Gradients:
         bias_shape = weight.shape[:1] if wanted[2] else None
         return torch.ops.aten.convolution_backward.default(dy, x, weight, bias_shape, *self, wanted)
 
@@ -44,7 +50,7 @@ class MatrixProduct:
     forward = staticmethod(functional.linear)
 
     @staticmethod
-    def backward(dy: Tensor, x: Tensor, weight: Tensor, wanted: list[bool]) -> Any:
+    def backward(dy: Tensor, x: Tensor, weight: Tensor, wanted: list[bool]) -> _Gradients:
         return (
             dy @ weight if wanted[0] else None,
             dy.T @ x if wanted[1] else None,
@@ -56,8 +62,18 @@ class _QuantisedProduct(torch.autograd.Function):
     """`gamma` and `std` are of the batch norm to fold in, or None. `layer` is the overlay."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Any, gamma: Any, *fixed: Any) -> Tensor:
-        std, quantiser, ctx.product, layer = fixed
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        gamma: Tensor | None,
+        std: Tensor | None,
+        quantiser: Quantiser,
+        product: Convolution | type[MatrixProduct],
+        layer: "Layer",
+    ) -> Tensor:
+        ctx.product = product
         state, observer = quantiser.state(weight), quantiser.settings()
         finite, scale, zero_point, *_ = observe_weight(
             *_ranges(weight),
@@ -72,7 +88,7 @@ class _QuantisedProduct(torch.autograd.Function):
             layer.refuse_weight()
         ctx.codes, folding = observer[:2], (gamma, std, scale, zero_point)
         rounded = _round(weight, folding, ctx.codes, x.dtype)
-        y = ctx.product.forward(x, rounded, bias)
+        y = product.forward(x, rounded, bias)
         kept = None
         if rounded.numel() * _KEEP_RATIO <= x.numel() + y.numel():
             kept = rounded.clone() if _borrows(weight) else rounded
@@ -80,7 +96,7 @@ class _QuantisedProduct(torch.autograd.Function):
         return y
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Any:
+    def backward(ctx: Any, dy: Tensor) -> _Gradients:
         x, rounded, weight, *folding = ctx.saved_tensors
         wants_x, wants_weight, wants_bias, wants_gamma = ctx.needs_input_grad[:4]
         wanted = [wants_x, wants_weight or wants_gamma, wants_bias]
@@ -131,7 +147,9 @@ def _ranges(weight: Tensor) -> tuple[Tensor, ...]:
     return weight_range(weight)
 
 
-def _round(weight: Tensor, folding: Any, codes: tuple[int, int], dtype: torch.dtype) -> Tensor:
+def _round(
+    weight: Tensor, folding: Sequence[Tensor | None], codes: tuple[int, int], dtype: torch.dtype
+) -> Tensor:
     """If the weight `_borrows`, the result lasts until this thread's next call."""
     # PyTorch reads a memory format from the strides, even those of axes of length 1.
     allocate = _scratch.like if _borrows(weight) else torch.empty_like
@@ -139,7 +157,7 @@ def _round(weight: Tensor, folding: Any, codes: tuple[int, int], dtype: torch.dt
     return round_weight(weight, *folding, out=out, codes=codes, dtype=str(dtype).split(".")[1])
 
 
-def _differentiable_gradients(ctx: Any, dy: Tensor, wanted: list[bool], *saved: Any) -> Any:
+def _differentiable_gradients(ctx: Any, dy: Tensor, wanted: list[bool], *saved: Any) -> _Gradients:
     """The same gradients from PyTorch's operators, for a second derivative."""
     x, weight, gamma, std, scale, zero_point = saved
     factor, vanishes = (torch.ones_like(scale), None) if gamma is None else fold(gamma, std)
@@ -153,7 +171,7 @@ def _differentiable_gradients(ctx: Any, dy: Tensor, wanted: list[bool], *saved: 
     if wanted[1]:
         d_folded = torch.where(passes, d_rounded, 0).to(weight.dtype)
         dweight = d_folded * factor
-        if gamma is not None:
+        if vanishes is not None:
             dfactor = (d_folded * weight).sum(tuple(range(1, weight.ndim)))
             dgamma = torch.where(vanishes, 0, dfactor / std)
     return dx, dweight, dbias if wanted[2] else None, dgamma

@@ -1,10 +1,11 @@
 """What stands in for each class of a model from `prepare_qat`."""
 
-from typing import Any
-
+from torch import nn
 from torch.ao.nn import qat
 from torch.ao.nn.intrinsic import qat as fused
 
+from te_ops.torch._core.overlay import Overlay
+from te_ops.torch._core.replacement import Replacement
 from te_ops.torch._quantization.fake_quantize import FUSIBLE
 from te_ops.torch._quantization.layers import Functional, Layer, NormalisedLayer
 from te_ops.torch._quantization.learnable import LearnableFakeQuantize
@@ -21,14 +22,14 @@ _STOCK_LAYERS = {
 }
 
 
-def _overlay(base: type, stock: type) -> Any:
+def _overlay(base: type[Layer], stock: type[nn.Module]) -> type[Layer]:
     fields = {"stock": stock, "relu": "ReLU" in stock.__name__, "__module__": __name__}
     # A pickle finds a class by its name in its module.
     made = globals()[stock.__name__] = type(stock.__name__, (base,), fields)
     return made
 
 
-REPLACEMENTS: tuple[Any, ...] = (
+REPLACEMENTS: tuple[type[Replacement | Overlay], ...] = (
     *FUSIBLE,
     LearnableFakeQuantize,
     Functional,
