@@ -1,4 +1,4 @@
-"""Swaps our modules into a model, and out again."""
+"""`accelerate` and `restore`: swap te-ops' modules into a model, and out again."""
 
 from collections.abc import Iterator, Mapping
 from typing import TypeVar
@@ -72,7 +72,7 @@ def replacements_for(model: nn.Module) -> Replacements:
 
 
 def objection(module: nn.Module, known: Replacements) -> str | None:
-    """Why a module that is of a known class, or akin to one, cannot be replaced."""
+    """Why a module of a known class, or of a subclass or lazy form of one, cannot be replaced."""
     kind = own_class(module)
     if isinstance(module, LazyModuleMixin) and module.cls_to_become in known:
         return "it is lazy: run the model once, then accelerate it"

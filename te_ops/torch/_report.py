@@ -1,4 +1,4 @@
-"""Says what `accelerate` has replaced in a model, what it has not, and why."""
+"""`report`: what `accelerate` has replaced in a model, what it has not, and why."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ _NAMES_SHOWN = 3
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """Modules go by their names in `named_modules`. Printed, it has a line for each kind."""
+    """The layers that run on te-ops' kernels and those that do not, by `named_modules` name."""
 
     #: The class of each module that runs on te-ops' kernels.
     replaced: dict[str, str] = field(default_factory=dict)
@@ -55,7 +55,7 @@ def report(model: nn.Module) -> Report:
 
 
 def _is_layer(module: nn.Module) -> bool:
-    """Rather than a mere container of other modules."""
+    """Whether the module is more than a container of other modules."""
     return not any(True for _ in module.children()) or bool([*module.parameters(recurse=False)])
 
 

@@ -1,4 +1,4 @@
-"""Calls an op under autograd. All that depends only on shapes is worked out once, in a plan."""
+"""Calls an op under autograd, through a forward and a backward op that are cached by shape."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -18,11 +18,11 @@ from te_ops.torch._bridge.library import run
 from te_ops.torch._core import tensor_checks
 from te_ops.torch._core.eager import PLAIN_TYPES, direct_apply
 
-_MAX_PLANS = 4096
+_MAX_PAIRS = 4096
 
 
-class Plan:
-    """The forward and backward ops for some inputs, and where their tensors come from."""
+class OpPair:
+    """The forward and backward ops for one set of input specs, and the tensors saved between."""
 
     def __init__(self, op: Op, specs: partition.Specs, wanted: tuple[int, ...]) -> None:
         split = partition.split(op, specs, wanted)
@@ -33,7 +33,7 @@ class Plan:
         first_extra = len(specs) + len(outputs)
 
         self.forward_op = partition.forward_op(op, split, len(specs))
-        #: Places among the inputs, the outputs and the extras.
+        #: The positions of the saved tensors among the inputs, the outputs and the extras.
         self._saved = (*split.kept, *range(first_extra, first_extra + len(split.extras)))
         self._constants = [
             i for i, y in enumerate(outputs) if y and len(specs) + i not in split.varying
@@ -43,13 +43,13 @@ class Plan:
         ]
         self._passed = split.passed
         self._computed = tuple(i for i in wanted if i not in dict(split.passed))
-        # A gradient lies as the first tensor of its shape does. That of a mean would find none.
+        # A gradient takes the layout of the first tensor of its shape. A mean's would find none.
         shapes = {spec.shape for spec in [*map((specs + outputs).__getitem__, split.kept)] if spec}
         shapes |= {y.shape for y in outputs if y}
         unmatched = [x for i in self._computed if (x := specs[i]) and x.shape not in shapes]
-        self._models = [spec for spec in unmatched if not is_c_order(spec)]
+        self._layout_specs = [spec for spec in unmatched if not is_c_order(spec)]
         self.backward_op = partition.backward_op(
-            op, split, specs, self._computed, len(self._models)
+            op, split, specs, self._computed, len(self._layout_specs)
         )
         self._strides: list[Any] | None = None
 
@@ -76,7 +76,7 @@ class Plan:
             with naming(self.name):
                 raise BadValue("a value that the op reads has changed since the forward pass")
 
-        # An expanded or transposed cotangent is copied once, rather than read across the grain.
+        # An expanded or transposed cotangent is copied once, rather than read with bad strides.
         cotangents = [
             g if g is None or g.stride() == strides else tensor_checks.with_strides(g, strides)
             for g, strides in zip(cotangents, self._strides or (), strict=True)
@@ -85,40 +85,40 @@ class Plan:
         if torch.is_grad_enabled():
             for place in self._stale_if_differentiated:
                 saved[place] = None
-        models = [tensor_checks.empty(spec, given[0].device) for spec in self._models]
-        found = call(self.backward_op, (*models, *saved, *cotangents))
+        layouts = [tensor_checks.empty(spec, given[0].device) for spec in self._layout_specs]
+        found = call(self.backward_op, (*layouts, *saved, *cotangents))
         for position, gradient in zip(self._computed, found, strict=True):
             gradients[position] = gradient
         return gradients
 
 
-class _Plans:
-    """The plans in memory. Registering a rule drops them, as it does kernels."""
+class _PairCache:
+    """The `OpPair`s in memory. Registering a rule drops them, as it does kernels."""
 
     def __init__(self) -> None:
-        self.by_call: dict[Hashable, Plan] = {}
+        self.by_call: dict[Hashable, OpPair] = {}
         memory_cache._memories.add(self)  # type: ignore[arg-type]
 
     def forget(self) -> None:
         self.by_call = {}
 
 
-_plans = _Plans()
+_pairs = _PairCache()
 
 
-class _Call(torch.autograd.Function):
+class _OpFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, plan: Plan, *inputs: Any) -> tuple[Tensor | None, ...]:
-        ctx.plan = plan
-        return plan.forward(ctx, inputs)
+    def forward(ctx: Any, pair: OpPair, *inputs: Any) -> tuple[Tensor | None, ...]:
+        ctx.pair = pair
+        return pair.forward(ctx, inputs)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, *ctx.plan.backward(ctx, cotangents)
+        return None, *ctx.pair.backward(ctx, cotangents)
 
 
-#: `apply(plan, *inputs)`.
-apply = direct_apply(_Call)
+#: `apply(pair, *inputs)`.
+apply = direct_apply(_OpFunction)
 
 
 def needs_grad(inputs: Sequence[Any]) -> bool:
@@ -127,30 +127,30 @@ def needs_grad(inputs: Sequence[Any]) -> bool:
 
 def call(op: Op, inputs: tuple[Any, ...]) -> tuple[Tensor | None, ...]:
     """The op's outputs, with autograd."""
-    return apply(plan_for(op, inputs), *inputs) if needs_grad(inputs) else run(op, inputs)
+    return apply(pair_for(op, inputs), *inputs) if needs_grad(inputs) else run(op, inputs)
 
 
-def plan_for(op: Op, inputs: Sequence[Any]) -> Plan:
+def pair_for(op: Op, inputs: Sequence[Any]) -> OpPair:
     try:
-        key: Hashable = (op._definition, op._key, torch.is_grad_enabled(), *map(_traits, inputs))
-        plan = _plans.by_call.get(key)
+        key: Hashable = (op._definition, op._key, torch.is_grad_enabled(), *map(_cache_key, inputs))
+        pair = _pairs.by_call.get(key)
     except (TypeError, RuntimeError):  # Symbolic sizes, or a tensor with no strides.
-        key = plan = None
-    if plan and (not plan._is_guarded or plan.guards.hold()):
-        return plan
+        key = pair = None
+    if pair and (not pair._is_guarded or pair.guards.hold()):
+        return pair
     with naming(op._definition.name), LOCK:
         specs = tensor_checks.specs_of(op, inputs)
         wanted = tuple(i for i, x in enumerate(inputs) if needs_grad([x]))
         key = key or (op._definition, op._key, specs, wanted)
-        plan = _plans.by_call.get(key)
-        if not (plan and plan.guards.hold()):
-            if len(_plans.by_call) >= _MAX_PLANS:
-                _plans.forget()
-            plan = _plans.by_call[key] = Plan(op, specs, wanted)
-        return plan
+        pair = _pairs.by_call.get(key)
+        if not (pair and pair.guards.hold()):
+            if len(_pairs.by_call) >= _MAX_PAIRS:
+                _pairs.forget()
+            pair = _pairs.by_call[key] = OpPair(op, specs, wanted)
+        return pair
 
 
-def _traits(x: Any) -> object:
+def _cache_key(x: Any) -> object:
     if type(x) in PLAIN_TYPES or isinstance(x, Tensor):
         return x.shape, x.stride(), x.dtype, x.requires_grad
     return (int, -(2**31) <= x < 2**31) if type(x) is int else type(x)

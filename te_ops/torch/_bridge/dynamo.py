@@ -1,4 +1,4 @@
-"""A wrapped call as Dynamo reads it: one node in the graph, which names its op by a string."""
+"""A wrapped op under torch.compile: one node in Dynamo's graph, which names the op by a string."""
 
 import threading
 from collections.abc import Mapping, Sequence
@@ -56,7 +56,7 @@ def _find_name(context: Any) -> None:
 
 @torch.compiler.assume_constant_result
 def _take_name() -> str:
-    """Empty after a graph break, or if Dynamo has given up on the caller."""
+    """What `_find_name` found, or "" after a graph break or if Dynamo has skipped the caller."""
     return vars(_found).pop("name", "")
 
 
@@ -68,7 +68,10 @@ def _value_of(variable: Any) -> Any:
 
 
 def _guard_functions(context: Any, variables: list[Any]) -> None:
-    """Dynamo guards only on a function's code, which closures over different values share."""
+    """Guards on the identity of each function among the variables.
+
+    Dynamo guards only on a function's code, which closures over different values share.
+    """
     seen: dict[int, Any] = {}
 
     def guard(variable: Any) -> None:
@@ -92,7 +95,7 @@ def _node(name: str, /, *tensors: Any, **attributes: Any) -> Any:
 
 
 def _concrete(value: Any) -> Any:
-    """An attribute is compiled in, so a symbolic one is fixed at its present value."""
+    """The attribute with each symbolic number fixed at its present value, to be compiled in."""
     if isinstance(value, list | tuple):
         kind = getattr(value, "_make", list if isinstance(value, list) else tuple)
         return kind(map(_concrete, value))

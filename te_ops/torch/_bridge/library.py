@@ -24,16 +24,18 @@ def run(op: Op, inputs: Sequence[Any]) -> tuple[Tensor | None, ...]:
     tensors = tensor_checks.as_tensors(inputs)
     executable = _executable(op, tensors)
     outputs = torch.ops.te_ops.kernel(name_of(op, executable.guards), tensors)
-    return spread(outputs, executable.signature.outputs)
+    return restore_disabled(outputs, executable.signature.outputs)
 
 
-def present(outputs: Sequence[Tensor | None]) -> list[Tensor]:
-    """A library op cannot return the None of a disabled output."""
+def drop_disabled(outputs: Sequence[Tensor | None]) -> list[Tensor]:
+    """The outputs without the None of each disabled one, which a library op cannot return."""
     return [y for y in outputs if y is not None]
 
 
-def spread(outputs: Sequence[Tensor], specs: Sequence[Spec | None]) -> tuple[Tensor | None, ...]:
-    """Undoes `present`."""
+def restore_disabled(
+    outputs: Sequence[Tensor], specs: Sequence[Spec | None]
+) -> tuple[Tensor | None, ...]:
+    """Undoes `drop_disabled`."""
     remaining = iter(outputs)
     return tuple(next(remaining) if spec else None for spec in specs)
 
@@ -47,7 +49,7 @@ def _executable(op: Op, tensors: Sequence[Tensor | None]) -> Executable:
 
 def _kernel(name: str, tensors: Sequence[Tensor | None]) -> list[Tensor]:
     with torch.no_grad():
-        return present(flatten(op_as_traced(name)(*tensors)))
+        return drop_disabled(flatten(op_as_traced(name)(*tensors)))
 
 
 def _fake_kernel(name: str, tensors: Sequence[Tensor | None]) -> list[Tensor]:

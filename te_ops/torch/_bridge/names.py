@@ -14,7 +14,7 @@ from te_ops.torch._bridge.partition import stable_name
 
 class _Named(NamedTuple):
     op: Op
-    #: Its rule, and what its traces have read since it got this name.
+    #: On its rule, and on the values that its traces have read since it got this name.
     guards: Guards
 
 
@@ -23,9 +23,10 @@ _named: dict[str, _Named] = {}
 
 
 def name_of(op: Op, guards: Guards = NO_GUARDS) -> str:
-    """Inductor caches by the name, so no other op may ever have it, nor this one once it changes.
+    """The string that stands for the op in a graph: "op:digest".
 
-    It is "op:digest". A catalogue op adds ":attributes", by which another process can find it.
+    A catalogue op adds ":attributes", by which another process can find it. Inductor caches by the
+    name, so no other op may ever have it, nor this one once it changes.
     `guards` are those of the trace that the caller's graph relies on.
     """
     definition, stable = op._definition, stable_name(op)
@@ -54,7 +55,7 @@ def op_named(name: str) -> Op:
 
 
 def op_as_traced(name: str) -> Op:
-    """For a compiled graph, in which the shapes and what backward needs are already decided."""
+    """`op_named`, but it raises if the op has changed: a compiled graph cannot adapt to that."""
     op = op_named(name)
     if not _named[name].guards.hold():
         with naming(op._definition.name):

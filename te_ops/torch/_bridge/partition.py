@@ -1,6 +1,6 @@
 """Splits an op into a forward op that also returns what to save, and a backward op that reads it.
 
-Tensors go by their numbers in `autodiff.saving`: the inputs, the outputs, then the intermediates.
+Tensors are numbered as in `_autodiff.saving`: the inputs, the outputs, then the intermediates.
 """
 
 import inspect
@@ -33,7 +33,7 @@ _LONGEST_STATE = 16384
 class Split:
     """How to differentiate an op, for some inputs' shapes and some wanted gradients."""
 
-    #: The op's result, with the spec of each output in its place. The order in it means nothing.
+    #: The op's result, with each output's spec in its place. The specs' axis order is not used.
     form: Any
     #: How many tensors the trace had, which tells a later trace that the numbers still hold.
     count: int
@@ -41,11 +41,11 @@ class Split:
     kept: tuple[int, ...] = ()
     #: What the forward op returns after its outputs: copies of state, and small intermediates.
     extras: tuple[int, ...] = ()
-    #: The tensors that a gradient passes.
+    #: The tensors that a gradient flows through.
     varying: frozenset[int] = frozenset()
     #: (input, output) where the input's gradient is just the output's cotangent.
     passed: tuple[tuple[int, int], ...] = ()
-    #: What the op and its rules read.
+    #: The guards on the values that the op and its rules read.
     guards: Guards = field(default=NO_GUARDS, compare=False)
 
 
@@ -59,7 +59,7 @@ def stable_name(op: Op, *more: Any) -> str | None:
 
 
 def split(op: Op, specs: Specs, wanted: tuple[int, ...]) -> Split:
-    """From the disk cache where that is possible, so that a warm process needs no compiler."""
+    """The op's `Split`, from the disk cache if possible: a warm process needs no compiler."""
     name = stable_name(op, specs, wanted)
     if name and (content := cache.read(name)):
         return _decode(content)
@@ -119,7 +119,7 @@ def backward_op(op: Op, split: Split, specs: Specs, wanted: tuple[int, ...], ski
     """The op from `split.kept`, `split.extras` and each output's cotangent to the gradients.
 
     A cotangent of None is zero, and an intermediate that is None is computed again. The first
-    `skipped` tensors are not read: they only show the gradients their memory order.
+    `skipped` tensors are not read: they only set the memory order of the gradients.
     """
     definition, numbers, count = op._definition, split.kept + split.extras, split.count
 

@@ -18,7 +18,7 @@ from te_ops._frontend.results import flatten, unflatten
 from te_ops._jit.op import Op
 from te_ops._torch_internals import is_any_autocast_enabled, is_func_transform_active
 from te_ops.torch._bridge import autograd
-from te_ops.torch._bridge.library import LIBRARY, present, spread
+from te_ops.torch._bridge.library import LIBRARY, drop_disabled, restore_disabled
 from te_ops.torch._bridge.names import name_of, op_named
 from te_ops.torch._core import tensor_checks
 from te_ops.torch._core.eager import HALVES
@@ -43,7 +43,7 @@ def wrap(op: Op) -> Callable[..., Any]:
 
 
 class Wrapped(torch.library.CustomOpDef):
-    """An op for PyTorch. An eager call avoids the dispatcher, which is slow from Python."""
+    """What `wrap` returns. An eager call avoids the dispatcher, which is slow from Python."""
 
     def __init__(self, op: Op) -> None:
         # The base's constructor would register an op, which `_opoverload` does only if asked.
@@ -84,7 +84,7 @@ class Wrapped(torch.library.CustomOpDef):
         name = f"op_{uuid.uuid4().hex}"
 
         def composite(*given: Any, **keywords: Any) -> list[Tensor]:
-            return present(flatten(call(op.bind(**keywords), given)))
+            return drop_disabled(flatten(call(op.bind(**keywords), given)))
 
         parameters = ", ".join([*tensors, *["*"] * bool(attributes), *attributes])
         LIBRARY.define(f"{name}({parameters}) -> Tensor[]")
@@ -93,8 +93,8 @@ class Wrapped(torch.library.CustomOpDef):
 
 
 def call(op: Op, tensors: tuple[Any, ...]) -> Any:
-    """The op's result, in any setting but Dynamo's reading of bytecode."""
-    if not (is_any_autocast_enabled() and any(map(_is_narrow, tensors))):
+    """Calls the op with autograd and autocast. Dynamo traces `dynamo.call` instead."""
+    if not (is_any_autocast_enabled() and any(map(_is_half, tensors))):
         return _dispatch(op, tensors)
     # Autocast mixes dtypes that the model's author did not, and the op may not take the mix.
     refused = _refused_mixes.setdefault(op._definition, set())
@@ -102,12 +102,12 @@ def call(op: Op, tensors: tuple[Any, ...]) -> Any:
     if mix not in refused:
         with contextlib.suppress(BadType):
             return _dispatch(op, tensors)
-    result = _dispatch(op, tuple(x.float() if _is_narrow(x) else x for x in tensors))
+    result = _dispatch(op, tuple(x.float() if _is_half(x) else x for x in tensors))
     refused.add(mix)
     return result
 
 
-def _is_narrow(x: object) -> bool:
+def _is_half(x: object) -> bool:
     return isinstance(x, Tensor) and x.dtype in HALVES
 
 
@@ -119,17 +119,17 @@ def _dispatch(op: Op, tensors: tuple[Any, ...]) -> Any:
         if any(map(tensor_checks.overrides_functions, tensors)):
             return _overridden_call(op, tensors)
         tensors = tuple(tensor_checks.as_tensors(tensors))
-        plan = autograd.plan_for(op, tensors)
-        outputs = torch.ops.te_ops.call(name_of(op, plan.guards), tensors)
-        return unflatten(plan.form, spread(outputs, flatten(plan.form)))
+        pair = autograd.pair_for(op, tensors)
+        outputs = torch.ops.te_ops.call(name_of(op, pair.guards), tensors)
+        return unflatten(pair.form, restore_disabled(outputs, flatten(pair.form)))
     if autograd.needs_grad(tensors):
-        plan = autograd.plan_for(op, tensors)
-        return unflatten(plan.form, autograd.apply(plan, *tensors))
+        pair = autograd.pair_for(op, tensors)
+        return unflatten(pair.form, autograd.apply(pair, *tensors))
     return op(*tensors)
 
 
 def _overridden_call(op: Op, tensors: tuple[Any, ...]) -> Any:
-    """A subclass gets the call as it gets one of PyTorch's functions, and makes the outputs."""
+    """Sends the call to a tensor subclass's `__torch_function__`, which makes the outputs."""
     results = []
 
     def function(*given: Any) -> Any:
@@ -153,8 +153,8 @@ def _call(name: str, tensors: Sequence[Tensor | None]) -> list[Tensor]:
     op = op_named(name)
     if autograd.needs_grad(tensors):
         # PyTorch may take the backward graph from its disk cache, and never trace it here.
-        name_of(autograd.plan_for(op, tensors).backward_op)
-    return present(autograd.call(op, tuple(tensors)))
+        name_of(autograd.pair_for(op, tensors).backward_op)
+    return drop_disabled(autograd.call(op, tuple(tensors)))
 
 
 # An exported graph holds this op, which has autograd. Compilers see the kernels inside it.

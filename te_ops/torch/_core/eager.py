@@ -1,4 +1,4 @@
-"""What modules need in order to call kernels straight from eager PyTorch."""
+"""Helpers for modules that call kernels directly from eager PyTorch."""
 
 import functools
 from collections.abc import Callable
@@ -26,7 +26,7 @@ _R = TypeVar("_R")
 
 
 def can_run_kernels(x: Tensor) -> bool:
-    """Whether x is real memory that a kernel can read, with no tracer or transform looking on."""
+    """Whether x is real memory that a kernel can read, and no tracer or transform is active."""
     return not (
         torch.compiler.is_compiling()
         or type(x) not in PLAIN_TYPES
@@ -44,7 +44,7 @@ def can_run_kernels(x: Tensor) -> bool:
 
 
 def is_traced() -> bool:
-    """Whether a tracer or a transform is looking on."""
+    """Whether a tracer or a transform is active."""
     return bool(
         torch.compiler.is_compiling()
         or is_jit_tracing()
@@ -68,16 +68,20 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 
 
 def outside_graphs(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """As a decorator, `disable` would make every import of this package load the compiler."""
+    """The function, run eagerly even under torch.compile.
+
+    `torch.compiler.disable` as a decorator would make every import of this package load Dynamo.
+    """
     return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
 
 
 def widen(tensor: _MaybeTensor) -> _MaybeTensor:
+    """A 16-bit float tensor as float32. Anything else is returned as it is."""
     return tensor.float() if tensor is not None and tensor.dtype in HALVES else tensor
 
 
 def dense(x: Tensor, like: Tensor | None = None) -> Tensor:
-    """x as a kernel reads it fastest: in the memory format that is nearest to its own, or `like`'s.
+    """x as contiguous or channels_last, whichever is nearer to its strides, or to `like`'s.
 
     PyTorch's layers choose their output's format in the same way.
     """
@@ -98,7 +102,7 @@ def is_in_a_format(x: Tensor) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _is_like_last(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
-    """PyTorch's test: from the channels outward, each axis steps over all the faster ones."""
+    """PyTorch's test for channels-last strides: each axis steps over all the faster ones."""
     covered = 1
     for axis in (1, *range(len(shape) - 1, 1, -1), 0):
         if strides[axis] < covered or (axis == 0 and covered == strides[1]):

@@ -1,6 +1,6 @@
-"""Stands in for some methods of a module whose class must stay PyTorch's.
+"""Accelerates a module by replacing some of its methods, where its class must stay PyTorch's.
 
-`convert` and `freeze_bn_stats` go by a module's exact class, and pass over a subclass in silence.
+`convert` and `freeze_bn_stats` match a module's exact class, and silently skip a subclass.
 """
 
 from typing import Any, ClassVar
@@ -14,7 +14,7 @@ _KEY = "_te_ops_overlay"
 
 
 class Overlay:
-    """Like a `Replacement`, but its methods become attributes of the one module."""
+    """An object whose `methods` are set as attributes of one module, hiding those of its class."""
 
     stock: ClassVar[type[nn.Module]]
     methods: ClassVar[tuple[str, ...]] = ("forward",)
@@ -51,7 +51,7 @@ class Overlay:
         return {_KEY: self} | {name: getattr(self, name) for name in names}
 
     def _replicate_for_data_parallel(self) -> nn.Module:
-        """A replica copies the module's attributes, and would run on the original's parameters."""
+        """Gives a `DataParallel` replica its own overlay, so that it uses its own weights."""
         replica = getattr(self.stock, REPLICATE_METHOD)(self.module)
         overlay = object.__new__(type(self))
         vars(overlay).update(vars(self), module=replica)

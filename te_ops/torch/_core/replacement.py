@@ -1,4 +1,4 @@
-"""What a module needs in order to stand in for one of PyTorch's."""
+"""Accelerates a module by changing its class. PyTorch's own class is called the stock class."""
 
 from typing import Any, ClassVar, TypeGuard
 
@@ -9,14 +9,14 @@ from te_ops._errors import Unsupported
 
 
 class Memo(dict[Any, Any]):
-    """What a module keeps for speed alone. A copy or a pickle of it is empty."""
+    """A module's cache. A copy or a pickle of it is empty."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Memo, ()
 
 
 class Replacement(nn.Module):
-    """A class that a live module of class `stock` can take on, and give up again.
+    """The base of the classes that `accelerate` gives to existing modules of class `stock`.
 
     Only the module's class changes. So its parameters, buffers, hooks and checkpoint keys are
     untouched, and whoever holds the module, such as a second parent, sees the change.
@@ -79,7 +79,7 @@ def stock_type(module: nn.Module) -> type[nn.Module]:
 
 
 def is_replaced(module: nn.Module) -> TypeGuard[Replacement]:
-    """A user's subclass of one of our classes is not: it has no stock class to go back to."""
+    """Whether `restore` can undo the module's class. It cannot for a user's subclass of ours."""
     return isinstance(module, Replacement) and "stock" in vars(own_class(module))
 
 

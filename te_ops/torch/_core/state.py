@@ -12,7 +12,7 @@ _Self = TypeVar("_Self", bound="Tracking")
 
 
 class Tracking(nn.Module):
-    """Its own floating-point buffers never become 16-bit: a slow average would stop moving."""
+    """A module whose float buffers never become 16-bit, in which a slow average would stall."""
 
     #: Whether an update that holds an infinity or a NaN is left out.
     skip_nonfinite = False

@@ -1,4 +1,4 @@
-"""What `wrap` needs to know about PyTorch's tensors, real or fake."""
+"""Inspects and converts the tensors, real or fake, that a wrapped op is called with."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -85,7 +85,7 @@ def device_of(inputs: Sequence[Any]) -> torch.device:
 
 
 def as_tensors(inputs: Sequence[Any]) -> list[Any]:
-    """Numbers become 0-d tensors, of the dtype that they would have in a direct call."""
+    """The inputs with each number as a 0-d tensor, of the dtype that a direct call gives it."""
     wide, device = _has_float64(inputs), device_of(inputs)
 
     def tensor_of(number: Any) -> Tensor:
@@ -101,13 +101,13 @@ def as_tensors(inputs: Sequence[Any]) -> list[Any]:
 
 
 def empty(spec: Spec, device: torch.device) -> Tensor:
-    """A tensor that lies as a kernel's output of this spec does."""
+    """An uninitialised tensor with the strides of a kernel's output of this spec."""
     steps = dense_strides(tuple(max(extent, 1) for extent in spec.shape), spec.order)
     return torch.empty_strided(spec.shape, steps, dtype=getattr(torch, spec.dtype), device=device)
 
 
 def with_strides(x: Tensor, strides: tuple[int, ...]) -> Tensor:
-    """x, or a copy if it lies in another way."""
+    """x, or a copy of it if it has other strides."""
     x = x.to_dense()
     if all(n == 1 or a == b for n, a, b in zip(x.shape, x.stride(), strides, strict=True)):
         return x

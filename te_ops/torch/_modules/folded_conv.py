@@ -126,7 +126,7 @@ class FoldedConv2d(Tracking, nn.Conv2d):
         else:
             freeze_bn = 0
             batch = running = self._running_std(), self.running_mean
-        y = conv_forward(self, x, self._quantised_weight(running[0]), None)
+        y = conv_forward(self, x, self._quantized_weight(running[0]), None)
         affine = widen(self.beta), widen(self.gamma)
         y = _correct_output(y, *affine, *batch, *running, self.step, freeze_bn=freeze_bn)
         if self.training:
@@ -145,7 +145,7 @@ class FoldedConv2d(Tracking, nn.Conv2d):
         std, was_training = self._running_std(), self.weight_quantizer.training
         self.weight_quantizer.eval()
         try:
-            weight = self._quantised_weight(std)
+            weight = self._quantized_weight(std)
         finally:
             self.weight_quantizer.train(was_training)
         return weight, (self.beta - self.gamma * self.running_mean / std).to(weight.dtype)
@@ -155,7 +155,10 @@ class FoldedConv2d(Tracking, nn.Conv2d):
         return f"{super().extra_repr()}, {own}"
 
     def _may_use_batch(self) -> bool:
-        """Reading the step would stall a GPU or break a graph. There the kernels compare it."""
+        """Whether this call may need the batch's statistics.
+
+        Reading `step` would stall a GPU or break a graph, so there the kernels compare it instead.
+        """
         if not self.training or self.freeze_bn == 0:
             return False
         if self.freeze_bn is None or torch.compiler.is_compiling() or not self.step.is_cpu:
@@ -165,5 +168,5 @@ class FoldedConv2d(Tracking, nn.Conv2d):
     def _running_std(self) -> Tensor:
         return (self.running_var + self.eps).sqrt()
 
-    def _quantised_weight(self, running_std: Tensor) -> Tensor:
+    def _quantized_weight(self, running_std: Tensor) -> Tensor:
         return self.weight_quantizer(_fold_weight(self.weight, widen(self.gamma), running_std))

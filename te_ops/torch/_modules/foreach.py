@@ -25,7 +25,7 @@ Row = tuple[Tensor, ...]
 
 
 class _Kind(NamedTuple):
-    """Rows of one kind share a launch."""
+    """What the rows of one launch have in common."""
 
     device: int
     dtype: str
@@ -50,7 +50,7 @@ def update_each(op: Op, rows: Sequence[Row], scalars: Sequence[Any], updated: in
 
 
 def _kind_of(row: Row) -> _Kind | None:
-    """None unless the tensors lie alike, with no gaps, so that each can be taken as flat."""
+    """The row's kind. None unless its tensors share a dense layout and can be taken as flat."""
     known = _kinds[row[0].shape, torch.is_inference_mode_enabled()]
     for guard, kind in known:
         if guard(*row):
@@ -62,7 +62,7 @@ def _kind_of(row: Row) -> _Kind | None:
     try:
         first, *others = read = [arrays.read("tensor", tensor) for tensor in row]
         device = int(arrays.device_of(read).removeprefix("cuda:"))
-    except Error:  # The op's own call says it better.
+    except Error:  # The op's own call gives a better message.
         return None
     alike = first.view.size and all(array.spec == first.spec for array in others)
     fits = alike and all(array.direct and not array.value.is_inference() for array in read)
@@ -72,7 +72,10 @@ def _kind_of(row: Row) -> _Kind | None:
 
 
 def _launch(op: Op, kind: _Kind, rows: Sequence[Row], scalars: Sequence[Any], updated: int) -> bool:
-    """False, with nothing done, where only separate calls would give the result or the error."""
+    """Updates the rows together, and returns whether it did.
+
+    It declines where only separate calls would give the right result or error.
+    """
     framework, written = Torch(), [tensor for row in rows for tensor in row[:updated]]
     if any(mode() for mode in framework.modes(rows[0], ())):
         return False
@@ -83,7 +86,7 @@ def _launch(op: Op, kind: _Kind, rows: Sequence[Row], scalars: Sequence[Any], up
         return False
     in_memory = [framework.address(a.value) if arrays.is_torch(a.value) else 0 for a in read if a]
     extents = np.repeat(sizes * ITEMSIZE[kind.dtype], len(rows[0]))
-    if not (_are_apart(addresses, extents, in_memory) and addresses.all()):
+    if not (_are_disjoint(addresses, extents, in_memory) and addresses.all()):
         return False
 
     found = (array.spec.dtype for array in read if array)
@@ -99,7 +102,7 @@ def _launch(op: Op, kind: _Kind, rows: Sequence[Row], scalars: Sequence[Any], up
 
 
 def _read_scalar(value: Any, kind: _Kind) -> arrays.Array | None:
-    """As a direct call reads it. None for what needs that call's checks."""
+    """The scalar as a direct call reads it, or None if it needs that call's checks."""
     if arrays.is_number(value):
         dtype = arrays.number_dtype(value, beside_float64=kind.dtype == "float64")
         return arrays.read_number("number", value, dtype)
@@ -110,8 +113,8 @@ def _read_scalar(value: Any, kind: _Kind) -> arrays.Array | None:
     return array if is_here and array.direct and array.spec.shape in ((), (1,)) else None
 
 
-def _are_apart(addresses: np.ndarray, extents: np.ndarray, scalars: Sequence[int]) -> bool:
-    """Parameters may share memory, and are then updated one after the other."""
+def _are_disjoint(addresses: np.ndarray, extents: np.ndarray, scalars: Sequence[int]) -> bool:
+    """Whether no two tensors overlap. Those that do must be updated one after the other."""
     others = np.array([address for address in set(scalars) if address], np.int64)
     starts = np.concatenate([addresses, others])
     ends = np.concatenate([addresses + extents, others + 1])

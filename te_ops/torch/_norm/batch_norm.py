@@ -38,8 +38,11 @@ SHAPES_PER_MODE = 8
 _UNTRACKED: State = (None, None, None)
 
 
-def admits(memo: Memo, x: Tensor, training: bool) -> bool:
-    """Whether x's shape gets kernels. The answer never changes, as checkpointing requires."""
+def admit_shape(memo: Memo, x: Tensor, training: bool) -> bool:
+    """Whether x's shape is among the layer's first few, which get kernels. Records it if so.
+
+    The answer for a shape never changes, as activation checkpointing requires.
+    """
     shapes = memo.setdefault(training, set())
     if x.numel() and x.shape not in shapes:
         if len(shapes) < SHAPES_PER_MODE:
@@ -47,13 +50,13 @@ def admits(memo: Memo, x: Tensor, training: bool) -> bool:
         elif not memo.get("overflowed"):
             memo["overflowed"] = True
             # It names no layer, so that Python shows it once for the whole model.
-            message = f"an accelerated layer has met many input shapes: {overflow(memo)}"
+            message = f"an accelerated layer has met many input shapes: {shape_limit_remark(memo)}"
             warnings.warn(f"{message}; see te_ops.torch.report(model)", RuntimeWarning, 1)
     return x.shape in shapes
 
 
-def overflow(memo: Memo) -> str | None:
-    """What to tell the user if `admits` has refused a shape."""
+def shape_limit_remark(memo: Memo) -> str | None:
+    """What to tell the user if `admit_shape` has refused a shape."""
     if memo.get("overflowed"):
         return f"PyTorch's kernels run the shapes after its first {SHAPES_PER_MODE}"
     return None
@@ -83,7 +86,7 @@ def _backward(training: bool, epsilon: float, wanted: tuple[bool, ...]) -> Op:
     return batch_norm_backward.bind(training=training, epsilon=epsilon, wanted=wanted)
 
 
-def _as_output(x: Tensor, weight: Tensor | None, bias: Tensor | None, ops: _Ops) -> Tensor:
+def _in_output_layout(x: Tensor, weight: Tensor | None, bias: Tensor | None, ops: _Ops) -> Tensor:
     """x, laid out as PyTorch lays out its output, on which a later `view` depends."""
     if x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last):
         return x
@@ -104,10 +107,14 @@ def _goes_to_cudnn(x: Tensor, weight: Tensor | None, bias: Tensor | None, ops: _
 class _Normalise(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, call: tuple[_Ops, Any, Any]
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        arguments: tuple[_Ops, Any, Any],
     ) -> Tensor:
-        ops, rest, out = call
-        laid_out = _as_output(x, weight, bias, ops)
+        ops, rest, out = arguments
+        laid_out = _in_output_layout(x, weight, bias, ops)
         y, mean, variance = ops.forward(laid_out, weight, bias, *rest, out=out)[:3]
         ctx.ops, ctx.strides = ops, y.stride()
         # A frozen layer is linear in x, so it has no need of x.
@@ -143,7 +150,7 @@ class BatchNorm(Replacement, BatchNormBase):
         eager = can_run_kernels(input)
         if not (eager and input.shape in self.memo.get(training, ())):
             self._check_input(input, training)
-            if not (eager and admits(self.memo, input, training)):
+            if not (eager and admit_shape(self.memo, input, training)):
                 if torch.compiler.is_exporting() and self._has_stock_state(state):
                     # Tools that rewrite an exported graph take the statistics from this call.
                     return BatchNormBase.forward(self, input)
@@ -159,7 +166,7 @@ class BatchNorm(Replacement, BatchNormBase):
                 return native_forward(self, input, weight, bias, state, training)
         if torch.is_grad_enabled():
             return _normalise(input, weight, bias, (ops, rest, out))
-        laid_out = _as_output(input, weight, bias, ops)
+        laid_out = _in_output_layout(input, weight, bias, ops)
         return ops.without_gradient(laid_out, weight, bias, *rest, out=out)[0]
 
     def tensors(self) -> tuple[Tensor | None, Tensor | None, State]:
@@ -175,7 +182,7 @@ class BatchNorm(Replacement, BatchNormBase):
         return weight, bias, state if tracked else _UNTRACKED
 
     def remark(self) -> str | None:
-        return overflow(self.memo)
+        return shape_limit_remark(self.memo)
 
     def _has_stock_state(self, state: State) -> bool:
         """Whether PyTorch's own forward, in one graph, updates the statistics as ours does."""

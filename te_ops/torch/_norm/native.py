@@ -1,6 +1,6 @@
-"""Batch norm in PyTorch's own ops, for what PyTorch must see into.
+"""Batch norm in PyTorch's own ops: the fallback where the kernels cannot be used.
 
-That is a tracer, a function transform, a second derivative, or a device with no kernels of ours.
+That is under a tracer or a function transform, for a second derivative, or on another device.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -25,7 +25,7 @@ def native_forward(
     state: State,
     training: bool,
 ) -> Tensor:
-    """What the kernels do: statistics have at least 32 bits, and `skip_nonfinite` holds."""
+    """The forward pass. As in the kernels, statistics are widened and `skip_nonfinite` holds."""
     mean, variance = widen(state[0]), widen(state[1])
     updates = training and mean is not None
     if updates:

@@ -12,8 +12,8 @@ from te_ops.ops._norm.pieces import Normalised
 from te_ops.torch._core.eager import can_run_kernels, outside_graphs
 from te_ops.torch._core.replacement import Replacement
 from te_ops.torch._norm import sync_native
-from te_ops.torch._norm.batch_norm import BatchNorm, admits
-from te_ops.torch._norm.sync_exchange import Call, Shards, Synchronised, gradients
+from te_ops.torch._norm.batch_norm import BatchNorm, admit_shape
+from te_ops.torch._norm.sync_exchange import Processes, SyncArguments, Synchronised, gradients
 
 if TYPE_CHECKING:  # A build without torch.distributed has no such class.
     from torch.distributed import ProcessGroup
@@ -45,8 +45,8 @@ def sync_batch_norm(
         (x,) = _channel_second(layout, x=x)
         _check_vectors(x, gamma=gamma, beta=beta, mean=mean, variance=variance)
         running = mean, variance, None, _rate(momentum, x)
-        call = Call(Shards.of(group), float(epsilon), running, (None, None, None))
-        results = outside_graphs(Synchronised.apply)(x, gamma, beta, call)
+        args = SyncArguments(Processes.of(group), float(epsilon), running, (None, None, None))
+        results = outside_graphs(Synchronised.apply)(x, gamma, beta, args)
         y, batch_mean, batch_variance, new_mean, new_variance = results
         return Normalised(_in_layout(y, layout), new_mean, new_variance, batch_mean, batch_variance)
 
@@ -71,10 +71,10 @@ def sync_batch_norm_grad(
         check_number(0, epsilon=epsilon)
         dy, x = _channel_second(layout, dy=dy, x=x)
         _check_vectors(x, gamma=gamma, mean=mean, variance=variance)
-        shards = Shards.of(group)
+        processes = Processes.of(group)
         exchange = outside_graphs(gradients)
-        dx, own, _, summed = exchange(dy, x, gamma, mean, variance, shards, float(epsilon))
-        _, total, dot = summed / shards.size
+        dx, own, _, summed = exchange(dy, x, gamma, mean, variance, processes, float(epsilon))
+        _, total, dot = summed / processes.size
         dgamma = dot * torch.rsqrt(variance.double() + epsilon)
         return Gradients(_in_layout(dx, layout), dgamma.to(own.dtype), total.to(own.dtype))
 
@@ -107,7 +107,7 @@ class SyncBatchNorm(BatchNorm):
         type(self).take_over(self, layer_name="", skip_nonfinite=False)
 
     def reset_parameters(self) -> None:
-        """Before PyTorch 2.12, the base class takes a bias for granted."""
+        """The base class's method, which before PyTorch 2.12 fails if there is no bias."""
         self.reset_running_stats()
         for parameter, value in ((self.weight, 1.0), (self.bias, 0.0)):
             if parameter is not None:
@@ -132,18 +132,20 @@ class SyncBatchNorm(BatchNorm):
     def forward(self, input: Tensor) -> Tensor:
         if input.dim() > _MAX_RANK:
             return self.forward(input.flatten(2)).view(input.shape)
-        if not self.training or (shards := Shards.of(self.process_group)).size == 1:
+        if not self.training or (processes := Processes.of(self.process_group)).size == 1:
             return super().forward(input)
         self._check_input_dim(input)
-        return outside_graphs(self._on_shard)(input, shards)
+        return outside_graphs(self._on_shard)(input, processes)
 
-    def _on_shard(self, x: Tensor, shards: Shards) -> Tensor:
+    def _on_shard(self, x: Tensor, processes: Processes) -> Tensor:
         weight, bias, state = self.tensors()
-        call = Call(shards, self.eps, (*state, _rate(self.momentum, x)), state, self.skip_nonfinite)
-        if not (can_run_kernels(x) and admits(self.memo, x, training=True)):
-            call = call._replace(kernels=sync_native)
+        args = SyncArguments(
+            processes, self.eps, (*state, _rate(self.momentum, x)), state, self.skip_nonfinite
+        )
+        if not (can_run_kernels(x) and admit_shape(self.memo, x, training=True)):
+            args = args._replace(kernels=sync_native)
         with naming("SyncBatchNorm"):
-            return Synchronised.apply(x, weight, bias, call)[0]
+            return Synchronised.apply(x, weight, bias, args)[0]
 
     def _check_input_dim(self, input: Tensor) -> None:
         if input.dim() < 2:
@@ -178,7 +180,7 @@ def _in_layout(x: Tensor, layout: str) -> Tensor:
 
 
 def _check_vectors(x: Tensor, **vectors: Any) -> None:
-    """Before the collective, so that no other process takes this one's call for a good one."""
+    """Checks the per-channel inputs before the collective, so that a bad call sends nothing."""
     given = {n: v for n, v in vectors.items() if v is not None or n not in ("gamma", "beta")}
     _check_tensors(**given)
     for name, vector in given.items():

@@ -13,7 +13,7 @@ from te_ops.torch._core.eager import widen
 from te_ops.torch._norm.native import normalise, track
 
 if TYPE_CHECKING:
-    from te_ops.torch._norm.sync_exchange import Shards
+    from te_ops.torch._norm.sync_exchange import Processes
 
 
 def shard_moments(x: Tensor) -> Tensor:
@@ -33,7 +33,7 @@ def normalise_shard(
     skip_nonfinite: bool,
     out: object,
 ) -> tuple[Tensor | None, ...]:
-    """It always updates the running statistics in place."""
+    """Unlike the kernel, it updates the running statistics in place whatever `out` is."""
     counts, means, squares = messages.unbind(1)
     count, dtype = counts.sum(0), torch.promote_types(x.dtype, torch.float32)
     mean = (counts * means).sum(0) / count.clamp(min=1)
@@ -53,7 +53,7 @@ def shard_sums(
     dy: Tensor, x: Tensor, mean: Tensor, variance: Tensor, *, epsilon: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     total = dy.sum(_other_axes(x), dtype=mean.dtype)
-    dot = (dy * (x - _spread(mean, x))).sum(_other_axes(x))
+    dot = (dy * (x - _broadcast(mean, x))).sum(_other_axes(x))
     return _message(x, total.double(), dot.double()), dot * torch.rsqrt(variance + epsilon), total
 
 
@@ -70,30 +70,37 @@ def shard_gradient(
     mean_dy, mean_dot = (summed[1:] / summed[0].clamp(min=1)).to(mean.dtype)
     scale = torch.rsqrt(variance + epsilon) * (1 if weight is None else weight)
     slope = mean_dot / (variance + epsilon)
-    through_moments = torch.addcmul(_spread(mean_dy, x), x - _spread(mean, x), _spread(slope, x))
-    return ((dy - through_moments) * _spread(scale, x)).to(x.dtype)
+    through_moments = torch.addcmul(
+        _broadcast(mean_dy, x), x - _broadcast(mean, x), _broadcast(slope, x)
+    )
+    return ((dy - through_moments) * _broadcast(scale, x)).to(x.dtype)
 
 
-class _AddUp(torch.autograd.Function):
+class _AllReduce(torch.autograd.Function):
     """The sum over all processes, which is its own transpose."""
 
     @staticmethod
-    def forward(ctx: Any, message: Tensor, shards: "Shards") -> Tensor:
-        ctx.shards = shards
-        return shards.add_up(message.clone(memory_format=torch.contiguous_format))
+    def forward(ctx: Any, message: Tensor, processes: "Processes") -> Tensor:
+        ctx.processes = processes
+        return processes.all_reduce(message.clone(memory_format=torch.contiguous_format))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _AddUp.apply(gradient, ctx.shards), None
+        return _AllReduce.apply(gradient, ctx.processes), None
 
 
 def differentiable_gradients(
-    dy: Tensor, x: Tensor, weight: Tensor | None, pivot: Tensor, shards: "Shards", epsilon: float
+    dy: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    pivot: Tensor,
+    processes: "Processes",
+    epsilon: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """dx, and this shard's dweight and dbias. The moments depend on x, so they are taken again."""
-    dy, shifted = dy.to(pivot.dtype), x - _spread(pivot, x)
+    dy, shifted = dy.to(pivot.dtype), x - _broadcast(pivot, x)
     sums = [term.sum(_other_axes(x)) for term in (shifted, shifted * shifted, dy, dy * shifted)]
-    summed = _AddUp.apply(_message(x, *(total.double() for total in sums)), shards)
+    summed = _AllReduce.apply(_message(x, *(total.double() for total in sums)), processes)
     offset, squares, mean_dy, mean_dot = summed[1:] / summed[0].clamp(min=1)
     mean, variance = (pivot + offset).to(pivot.dtype), (squares - offset * offset).to(pivot.dtype)
     centred = torch.stack([torch.ones_like(offset), mean_dy, mean_dot - offset * mean_dy])
@@ -109,7 +116,7 @@ def _count(x: Tensor) -> int:
     return x.shape[0] * x.shape[2:].numel()
 
 
-def _spread(vector: Tensor, x: Tensor) -> Tensor:
+def _broadcast(vector: Tensor, x: Tensor) -> Tensor:
     return vector.view(-1, *[1] * (x.dim() - 2))
 
 

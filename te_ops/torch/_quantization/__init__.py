@@ -1,1 +1,1 @@
-"""What stands in for the modules of `torch.ao.quantization`."""
+"""Accelerated versions of the modules of `torch.ao.quantization`."""

@@ -14,7 +14,7 @@ from te_ops.ops._qat.quantizer import UPDATED
 from te_ops.ops._quantize.affine_grid import LARGEST_CODE
 from te_ops.torch._core.eager import HALVES, can_run_kernels, direct_apply
 from te_ops.torch._core.replacement import Replacement
-from te_ops.torch._norm.batch_norm import admits, overflow
+from te_ops.torch._norm.batch_norm import admit_shape, shape_limit_remark
 
 _OBSERVERS = (
     quantization.MovingAverageMinMaxObserver,
@@ -27,12 +27,12 @@ _PER_CHANNEL = (torch.per_channel_affine, torch.per_channel_symmetric)
 _DTYPES = (torch.float32, *HALVES)
 
 
-def can_quantise(x: Tensor) -> bool:
+def can_quantize(x: Tensor) -> bool:
     return can_run_kernels(x) and x.dtype in _DTYPES and x.numel() > 0
 
 
 def refuse_nonfinite(layer_name: str, suspects: dict[str, Tensor]) -> NoReturn:
-    """Name the tensor that made a layer's weight unfit to quantise."""
+    """Raises an error that names the tensor whose inf or NaN reached the layer's weight."""
     problem = "its weight is not finite once the batch norm is folded into it"
     for name, tensor in reversed(suspects.items()):
         if not tensor.isfinite().all():
@@ -40,8 +40,8 @@ def refuse_nonfinite(layer_name: str, suspects: dict[str, Tensor]) -> NoReturn:
     raise BadValue(f"layer {layer_name or '(the model itself)'!r} cannot be quantised: {problem}")
 
 
-class Quantiser(quantization.FakeQuantizeBase, Replacement):
-    """What the kernels need to know of a fake-quantise module."""
+class Quantizer(quantization.FakeQuantizeBase, Replacement):
+    """The base of the accelerated fake-quantise modules."""
 
     scale: Tensor
     zero_point: Tensor
@@ -68,7 +68,7 @@ class Quantiser(quantization.FakeQuantizeBase, Replacement):
         return None
 
     def is_usable(self) -> bool:
-        """A model may be cast or hooked after it was accelerated."""
+        """Whether the kernels still apply: a model may be cast or hooked after `accelerate`."""
         observer = children_of(self)["activation_post_process"]
         return self.scale.dtype is torch.float32 and not has_hooks(observer)
 
@@ -98,7 +98,7 @@ class Quantiser(quantization.FakeQuantizeBase, Replacement):
         return own["fake_quant_enabled"], own[self.observer_switch], observed["eps"], *updated
 
     def _first_channels(self, buffers: tuple[Tensor, ...], channels: int) -> tuple[Tensor, ...]:
-        """Per-channel buffers get their size from the first batch."""
+        """Resizes the per-channel buffers, which get their size from the first batch."""
         low, high, *grid = buffers
         if not self.fused and not buffers_of(self)[self.observer_switch]:
             # To PyTorch's observer only an empty range means that it has seen nothing.
@@ -111,21 +111,21 @@ class Quantiser(quantization.FakeQuantizeBase, Replacement):
         return low, high, *grid
 
     def forward(self, X: Tensor) -> Tensor:
-        if not (can_quantise(X) and self.is_usable() and self.admits(X)):
+        if not (can_quantize(X) and self.is_usable() and self.admit_shape(X)):
             return self._natively(X)
         layer, _, role = self.layer_name.rpartition(".")
         if role == "weight_fake_quant" and X.is_cpu and not X.isfinite().all():
             refuse_nonfinite(layer, {"weight": X})
-        return self.quantise(X)
+        return self.quantize(X)
 
-    def admits(self, x: Tensor) -> bool:
-        return admits(self.memo, x, self.training)
+    def admit_shape(self, x: Tensor) -> bool:
+        return admit_shape(self.memo, x, self.training)
 
     def remark(self) -> str | None:
-        return overflow(self.memo)
+        return shape_limit_remark(self.memo)
 
     def _natively(self, x: Tensor) -> Tensor:
-        """PyTorch's own forward, but that it takes 16 bits and that `skip_nonfinite` holds."""
+        """PyTorch's own forward, extended to 16-bit inputs and `skip_nonfinite`."""
         if x.dtype in HALVES and self.scale.dtype is torch.float32:
             return self._natively(x.float()).to(x.dtype)
         if not self.skip_nonfinite:
@@ -138,9 +138,9 @@ class Quantiser(quantization.FakeQuantizeBase, Replacement):
         finally:
             observing.copy_(before)
 
-    def quantise(self, x: Tensor, residual: Tensor | None = None, relu: bool = False) -> Tensor:
-        """What the module makes of relu(x + residual)."""
-        return _quantise(x, residual, self, relu, torch.is_grad_enabled())
+    def quantize(self, x: Tensor, residual: Tensor | None = None, relu: bool = False) -> Tensor:
+        """Observes and fake-quantises relu(x + residual), in one kernel."""
+        return _quantize(x, residual, self, relu, torch.is_grad_enabled())
 
 
 def _symmetric_zero_point(observer: Any) -> int:
@@ -150,22 +150,22 @@ def _symmetric_zero_point(observer: Any) -> int:
     return 2**15 if observer.dtype == torch.uint16 else 0
 
 
-def written(state: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+def state_outputs(state: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
     """The part of a quantiser's state that goes in `out=`."""
     return (None,) * UPDATED if not state or state[-UPDATED] is None else state[-UPDATED:]
 
 
-class _Quantise(torch.autograd.Function):
+class _Quantize(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, residual: Tensor | None, module: Quantiser, relu: bool, records: bool
+        ctx: Any, x: Tensor, residual: Tensor | None, module: Quantizer, relu: bool, records: bool
     ) -> Tensor:
         state = module.state(x)
         y, passes, *_ = quantise_activation(
             x,
             residual,
             *state,
-            out=(None, None, *written(state)),
+            out=(None, None, *state_outputs(state)),
             observer=module.settings(),
             axis=module.axis(),
             relu=relu,
@@ -185,19 +185,19 @@ class _Quantise(torch.autograd.Function):
         return dx, dx if ctx.needs_input_grad[1] else None, None, None, None
 
 
-_quantise = direct_apply(_Quantise)
+_quantize = direct_apply(_Quantize)
 
 
-class FakeQuantize(Quantiser, quantization.FakeQuantize):
+class FakeQuantize(Quantizer, quantization.FakeQuantize):
     stock = quantization.FakeQuantize
 
 
-class FusedMovingAvgObsFakeQuantize(Quantiser, quantization.FusedMovingAvgObsFakeQuantize):
+class FusedMovingAvgObsFakeQuantize(Quantizer, quantization.FusedMovingAvgObsFakeQuantize):
     stock = quantization.FusedMovingAvgObsFakeQuantize
     fused = True
 
 
-class FixedQParamsFakeQuantize(Quantiser, quantization.FixedQParamsFakeQuantize):
+class FixedQParamsFakeQuantize(Quantizer, quantization.FixedQParamsFakeQuantize):
     stock = quantization.FixedQParamsFakeQuantize
     observers = (quantization.FixedQParamsObserver,)
 
@@ -211,7 +211,7 @@ class FixedQParamsFakeQuantize(Quantiser, quantization.FixedQParamsFakeQuantize)
 FUSIBLE = (FakeQuantize, FusedMovingAvgObsFakeQuantize, FixedQParamsFakeQuantize)
 
 
-def fusible(module: Any, *axes: int | None) -> Quantiser | None:
-    """The module, if a layer's kernel can do its work for it along one of these axes."""
+def fusible(module: Any, *axes: int | None) -> Quantizer | None:
+    """The module, if it quantises along one of `axes` and can be fused into a layer's kernel."""
     fits = type(module) in FUSIBLE and module.axis() in axes
     return module if fits and module.is_usable() and not has_hooks(module) else None

@@ -23,36 +23,36 @@ from te_ops._torch_internals import (
 )
 from te_ops.torch._core.overlay import Overlay
 from te_ops.torch._core.replacement import stock_type
-from te_ops.torch._norm.batch_norm import admits
+from te_ops.torch._norm.batch_norm import admit_shape
 from te_ops.torch._quantization.fake_quantize import (
-    Quantiser,
-    can_quantise,
+    Quantizer,
+    can_quantize,
     fusible,
     refuse_nonfinite,
 )
 from te_ops.torch._quantization.native import along, fold
 from te_ops.torch._quantization.norm import normalised_output
-from te_ops.torch._quantization.product import Convolution, MatrixProduct, quantised_product
+from te_ops.torch._quantization.product import Convolution, MatrixProduct, quantized_product
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _Conv = nn.Conv1d | nn.Conv2d | nn.Conv3d
 
 
-def _finish(
-    quantiser: nn.Module | None, x: Tensor, residual: Tensor | None = None, *, relu: bool
+def _add_relu_quantize(
+    quantizer: nn.Module | None, x: Tensor, residual: Tensor | None = None, *, relu: bool
 ) -> Tensor:
-    """quantiser(relu(x + residual)), in one kernel if it can be."""
-    fits = can_quantise(x) and _matches(residual, x)
-    if fits and (fused := fusible(quantiser, None)) and fused.admits(x):
-        return fused.quantise(x, residual, relu)
+    """quantizer(relu(x + residual)), in one kernel if it can be."""
+    fits = can_quantize(x) and _matches(residual, x)
+    if fits and (fused := fusible(quantizer, None)) and fused.admit_shape(x):
+        return fused.quantize(x, residual, relu)
     x = x if residual is None else torch.add(x, residual)
     x = functional.relu(x) if relu else x
-    return x if quantiser is None else quantiser(x)
+    return x if quantizer is None else quantizer(x)
 
 
 def _matches(other: Tensor | None, x: Tensor) -> bool:
     return other is None or (
-        can_quantise(other)
+        can_quantize(other)
         and other.shape == x.shape
         and other.dtype is x.dtype
         and other.get_device() == x.get_device()
@@ -61,7 +61,7 @@ def _matches(other: Tensor | None, x: Tensor) -> bool:
 
 
 class Functional(Overlay):
-    """Its other methods end in a call of the quantiser, with nothing worth fusing before it."""
+    """Fuses `FloatFunctional`'s sums with its quantiser. Its other methods would gain nothing."""
 
     stock = FloatFunctional
     methods = ("add", "add_relu")
@@ -72,11 +72,15 @@ class Functional(Overlay):
             return "it has no fake quantiser"
         return super().objection(module)
 
+    @property
+    def _quantizer(self) -> nn.Module | None:
+        return children_of(self.module).get("activation_post_process")
+
     def add(self, x: Tensor, y: Tensor) -> Tensor:
-        return _finish(children_of(self.module).get("activation_post_process"), x, y, relu=False)
+        return _add_relu_quantize(self._quantizer, x, y, relu=False)
 
     def add_relu(self, x: Tensor, y: Tensor) -> Tensor:
-        return _finish(children_of(self.module).get("activation_post_process"), x, y, relu=True)
+        return _add_relu_quantize(self._quantizer, x, y, relu=True)
 
 
 class Layer(Overlay):
@@ -103,11 +107,11 @@ class Layer(Overlay):
             del hooks[next(iter(hooks))]
 
     def release(self) -> None:
-        if self.output_quantiser is not None:
+        if self.output_quantizer is not None:
             self.module.register_forward_hook(observer_forward_hook, prepend=True)
 
     @property
-    def output_quantiser(self) -> nn.Module | None:
+    def output_quantizer(self) -> nn.Module | None:
         return children_of(self.module).get("activation_post_process") if self.took_hook else None
 
     @property
@@ -116,21 +120,21 @@ class Layer(Overlay):
 
     def forward(self, input: Tensor) -> Tensor:
         module = self.module
-        if quantiser := self._weight_quantiser(input):
-            y = self._fused_product(input, quantiser, module.bias)
+        if quantizer := self._weight_quantizer(input):
+            y = self._fused_product(input, quantizer, module.bias)
         else:
             y = self._product(input, self._weight_fake_quant(module.weight), module.bias)
-        return _finish(self.output_quantiser, y, relu=self.relu)
+        return _add_relu_quantize(self.output_quantizer, y, relu=self.relu)
 
     def refuse_weight(self) -> NoReturn:
         known = self.module.state_dict()
         names = ("weight", "bn.weight", "bn.running_var")
         refuse_nonfinite(self.layer_name, {name: known[name] for name in names if name in known})
 
-    def _weight_quantiser(self, x: Tensor) -> Quantiser | None:
+    def _weight_quantizer(self, x: Tensor) -> Quantizer | None:
         """The weight's quantiser, if the kernels can take it and this input."""
         weight = self.module.weight
-        if not (can_quantise(x) and can_quantise(weight) and weight.dtype is torch.float32):
+        if not (can_quantize(x) and can_quantize(weight) and weight.dtype is torch.float32):
             return None
         fits = x.ndim == weight.ndim or (weight.ndim == 2 and x.ndim > 0)
         return fusible(self._weight_fake_quant, 0, None) if fits else None
@@ -143,7 +147,7 @@ class Layer(Overlay):
     def _fused_product(
         self,
         x: Tensor,
-        quantiser: Quantiser,
+        quantizer: Quantizer,
         bias: Tensor | None,
         gamma: Tensor | None = None,
         std: Tensor | None = None,
@@ -152,18 +156,18 @@ class Layer(Overlay):
         if torch.is_autocast_enabled(device):
             dtype = torch.get_autocast_dtype(device)
             x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
-        operands = module.weight, bias, gamma, std, quantiser
+        operands = module.weight, bias, gamma, std, quantizer
         if not isinstance(module, nn.Linear):
             x, convolution = _as_convolution(module, x)
-            return quantised_product(x, *operands, convolution, self)
+            return quantized_product(x, *operands, convolution, self)
         if x.ndim == 2:
-            return quantised_product(x, *operands, MatrixProduct, self)
-        y = quantised_product(x.reshape(-1, x.shape[-1]), *operands, MatrixProduct, self)
+            return quantized_product(x, *operands, MatrixProduct, self)
+        y = quantized_product(x.reshape(-1, x.shape[-1]), *operands, MatrixProduct, self)
         return y.view(*x.shape[:-1], -1)
 
 
 def _as_convolution(module: _Conv, x: Tensor) -> tuple[Tensor, Convolution]:
-    """ATen's convolution pads only with zeros, and equally at both ends."""
+    """x and the arguments for ATen's convolution, which itself only pads evenly, with zeros."""
     padding = module.padding
     if module.padding_mode != "zeros" or isinstance(padding, str):
         widths = conv_pad_widths(module)
@@ -176,39 +180,39 @@ def _as_convolution(module: _Conv, x: Tensor) -> tuple[Tensor, Convolution]:
 
 
 class NormalisedLayer(Layer):
-    """The same with a batch norm, whose scale is folded into the weight before that is rounded."""
+    """A `Layer` with a batch norm, whose scale is folded into the weight before rounding."""
 
     def forward(self, input: Tensor) -> Tensor:
         module = self.module
         bn = children_of(module)["bn"]
         gamma, std = bn.weight, torch.sqrt(bn.running_var + bn.eps)
-        if quantiser := self._weight_quantiser(input):
-            x = self._fused_product(input, quantiser, None, gamma, std)
+        if quantizer := self._weight_quantizer(input):
+            x = self._fused_product(input, quantizer, None, gamma, std)
         else:
             vanishes, weight = fold(gamma, std)[1], module.weight
             rounded = self._weight_fake_quant(weight * along(0, gamma / std, weight))
             x = self._product(input, torch.where(along(0, vanishes, weight), weight, rounded), None)
 
-        output = self.output_quantiser
+        output = self.output_quantizer
         if not self._can_normalise(bn, x):
             # As in PyTorch, this gives an input with no batch axis one.
             x = x / along(1, fold(gamma, std)[0], module.weight).unsqueeze(0)
             x = x if module.bias is None else x + along(1, module.bias, module.weight)
-            return _finish(output, bn(x), relu=self.relu)
+            return _add_relu_quantize(output, bn(x), relu=self.relu)
         fused = fusible(output, None)
-        fused = fused if fused and fused.admits(x) else None
+        fused = fused if fused and fused.admit_shape(x) else None
         y = normalised_output(x, gamma, bn.bias, module.bias, std, bn, fused, self)
         return y if fused or output is None else output(y)
 
     def _can_normalise(self, bn: BatchNormBase, x: Tensor) -> bool:
-        """Not a SyncBatchNorm, for one, nor a batch that PyTorch would refuse."""
+        """Whether the fused kernel applies: not to a SyncBatchNorm, or a batch that is invalid."""
         return (
-            can_quantise(x)
+            can_quantize(x)
             and stock_type(bn) in _BATCH_NORMS
             and not has_hooks(bn)
             and bn.track_running_stats
             and bn.weight.dtype is torch.float32
             and x.ndim == self.module.weight.ndim
             and (x.numel() > x.shape[1] or not bn.training)
-            and admits(self.memo, x, self.module.training)
+            and admit_shape(self.memo, x, self.module.training)
         )

@@ -8,7 +8,7 @@ from torch.autograd.function import once_differentiable
 
 from te_ops import _torch_internals
 from te_ops.ops._qat.learnable import learn_and_quantise, learn_and_quantise_grad
-from te_ops.torch._quantization.fake_quantize import Quantiser, written
+from te_ops.torch._quantization.fake_quantize import Quantizer, state_outputs
 
 
 class _Learn(torch.autograd.Function):
@@ -23,7 +23,7 @@ class _Learn(torch.autograd.Function):
             x,
             module.eps,
             *state,
-            out=(None, None, None, *written(state)),
+            out=(None, None, None, *state_outputs(state)),
             observer=module.settings(),
             axis=module.axis(),
             skip_nonfinite=module.skip_nonfinite,
@@ -42,7 +42,7 @@ class _Learn(torch.autograd.Function):
         return dx, dscale.view(-1), dzero_point.view(-1), None
 
 
-class LearnableFakeQuantize(Quantiser, _torch_internals.LearnableFakeQuantize):
+class LearnableFakeQuantize(Quantizer, _torch_internals.LearnableFakeQuantize):
     stock = _torch_internals.LearnableFakeQuantize
     observer_switch = "static_enabled"
 
@@ -52,6 +52,6 @@ class LearnableFakeQuantize(Quantiser, _torch_internals.LearnableFakeQuantize):
             return "its observer has reduce_range, and so other codes than it has itself"
         return super().objection(module)
 
-    def quantise(self, x: Tensor, residual: Tensor | None = None, relu: bool = False) -> Tensor:
+    def quantize(self, x: Tensor, residual: Tensor | None = None, relu: bool = False) -> Tensor:
         x = x if residual is None else x + residual
         return _Learn.apply(x.relu() if relu else x, self.scale, self.zero_point, self)

@@ -1,4 +1,4 @@
-"""Parts of the quantisation-aware kernels in PyTorch's own ops, for what PyTorch must see into."""
+"""Parts of the quantisation-aware kernels in PyTorch's ops, for tracers and second derivatives."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from te_ops.ops._qat.weights import SMALLEST_FACTOR
 
 
 def fold(gamma: Tensor, std: Tensor) -> tuple[Tensor, Tensor]:
-    """The fields of the kernels' `Fold`."""
+    """The factor gamma / std to fold into a weight, and where it is too small and 1 is used."""
     factor = gamma / std
     vanishes = factor.abs() < SMALLEST_FACTOR
     return torch.where(vanishes, 1, factor), vanishes
@@ -21,7 +21,7 @@ def along(axis: int, vector: Tensor, like: Tensor) -> Tensor:
 def round_natively(
     x: Tensor, scale: Tensor, zero_point: Tensor, codes: tuple[int, int]
 ) -> tuple[Tensor, Tensor]:
-    """What the kernels' `Rounding` makes of x, and where it passes the gradient."""
+    """x fake-quantised as by the kernels' `Rounding`, and the mask of its gradient."""
     code = (x * (1 / scale)).round() + zero_point
     clamped, is_off = code.clamp(*codes), scale == 0
     return torch.where(is_off, x, (clamped - zero_point) * scale), is_off | (clamped == code)

@@ -1,4 +1,4 @@
-"""All that follows the product in a layer with a folded batch norm, as one node of the graph."""
+"""The batch norm, ReLU and output quantiser of a fused layer, as one autograd node."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -9,15 +9,15 @@ from torch.nn import functional
 from te_ops._torch_internals import BatchNormBase, buffers_of
 from te_ops.ops._qat.activations import normalise_and_quantise, normalise_and_quantise_grad
 from te_ops.torch._core.eager import can_run_kernels, constant, dense, direct_apply
-from te_ops.torch._quantization.fake_quantize import Quantiser, written
+from te_ops.torch._quantization.fake_quantize import Quantizer, state_outputs
 from te_ops.torch._quantization.native import along, fold, round_natively
 
 if TYPE_CHECKING:
     from te_ops.torch._quantization.layers import Layer
 
 
-class _NormaliseAndQuantise(torch.autograd.Function):
-    """Only x is kept at full size. `quantiser` may be None, and `layer` is the overlay."""
+class _NormaliseAndQuantize(torch.autograd.Function):
+    """quantizer(relu(bn(x))). Of the full-size tensors, only x is saved for the backward pass."""
 
     @staticmethod
     def forward(
@@ -28,12 +28,12 @@ class _NormaliseAndQuantise(torch.autograd.Function):
         bias: Tensor | None,
         std: Tensor,
         bn: BatchNormBase,
-        quantiser: Quantiser | None,
+        quantizer: Quantizer | None,
         layer: "Layer",
     ) -> Tensor:
         buffers, ctx.training = buffers_of(bn), bn.training
         running = buffers["running_mean"], buffers["running_var"], buffers["num_batches_tracked"]
-        state, observer = (quantiser.state(x), quantiser.settings()) if quantiser else ((), None)
+        state, observer = (quantizer.state(x), quantizer.settings()) if quantizer else ((), None)
         y, *kept = normalise_and_quantise(
             x,
             gamma,
@@ -43,7 +43,7 @@ class _NormaliseAndQuantise(torch.autograd.Function):
             *running,
             None if bn.momentum is None else constant(float(bn.momentum), x.device),
             *state,
-            out=(*[None] * 5, *(running if ctx.training else [None] * 3), *written(state)),
+            out=(*[None] * 5, *(running if ctx.training else [None] * 3), *state_outputs(state)),
             observer=observer,
             training=ctx.training,
             epsilon=bn.eps,
@@ -71,7 +71,7 @@ class _NormaliseAndQuantise(torch.autograd.Function):
         return *found, None, None, None, None
 
 
-normalised_output = direct_apply(_NormaliseAndQuantise)
+normalised_output = direct_apply(_NormaliseAndQuantize)
 
 
 def _differentiable_gradients(
@@ -94,16 +94,16 @@ def _differentiable_gradients(
     wanted = ctx.needs_input_grad[:4]
     inputs = zip((x, gamma, beta, bias), wanted, strict=True)
     sources = [v for v, is_wanted in inputs if is_wanted and v is not None]
-    g = torch.where(_passes(x, *small, **ctx.settings), dy, 0).to(y.dtype)
+    g = torch.where(_gradient_mask(x, *small, **ctx.settings), dy, 0).to(y.dtype)
     found = iter(torch.autograd.grad(y, sources, g, create_graph=records))
     return [next(found) if is_wanted else None for is_wanted in wanted]
 
 
 @torch.no_grad()
-def _passes(
+def _gradient_mask(
     x: Tensor, *small: Tensor, codes: tuple[int, int] | None, epsilon: float, relu: bool
 ) -> Tensor:
-    """Where the gradient reaches the batch norm. It repeats the kernel's steps, to get its bits."""
+    """Where the gradient reaches the batch norm, computed in the kernel's order to round alike."""
     gamma, beta, std, centre, variance, scale, zero_point = small
     slope = gamma / (torch.sqrt(variance + epsilon) * fold(gamma, std)[0])
     normalised = (x - along(1, centre, x)) * along(1, slope, x) + along(1, beta, x)

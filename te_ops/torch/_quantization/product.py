@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from te_ops.ops._qat.weights import observe_weight, round_weight, round_weight_grad, weight_range
 from te_ops.torch._core.eager import can_run_kernels, dense, direct_apply
-from te_ops.torch._quantization.fake_quantize import Quantiser, written
+from te_ops.torch._quantization.fake_quantize import Quantizer, state_outputs
 from te_ops.torch._quantization.native import along, fold, round_natively
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ class Convolution(NamedTuple):
 
 
 class MatrixProduct:
-    """Of a matrix of inputs."""
+    """A linear layer on a 2-D input, with the methods of `Convolution`."""
 
     forward = staticmethod(functional.linear)
 
@@ -58,8 +58,8 @@ class MatrixProduct:
         )
 
 
-class _QuantisedProduct(torch.autograd.Function):
-    """`gamma` and `std` are of the batch norm to fold in, or None. `layer` is the overlay."""
+class _QuantizedProduct(torch.autograd.Function):
+    """product(x, quantised weight) + bias. `gamma` and `std` are of a batch norm to fold in."""
 
     @staticmethod
     def forward(
@@ -69,20 +69,20 @@ class _QuantisedProduct(torch.autograd.Function):
         bias: Tensor | None,
         gamma: Tensor | None,
         std: Tensor | None,
-        quantiser: Quantiser,
+        quantizer: Quantizer,
         product: Convolution | type[MatrixProduct],
         layer: "Layer",
     ) -> Tensor:
         ctx.product = product
-        state, observer = quantiser.state(weight), quantiser.settings()
+        state, observer = quantizer.state(weight), quantizer.settings()
         finite, scale, zero_point, *_ = observe_weight(
             *_ranges(weight),
             gamma,
             std,
             *state,
-            out=(None, None, None, *written(state)),
+            out=(None, None, None, *state_outputs(state)),
             observer=observer,
-            axis=quantiser.axis(),
+            axis=quantizer.axis(),
         )
         if x.is_cpu and not finite:
             layer.refuse_weight()
@@ -91,7 +91,7 @@ class _QuantisedProduct(torch.autograd.Function):
         y = product.forward(x, rounded, bias)
         kept = None
         if rounded.numel() * _KEEP_RATIO <= x.numel() + y.numel():
-            kept = rounded.clone() if _borrows(weight) else rounded
+            kept = rounded.clone() if _uses_scratch(weight) else rounded
         ctx.save_for_backward(x, kept, weight, *folding)
         return y
 
@@ -117,7 +117,7 @@ class _QuantisedProduct(torch.autograd.Function):
         return dx, dweight, dbias if wants_bias else None, dgamma, None, None, None, None
 
 
-quantised_product = direct_apply(_QuantisedProduct)
+quantized_product = direct_apply(_QuantizedProduct)
 
 
 class _Scratch(threading.local):
@@ -135,8 +135,8 @@ class _Scratch(threading.local):
 _scratch = _Scratch()
 
 
-def _borrows(weight: Tensor) -> bool:
-    """On a GPU, PyTorch's allocator reuses memory already."""
+def _uses_scratch(weight: Tensor) -> bool:
+    """Whether to round into `_scratch`. On a GPU, PyTorch's allocator reuses memory already."""
     return weight.is_cpu and weight.numel() > _FEW_WEIGHTS and dense(weight) is weight
 
 
@@ -150,9 +150,9 @@ def _ranges(weight: Tensor) -> tuple[Tensor, ...]:
 def _round(
     weight: Tensor, folding: Sequence[Tensor | None], codes: tuple[int, int], dtype: torch.dtype
 ) -> Tensor:
-    """If the weight `_borrows`, the result lasts until this thread's next call."""
+    """The rounded weight. If it is in `_scratch`, it lasts until this thread's next call."""
     # PyTorch reads a memory format from the strides, even those of axes of length 1.
-    allocate = _scratch.like if _borrows(weight) else torch.empty_like
+    allocate = _scratch.like if _uses_scratch(weight) else torch.empty_like
     out = allocate(weight, dtype=dtype)
     return round_weight(weight, *folding, out=out, codes=codes, dtype=str(dtype).split(".")[1])
 

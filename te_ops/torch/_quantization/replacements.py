@@ -1,4 +1,4 @@
-"""What stands in for each class of a model from `prepare_qat`."""
+"""The `Replacement` or `Overlay` for each class in a model from `prepare_qat`."""
 
 from torch import nn
 from torch.ao.nn import qat

@@ -136,7 +136,7 @@ def test_a_layers_output_has_pytorchs_strides(make):
         assert ours(x).stride() == stock(x).stride()
 
 
-def test_a_quantised_sum_lies_as_its_second_term_if_the_first_is_expanded():
+def test_a_quantized_sum_lies_as_its_second_term_if_the_first_is_expanded():
     stock, ours = twins(prepare(nn.Sequential(FloatFunctional())))
     terms = torch.randn(3, C, 1, 1).expand(SHAPE), last(*SHAPE)
     assert ours[0].add(*terms).stride() == stock[0].add(*terms).stride()

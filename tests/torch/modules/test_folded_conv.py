@@ -24,7 +24,7 @@ def images():
     return torch.randn(2, 2, 4, 4, requires_grad=True)
 
 
-def test_unquantised_it_is_conv_and_batch_norm_before_and_after_the_freeze(pair):
+def test_unquantized_it_is_conv_and_batch_norm_before_and_after_the_freeze(pair):
     conv, bn = pair
     folded = FoldedConv2d.from_float(conv, bn, freeze_bn=2, weight_quantizer=nn.Identity())
     for step in range(4):

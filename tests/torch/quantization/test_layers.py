@@ -59,7 +59,7 @@ def test_a_layer_matches_pytorchs(kind):
         step(ours, x := torch.randn(shape))
     step(stock, x)
     called = {event.name for event in profile.events()}
-    assert "_QuantisedProductBackward" in called
+    assert "_QuantizedProductBackward" in called
     assert not [name for name in called if "fake_quant" in name or "batch_norm" in name]
     assert_same_steps(stock, ours, shape)
 
@@ -258,14 +258,14 @@ def test_large_weights_take_turns_in_scratch_memory(keep_ratio, monkeypatch):
 
 
 def test_skip_nonfinite_skips_every_channel_of_an_observer():
-    quantiser = accelerate(
+    quantizer = accelerate(
         quantization.default_per_channel_weight_fake_quant(), skip_nonfinite=True
     )
     x = torch.randn(C, 6)
-    quantiser(x)
-    before = copy.deepcopy(quantiser.state_dict())
-    quantiser((3 * x).index_fill(0, torch.tensor(1), torch.inf))
-    assert_close(quantiser.state_dict(), before, rtol=0, atol=0)
+    quantizer(x)
+    before = copy.deepcopy(quantizer.state_dict())
+    quantizer((3 * x).index_fill(0, torch.tensor(1), torch.inf))
+    assert_close(quantizer.state_dict(), before, rtol=0, atol=0)
 
 
 def test_a_graph_from_prepare_qat_fx_trains_and_converts():

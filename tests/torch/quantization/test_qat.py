@@ -181,11 +181,11 @@ def test_shapes_past_the_limit_compile_nothing_and_keep_the_guarantees(monkeypat
         assert_same_steps(stock, ours, (2, C, 7, 7), steps=1)
     assert "after its first 0" in report(ours).replaced["0.activation_post_process"]
 
-    quantiser = ours[0].activation_post_process
-    before = copy.deepcopy(quantiser.state_dict())
-    y = quantiser(torch.tensor([0, torch.nan], dtype=torch.bfloat16))
+    quantizer = ours[0].activation_post_process
+    before = copy.deepcopy(quantizer.state_dict())
+    y = quantizer(torch.tensor([0, torch.nan], dtype=torch.bfloat16))
     assert_close(y, torch.tensor([0, torch.nan]).bfloat16(), equal_nan=True)
-    assert_close(quantiser.state_dict(), before, **EXACT)
+    assert_close(quantizer.state_dict(), before, **EXACT)
     assert not builds
 
 
