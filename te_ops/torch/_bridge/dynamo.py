@@ -1,4 +1,4 @@
-"""A wrapped call as Dynamo reads it: one node in the graph, which names its op by a string."""
+"""A wrapped op under torch.compile: one node in Dynamo's graph, which names the op by a string."""
 
 import threading
 from collections.abc import Mapping, Sequence
@@ -6,13 +6,18 @@ from types import FunctionType
 from typing import Any
 
 import torch
-from torch._dynamo.comptime import comptime
-from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.variables import VariableTracker
-from torch._dynamo.variables.misc import CellVariable
 
 from te_ops._errors import Error
 from te_ops._jit.op import Op
+from te_ops._torch_internals import (
+    ID_MATCH,
+    CellVariable,
+    cell_contents,
+    comptime,
+    install_guard,
+    local_variable,
+    visit_variables,
+)
 from te_ops.torch._bridge import wrapped
 from te_ops.torch._bridge.names import name_of, op_named
 
@@ -40,12 +45,9 @@ def _fits_in_graph(value: Any) -> bool:
 
 def _find_name(context: Any) -> None:
     """Names the op with its fixed attributes, from `call`'s locals, while Dynamo compiles."""
-    variables = [
-        context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker()
-        for name in ("op", "fixed")
-    ]
+    variables = [local_variable(context, name) for name in ("op", "fixed")]
     op, fixed = map(_value_of, variables)
-    _guard_functions(context._i_will_not_complain_if_bc_breaks_InstructionTranslator(), variables)
+    _guard_functions(context, variables)
     try:
         _found.name = name_of(op.bind(**dict(fixed)))
     except Error as error:
@@ -54,7 +56,7 @@ def _find_name(context: Any) -> None:
 
 @torch.compiler.assume_constant_result
 def _take_name() -> str:
-    """Empty after a graph break, or if Dynamo has given up on the caller."""
+    """What `_find_name` found, or "" after a graph break or if Dynamo has skipped the caller."""
     return vars(_found).pop("name", "")
 
 
@@ -65,17 +67,20 @@ def _value_of(variable: Any) -> Any:
     return variable.guard_as_python_constant()
 
 
-def _guard_functions(translator: Any, variables: list[Any]) -> None:
-    """Dynamo guards only on a function's code, which closures over different values share."""
+def _guard_functions(context: Any, variables: list[Any]) -> None:
+    """Guards on the identity of each function among the variables.
+
+    Dynamo guards only on a function's code, which closures over different values share.
+    """
     seen: dict[int, Any] = {}
 
     def guard(variable: Any) -> None:
         if isinstance(variable, CellVariable):
-            VariableTracker.visit(guard, translator.output.side_effects.load_cell(variable), seen)
+            visit_variables(guard, cell_contents(context, variable), seen)
         elif variable.is_realized() and variable.source and variable.python_type() is FunctionType:
-            install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
+            install_guard(variable.source.make_guard(ID_MATCH))
 
-    VariableTracker.visit(guard, variables, seen)
+    visit_variables(guard, variables, seen)
 
 
 @torch.compiler.disable
@@ -90,7 +95,7 @@ def _node(name: str, /, *tensors: Any, **attributes: Any) -> Any:
 
 
 def _concrete(value: Any) -> Any:
-    """An attribute is compiled in, so a symbolic one is fixed at its present value."""
+    """The attribute with each symbolic number fixed at its present value, to be compiled in."""
     if isinstance(value, list | tuple):
         kind = getattr(value, "_make", list if isinstance(value, list) else tuple)
         return kind(map(_concrete, value))

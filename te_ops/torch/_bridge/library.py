@@ -17,25 +17,27 @@ from te_ops.torch._core import tensor_checks
 LIBRARY = torch.library.Library("te_ops", "FRAGMENT")
 
 
-def run(op: Op, inputs: Sequence[Any]) -> tuple[Any, ...]:
+def run(op: Op, inputs: Sequence[Any]) -> tuple[Tensor | None, ...]:
     """The op's outputs, with no autograd."""
     if not tensor_checks.is_intercepted(inputs):
         return flatten(op(*inputs))
     tensors = tensor_checks.as_tensors(inputs)
     kernel = _compile(op, tensors)
     outputs = torch.ops.te_ops.kernel(name_of(op, kernel._guards), tensors)
-    return spread(outputs, kernel._signature.outputs)
+    return restore_disabled(outputs, kernel._signature.outputs)
 
 
-def present(outputs: Sequence[Tensor | None]) -> list[Tensor]:
-    """A library op cannot return the None of a disabled output."""
+def drop_disabled(outputs: Sequence[Tensor | None]) -> list[Tensor]:
+    """The outputs without the None of each disabled one, which a library op cannot return."""
     return [y for y in outputs if y is not None]
 
 
-def spread(outputs: Sequence[Tensor], specs: Sequence[Spec | None]) -> tuple[Any, ...]:
-    """Undoes `present`."""
+def restore_disabled(
+    outputs: Sequence[Tensor], specs: Sequence[Spec | None]
+) -> tuple[Tensor | None, ...]:
+    """Undoes `drop_disabled`."""
     remaining = iter(outputs)
-    return tuple(spec and next(remaining) for spec in specs)
+    return tuple(next(remaining) if spec else None for spec in specs)
 
 
 def _compile(op: Op, tensors: Sequence[Tensor | None]) -> Kernel:
@@ -47,7 +49,7 @@ def _compile(op: Op, tensors: Sequence[Tensor | None]) -> Kernel:
 
 def _kernel(name: str, tensors: Sequence[Tensor | None]) -> list[Tensor]:
     with torch.no_grad():
-        return present(flatten(op_as_traced(name)(*tensors)))
+        return drop_disabled(flatten(op_as_traced(name)(*tensors)))
 
 
 def _fake_kernel(name: str, tensors: Sequence[Tensor | None]) -> list[Tensor]:

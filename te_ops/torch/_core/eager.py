@@ -1,21 +1,32 @@
-"""What modules need in order to call kernels straight from eager PyTorch."""
+"""Helpers for modules that call kernels directly from eager PyTorch."""
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch._C import _functorch
-from torch.autograd import forward_ad
+
+from te_ops._torch_internals import (
+    dispatch_mode_count,
+    forward_ad_level,
+    is_func_transform_active,
+    is_func_wrapper,
+    is_jit_tracing,
+    is_legacy_batched,
+)
 
 PLAIN_TYPES = frozenset({Tensor, nn.Parameter})
 HALVES = (torch.float16, torch.bfloat16)
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
+_MaybeTensor = TypeVar("_MaybeTensor", Tensor, Tensor | None)
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
 
 def can_run_kernels(x: Tensor) -> bool:
-    """Whether x is real memory that a kernel can read, with no tracer or transform looking on."""
+    """Whether x is real memory that a kernel can read, and no tracer or transform is active."""
     return not (
         torch.compiler.is_compiling()
         or type(x) not in PLAIN_TYPES
@@ -23,22 +34,22 @@ def can_run_kernels(x: Tensor) -> bool:
         or x.layout is not torch.strided
         or x.is_nested
         or x.is_quantized
-        or forward_ad._current_level >= 0
-        or torch._C._is_tracing()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or _functorch.is_functorch_wrapped_tensor(x)
-        or _functorch.is_legacy_batchedtensor(x)
+        or forward_ad_level() >= 0
+        or is_jit_tracing()
+        or dispatch_mode_count()
+        or is_func_transform_active()
+        or is_func_wrapper(x)
+        or is_legacy_batched(x)
     )
 
 
 def is_traced() -> bool:
-    """Whether a tracer or a transform is looking on."""
+    """Whether a tracer or a transform is active."""
     return bool(
         torch.compiler.is_compiling()
-        or torch._C._is_tracing()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
+        or is_jit_tracing()
+        or dispatch_mode_count()
+        or is_func_transform_active()
     )
 
 
@@ -53,20 +64,24 @@ def constant(value: float, device: torch.device) -> Tensor:
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` at half the cost: it leaves out the layer that only torch.func needs."""
-    return super(torch.autograd.Function, function).apply
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
-def outside_graphs(function: Callable[..., Any]) -> Callable[..., Any]:
-    """As a decorator, `disable` would make every import of this package load the compiler."""
+def outside_graphs(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """The function, run eagerly even under torch.compile.
+
+    `torch.compiler.disable` as a decorator would make every import of this package load Dynamo.
+    """
     return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
 
 
-def widen(tensor: Any) -> Any:
+def widen(tensor: _MaybeTensor) -> _MaybeTensor:
+    """A 16-bit float tensor as float32. Anything else is returned as it is."""
     return tensor.float() if tensor is not None and tensor.dtype in HALVES else tensor
 
 
 def dense(x: Tensor, like: Tensor | None = None) -> Tensor:
-    """x as a kernel reads it fastest: in the memory format that is nearest to its own, or `like`'s.
+    """x as contiguous or channels_last, whichever is nearer to its strides, or to `like`'s.
 
     PyTorch's layers choose their output's format in the same way.
     """
@@ -87,7 +102,7 @@ def is_in_a_format(x: Tensor) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _is_like_last(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
-    """PyTorch's test: from the channels outward, each axis steps over all the faster ones."""
+    """PyTorch's test for channels-last strides: each axis steps over all the faster ones."""
     covered = 1
     for axis in (1, *range(len(shape) - 1, 1, -1), 0):
         if strides[axis] < covered or (axis == 0 and covered == strides[1]):

@@ -1,24 +1,25 @@
-"""Stands in for some methods of a module whose class must stay PyTorch's.
+"""Accelerates a module by replacing some of its methods, where its class must stay PyTorch's.
 
-`convert` and `freeze_bn_stats` go by a module's exact class, and pass over a subclass in silence.
+`convert` and `freeze_bn_stats` match a module's exact class, and silently skip a subclass.
 """
 
 from typing import Any, ClassVar
 
 from torch import nn
 
+from te_ops._torch_internals import REPLICATE_METHOD
 from te_ops.torch._core.replacement import Memo
 
 _KEY = "_te_ops_overlay"
 
 
 class Overlay:
-    """Like a `Replacement`, but its methods become attributes of the one module."""
+    """An object whose `methods` are set as attributes of one module, hiding those of its class."""
 
     stock: ClassVar[type[nn.Module]]
     methods: ClassVar[tuple[str, ...]] = ("forward",)
 
-    def __init__(self, module: Any, layer_name: str, skip_nonfinite: bool) -> None:
+    def __init__(self, module: nn.Module, layer_name: str, skip_nonfinite: bool) -> None:
         self.module, self.layer_name, self.skip_nonfinite = module, layer_name, skip_nonfinite
         self.memo = Memo()
 
@@ -46,12 +47,12 @@ class Overlay:
             del vars(self.module)[name]
 
     def _attributes(self) -> dict[str, Any]:
-        names = (*self.methods, "_replicate_for_data_parallel")
+        names = (*self.methods, REPLICATE_METHOD)
         return {_KEY: self} | {name: getattr(self, name) for name in names}
 
     def _replicate_for_data_parallel(self) -> nn.Module:
-        """A replica copies the module's attributes, and would run on the original's parameters."""
-        replica = self.stock._replicate_for_data_parallel(self.module)
+        """Gives a `DataParallel` replica its own overlay, so that it uses its own weights."""
+        replica = getattr(self.stock, REPLICATE_METHOD)(self.module)
         overlay = object.__new__(type(self))
         vars(overlay).update(vars(self), module=replica)
         vars(replica).update(overlay._attributes())

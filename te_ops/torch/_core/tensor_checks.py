@@ -1,6 +1,6 @@
-"""What `wrap` needs to know about PyTorch's tensors, real or fake."""
+"""Inspects and converts the tensors, real or fake, that a wrapped op is called with."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,28 +10,35 @@ from te_ops._errors import BadType
 from te_ops._jit.op import Op
 from te_ops._runtime import arrays
 from te_ops._spec import ITEMSIZE, NUMBERS, Spec, dense_strides, is_number, number_dtype
+from te_ops._torch_internals import (
+    disabled_torch_function,
+    dispatch_keys,
+    dispatch_mode_count,
+    is_torch_function_enabled,
+)
 from te_ops.torch._core.eager import PLAIN_TYPES
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat)
-_dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
-def _has_own_dispatch(x: Any) -> bool:
-    return isinstance(x, Tensor) and torch._C._dispatch_keys(x).has(torch._C.DispatchKey.Python)
+def _has_own_dispatch(x: object) -> bool:
+    return isinstance(x, Tensor) and dispatch_keys(x).has(torch.DispatchKey.Python)
 
 
-def overrides_functions(x: Any) -> bool:
+def overrides_functions(x: object) -> bool:
     """Whether x's `__torch_function__` must see a call. Inside that method, it need not."""
-    disabled = torch._C._disabled_torch_function_impl
+    disabled = disabled_torch_function
     is_overriding = getattr(type(x), "__torch_function__", disabled) is not disabled
-    return is_overriding and type(x) is not Tensor and torch._C._is_torch_function_enabled()
+    return is_overriding and type(x) is not Tensor and is_torch_function_enabled()
 
 
-def overrides_anything(x: Any) -> bool:
+def overrides_anything(x: object) -> bool:
     return type(x) not in NUMBERS and (overrides_functions(x) or _has_own_dispatch(x))
 
 
-def is_intercepted(inputs: Sequence[Any], intercepts: Any = _has_own_dispatch) -> bool:
+def is_intercepted(
+    inputs: Sequence[Any], intercepts: Callable[[object], bool] = _has_own_dispatch
+) -> bool:
     """Whether PyTorch must see the call: it is tracing, or a tensor is not plain memory."""
     for x in inputs:
         if type(x) in PLAIN_TYPES:
@@ -39,7 +46,7 @@ def is_intercepted(inputs: Sequence[Any], intercepts: Any = _has_own_dispatch) -
                 return True
         elif x is not None and intercepts(x):
             return True
-    return _dispatch_modes() > 0
+    return dispatch_mode_count() > 0
 
 
 def specs_of(op: Op, inputs: Sequence[Any]) -> tuple[Spec | None, ...]:
@@ -78,7 +85,7 @@ def device_of(inputs: Sequence[Any]) -> torch.device:
 
 
 def as_tensors(inputs: Sequence[Any]) -> list[Any]:
-    """Numbers become 0-d tensors, of the dtype that they would have in a direct call."""
+    """The inputs with each number as a 0-d tensor, of the dtype that a direct call gives it."""
     wide, device = _has_float64(inputs), device_of(inputs)
 
     def tensor_of(number: Any) -> Tensor:
@@ -94,13 +101,13 @@ def as_tensors(inputs: Sequence[Any]) -> list[Any]:
 
 
 def empty(spec: Spec, device: torch.device) -> Tensor:
-    """A tensor that lies as a kernel's output of this spec does."""
+    """An uninitialised tensor with the strides of a kernel's output of this spec."""
     steps = dense_strides(tuple(max(extent, 1) for extent in spec.shape), spec.order)
     return torch.empty_strided(spec.shape, steps, dtype=getattr(torch, spec.dtype), device=device)
 
 
 def with_strides(x: Tensor, strides: tuple[int, ...]) -> Tensor:
-    """x, or a copy if it lies in another way."""
+    """x, or a copy of it if it has other strides."""
     x = x.to_dense()
     if all(n == 1 or a == b for n, a, b in zip(x.shape, x.stride(), strides, strict=True)):
         return x

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from te_ops import ops
 from te_ops._errors import BadType, BadValue, naming
+from te_ops._torch_internals import conv_forward
 from te_ops.ops._core.checks import check_flag, check_integer, check_number
 from te_ops.torch._bridge.wrapped import wrap
 from te_ops.torch._core.eager import widen
@@ -30,13 +31,17 @@ class FoldedConv2d(Tracking, nn.Conv2d):
     `FakeQuantWithMinMax` for each output channel. Other keywords are Conv2d's.
     """
 
+    running_mean: Tensor
+    running_var: Tensor
+    step: Tensor
+
     def __init__(
         self,
         in_channels: int,
         out_channels: int,
-        kernel_size: Any,
-        stride: Any = 1,
-        padding: Any = 0,
+        kernel_size: int | tuple[int, int],
+        stride: int | tuple[int, int] = 1,
+        padding: str | int | tuple[int, int] = 0,
         *,
         eps: float = 1e-5,
         momentum: float = 0.1,
@@ -76,7 +81,11 @@ class FoldedConv2d(Tracking, nn.Conv2d):
             if not (isinstance(conv, nn.Conv2d) and isinstance(bn, nn.BatchNorm2d)):
                 got = f"{type(conv).__name__} and {type(bn).__name__}"
                 raise BadType(f"expected a Conv2d and a BatchNorm2d, got {got}")
-            if bn.running_mean is None or bn.num_features != conv.out_channels:
+            if (
+                bn.running_mean is None
+                or bn.running_var is None
+                or bn.num_features != conv.out_channels
+            ):
                 raise BadValue(
                     f"`bn` must have running statistics for {conv.out_channels} channels, got {bn}"
                 )
@@ -101,7 +110,7 @@ class FoldedConv2d(Tracking, nn.Conv2d):
         if self._may_use_batch():
             freeze_bn = _NEVER if self.freeze_bn is None else self.freeze_bn
             stats = _statistics(
-                self._conv_forward(x, self.weight, None),
+                conv_forward(self, x, self.weight, None),
                 self.running_mean,
                 self.running_var,
                 self.step,
@@ -117,7 +126,7 @@ class FoldedConv2d(Tracking, nn.Conv2d):
         else:
             freeze_bn = 0
             batch = running = self._running_std(), self.running_mean
-        y = self._conv_forward(x, self._quantised_weight(running[0]), None)
+        y = conv_forward(self, x, self._quantized_weight(running[0]), None)
         affine = widen(self.beta), widen(self.gamma)
         y = _correct_output(y, *affine, *batch, *running, self.step, freeze_bn=freeze_bn)
         if self.training:
@@ -136,7 +145,7 @@ class FoldedConv2d(Tracking, nn.Conv2d):
         std, was_training = self._running_std(), self.weight_quantizer.training
         self.weight_quantizer.eval()
         try:
-            weight = self._quantised_weight(std)
+            weight = self._quantized_weight(std)
         finally:
             self.weight_quantizer.train(was_training)
         return weight, (self.beta - self.gamma * self.running_mean / std).to(weight.dtype)
@@ -146,7 +155,10 @@ class FoldedConv2d(Tracking, nn.Conv2d):
         return f"{super().extra_repr()}, {own}"
 
     def _may_use_batch(self) -> bool:
-        """Reading the step would stall a GPU or break a graph. There the kernels compare it."""
+        """Whether this call may need the batch's statistics.
+
+        Reading `step` would stall a GPU or break a graph, so there the kernels compare it instead.
+        """
         if not self.training or self.freeze_bn == 0:
             return False
         if self.freeze_bn is None or torch.compiler.is_compiling() or not self.step.is_cpu:
@@ -156,5 +168,5 @@ class FoldedConv2d(Tracking, nn.Conv2d):
     def _running_std(self) -> Tensor:
         return (self.running_var + self.eps).sqrt()
 
-    def _quantised_weight(self, running_std: Tensor) -> Tensor:
+    def _quantized_weight(self, running_std: Tensor) -> Tensor:
         return self.weight_quantizer(_fold_weight(self.weight, widen(self.gamma), running_std))

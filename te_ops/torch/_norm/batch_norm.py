@@ -9,10 +9,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from te_ops._errors import BadValue, Unsupported
 from te_ops._jit.op import Op
+from te_ops._torch_internals import (
+    CUDNN_BACKEND,
+    BatchNormBase,
+    buffers_of,
+    check_input_dim,
+    parameters_of,
+    select_batch_norm_backend,
+)
 from te_ops.ops._norm.layer import batch_norm_backward, batch_norm_inference, batch_norm_training
 from te_ops.torch._core.eager import (
     HALVES,
@@ -31,8 +38,11 @@ SHAPES_PER_MODE = 8
 _UNTRACKED: State = (None, None, None)
 
 
-def admits(memo: Memo, x: Tensor, training: bool) -> bool:
-    """Whether x's shape gets kernels. The answer never changes, as checkpointing requires."""
+def admit_shape(memo: Memo, x: Tensor, training: bool) -> bool:
+    """Whether x's shape is among the layer's first few, which get kernels. Records it if so.
+
+    The answer for a shape never changes, as activation checkpointing requires.
+    """
     shapes = memo.setdefault(training, set())
     if x.numel() and x.shape not in shapes:
         if len(shapes) < SHAPES_PER_MODE:
@@ -40,13 +50,13 @@ def admits(memo: Memo, x: Tensor, training: bool) -> bool:
         elif not memo.get("overflowed"):
             memo["overflowed"] = True
             # It names no layer, so that Python shows it once for the whole model.
-            message = f"an accelerated layer has met many input shapes: {overflow(memo)}"
+            message = f"an accelerated layer has met many input shapes: {shape_limit_remark(memo)}"
             warnings.warn(f"{message}; see te_ops.torch.report(model)", RuntimeWarning, 1)
     return x.shape in shapes
 
 
-def overflow(memo: Memo) -> str | None:
-    """What to tell the user if `admits` has refused a shape."""
+def shape_limit_remark(memo: Memo) -> str | None:
+    """What to tell the user if `admit_shape` has refused a shape."""
     if memo.get("overflowed"):
         return f"PyTorch's kernels run the shapes after its first {SHAPES_PER_MODE}"
     return None
@@ -76,7 +86,7 @@ def _backward(training: bool, epsilon: float, wanted: tuple[bool, ...]) -> Op:
     return batch_norm_backward.bind(training=training, epsilon=epsilon, wanted=wanted)
 
 
-def _as_output(x: Tensor, weight: Any, bias: Any, ops: _Ops) -> Tensor:
+def _in_output_layout(x: Tensor, weight: Tensor | None, bias: Tensor | None, ops: _Ops) -> Tensor:
     """x, laid out as PyTorch lays out its output, on which a later `view` depends."""
     if x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last):
         return x
@@ -86,20 +96,25 @@ def _as_output(x: Tensor, weight: Any, bias: Any, ops: _Ops) -> Tensor:
     return x if torch.ops.aten.is_non_overlapping_and_dense.default(x) else x.clone()
 
 
-def _goes_to_cudnn(x: Tensor, weight: Any, bias: Any, ops: _Ops) -> bool:
+def _goes_to_cudnn(x: Tensor, weight: Tensor | None, bias: Tensor | None, ops: _Ops) -> bool:
     if weight is None or bias is None:
         return False
     # Of the running statistics it asks only whether they are there, and it takes no None.
     vectors = weight, bias, weight, bias
-    backend = torch._C._select_batch_norm_backend(x, *vectors, ops.training, ops.epsilon)
-    return backend == torch._C._BatchNormBackend.Cudnn
+    return select_batch_norm_backend(x, *vectors, ops.training, ops.epsilon) == CUDNN_BACKEND
 
 
 class _Normalise(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, call: tuple[Any, ...]) -> Tensor:
-        ops, rest, out = call
-        laid_out = _as_output(x, weight, bias, ops)
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        arguments: tuple[_Ops, Any, Any],
+    ) -> Tensor:
+        ops, rest, out = arguments
+        laid_out = _in_output_layout(x, weight, bias, ops)
         y, mean, variance = ops.forward(laid_out, weight, bias, *rest, out=out)[:3]
         ctx.ops, ctx.strides = ops, y.stride()
         # A frozen layer is linear in x, so it has no need of x.
@@ -126,8 +141,8 @@ class _Normalise(torch.autograd.Function):
 _normalise = direct_apply(_Normalise)
 
 
-class BatchNorm(Replacement):
-    """The forward pass of a subclass of PyTorch's `_BatchNorm`."""
+class BatchNorm(Replacement, BatchNormBase):
+    """The base of the accelerated batch norms, which gives them their `forward`."""
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias, state = self.tensors()
@@ -135,10 +150,10 @@ class BatchNorm(Replacement):
         eager = can_run_kernels(input)
         if not (eager and input.shape in self.memo.get(training, ())):
             self._check_input(input, training)
-            if not (eager and admits(self.memo, input, training)):
+            if not (eager and admit_shape(self.memo, input, training)):
                 if torch.compiler.is_exporting() and self._has_stock_state(state):
                     # Tools that rewrite an exported graph take the statistics from this call.
-                    return _BatchNorm.forward(self, input)
+                    return BatchNormBase.forward(self, input)
                 return native_forward(self, input, weight, bias, state, training)
 
         ops = _ops(training, self.eps, self.skip_nonfinite)
@@ -151,12 +166,12 @@ class BatchNorm(Replacement):
                 return native_forward(self, input, weight, bias, state, training)
         if torch.is_grad_enabled():
             return _normalise(input, weight, bias, (ops, rest, out))
-        laid_out = _as_output(input, weight, bias, ops)
+        laid_out = _in_output_layout(input, weight, bias, ops)
         return ops.without_gradient(laid_out, weight, bias, *rest, out=out)[0]
 
     def tensors(self) -> tuple[Tensor | None, Tensor | None, State]:
         """The weight, the bias, and the running statistics that this call reads or updates."""
-        parameters, buffers = self._parameters, self._buffers
+        parameters, buffers = parameters_of(self), buffers_of(self)
         try:
             weight, bias = parameters["weight"], parameters["bias"]
             state = buffers["running_mean"], buffers["running_var"], buffers["num_batches_tracked"]
@@ -167,7 +182,7 @@ class BatchNorm(Replacement):
         return weight, bias, state if tracked else _UNTRACKED
 
     def remark(self) -> str | None:
-        return overflow(self.memo)
+        return shape_limit_remark(self.memo)
 
     def _has_stock_state(self, state: State) -> bool:
         """Whether PyTorch's own forward, in one graph, updates the statistics as ours does."""
@@ -175,7 +190,7 @@ class BatchNorm(Replacement):
         return wide and self.momentum is not None and not self.skip_nonfinite
 
     def _check_input(self, x: Tensor, training: bool) -> None:
-        self._check_input_dim(x)
+        check_input_dim(self, x)
         if x.is_quantized:
             raise Unsupported(
                 f"the accelerated batch norm {self.layer_name!r} got a quantised tensor, since "

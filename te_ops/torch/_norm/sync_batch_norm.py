@@ -1,10 +1,9 @@
 """Batch norm over the processes of a torch.distributed group."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from te_ops._errors import BadType, BadValue, naming
 from te_ops.ops._core.checks import check_number
@@ -13,8 +12,11 @@ from te_ops.ops._norm.pieces import Normalised
 from te_ops.torch._core.eager import can_run_kernels, outside_graphs
 from te_ops.torch._core.replacement import Replacement
 from te_ops.torch._norm import sync_native
-from te_ops.torch._norm.batch_norm import BatchNorm, admits
-from te_ops.torch._norm.sync_exchange import Call, Shards, Synchronised, gradients
+from te_ops.torch._norm.batch_norm import BatchNorm, admit_shape
+from te_ops.torch._norm.sync_exchange import Processes, SyncArguments, Synchronised, gradients
+
+if TYPE_CHECKING:  # A build without torch.distributed has no such class.
+    from torch.distributed import ProcessGroup
 
 _MAX_RANK = 5
 
@@ -26,7 +28,7 @@ def sync_batch_norm(
     mean: Tensor,
     variance: Tensor,
     *,
-    group: Any = None,
+    group: "ProcessGroup | None" = None,
     layout: str = "NCHW",
     epsilon: float = 1e-5,
     momentum: float = 0.1,
@@ -43,8 +45,8 @@ def sync_batch_norm(
         (x,) = _channel_second(layout, x=x)
         _check_vectors(x, gamma=gamma, beta=beta, mean=mean, variance=variance)
         running = mean, variance, None, _rate(momentum, x)
-        call = Call(Shards.of(group), float(epsilon), running, (None, None, None))
-        results = outside_graphs(Synchronised.apply)(x, gamma, beta, call)
+        args = SyncArguments(Processes.of(group), float(epsilon), running, (None, None, None))
+        results = outside_graphs(Synchronised.apply)(x, gamma, beta, args)
         y, batch_mean, batch_variance, new_mean, new_variance = results
         return Normalised(_in_layout(y, layout), new_mean, new_variance, batch_mean, batch_variance)
 
@@ -56,7 +58,7 @@ def sync_batch_norm_grad(
     mean: Tensor,
     variance: Tensor,
     *,
-    group: Any = None,
+    group: "ProcessGroup | None" = None,
     layout: str = "NCHW",
     epsilon: float = 1e-5,
 ) -> Gradients:
@@ -69,15 +71,15 @@ def sync_batch_norm_grad(
         check_number(0, epsilon=epsilon)
         dy, x = _channel_second(layout, dy=dy, x=x)
         _check_vectors(x, gamma=gamma, mean=mean, variance=variance)
-        shards = Shards.of(group)
+        processes = Processes.of(group)
         exchange = outside_graphs(gradients)
-        dx, own, _, summed = exchange(dy, x, gamma, mean, variance, shards, float(epsilon))
-        _, total, dot = summed / shards.size
+        dx, own, _, summed = exchange(dy, x, gamma, mean, variance, processes, float(epsilon))
+        _, total, dot = summed / processes.size
         dgamma = dot * torch.rsqrt(variance.double() + epsilon)
         return Gradients(_in_layout(dx, layout), dgamma.to(own.dtype), total.to(own.dtype))
 
 
-class SyncBatchNorm(BatchNorm, _BatchNorm):
+class SyncBatchNorm(BatchNorm):
     """`torch.nn.SyncBatchNorm` for the CPU as well as GPUs, with the same constructor.
 
     It is no subclass of PyTorch's, since DistributedDataParallel refuses those on the CPU.
@@ -92,27 +94,29 @@ class SyncBatchNorm(BatchNorm, _BatchNorm):
         momentum: float | None = 0.1,
         affine: bool = True,
         track_running_stats: bool = True,
-        process_group: Any = None,
-        device: Any = None,
-        dtype: Any = None,
+        process_group: "ProcessGroup | None" = None,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
         *,
         bias: bool = True,
     ) -> None:
         super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
         if not bias:  # Older versions of PyTorch have no such argument.
-            self.bias = None
+            self.register_parameter("bias", None)
         self.process_group = process_group
         type(self).take_over(self, layer_name="", skip_nonfinite=False)
 
     def reset_parameters(self) -> None:
-        """Before PyTorch 2.12, the base class takes a bias for granted."""
+        """The base class's method, which before PyTorch 2.12 fails if there is no bias."""
         self.reset_running_stats()
         for parameter, value in ((self.weight, 1.0), (self.bias, 0.0)):
             if parameter is not None:
                 nn.init.constant_(parameter, value)
 
     @classmethod
-    def convert_sync_batchnorm(cls, module: nn.Module, process_group: Any = None) -> nn.Module:
+    def convert_sync_batchnorm(
+        cls, module: nn.Module, process_group: "ProcessGroup | None" = None
+    ) -> nn.Module:
         """PyTorch's function of this name, but it returns the model with layers of this class."""
         skipping = {
             name
@@ -128,18 +132,20 @@ class SyncBatchNorm(BatchNorm, _BatchNorm):
     def forward(self, input: Tensor) -> Tensor:
         if input.dim() > _MAX_RANK:
             return self.forward(input.flatten(2)).view(input.shape)
-        if not self.training or (shards := Shards.of(self.process_group)).size == 1:
+        if not self.training or (processes := Processes.of(self.process_group)).size == 1:
             return super().forward(input)
         self._check_input_dim(input)
-        return outside_graphs(self._on_shard)(input, shards)
+        return outside_graphs(self._on_shard)(input, processes)
 
-    def _on_shard(self, x: Tensor, shards: Shards) -> Tensor:
+    def _on_shard(self, x: Tensor, processes: Processes) -> Tensor:
         weight, bias, state = self.tensors()
-        call = Call(shards, self.eps, (*state, _rate(self.momentum, x)), state, self.skip_nonfinite)
-        if not (can_run_kernels(x) and admits(self.memo, x, training=True)):
-            call = call._replace(kernels=sync_native)
+        args = SyncArguments(
+            processes, self.eps, (*state, _rate(self.momentum, x)), state, self.skip_nonfinite
+        )
+        if not (can_run_kernels(x) and admit_shape(self.memo, x, training=True)):
+            args = args._replace(kernels=sync_native)
         with naming("SyncBatchNorm"):
-            return Synchronised.apply(x, weight, bias, call)[0]
+            return Synchronised.apply(x, weight, bias, args)[0]
 
     def _check_input_dim(self, input: Tensor) -> None:
         if input.dim() < 2:
@@ -174,7 +180,7 @@ def _in_layout(x: Tensor, layout: str) -> Tensor:
 
 
 def _check_vectors(x: Tensor, **vectors: Any) -> None:
-    """Before the collective, so that no other process takes this one's call for a good one."""
+    """Checks the per-channel inputs before the collective, so that a bad call sends nothing."""
     given = {n: v for n, v in vectors.items() if v is not None or n not in ("gamma", "beta")}
     _check_tensors(**given)
     for name, vector in given.items():
@@ -182,7 +188,7 @@ def _check_vectors(x: Tensor, **vectors: Any) -> None:
             raise BadValue(f"{name} must have shape ({x.shape[1]},), got {tuple(vector.shape)}")
 
 
-def _check_tensors(**tensors: Any) -> None:
+def _check_tensors(**tensors: object) -> None:
     for name, tensor in tensors.items():
         if not (isinstance(tensor, Tensor) and tensor.is_floating_point()):
             found = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__

@@ -8,12 +8,13 @@ from torch import Tensor, nn
 from torch.ao import quantization
 
 from te_ops._errors import BadValue
+from te_ops._torch_internals import buffers_of, children_of, has_hooks
 from te_ops.ops._qat.activations import quantize_activation, quantize_activation_grad
 from te_ops.ops._qat.quantizer import UPDATED
 from te_ops.ops._quantize.affine_grid import LARGEST_CODE
 from te_ops.torch._core.eager import HALVES, can_run_kernels, direct_apply
 from te_ops.torch._core.replacement import Replacement
-from te_ops.torch._norm.batch_norm import admits, overflow
+from te_ops.torch._norm.batch_norm import admit_shape, shape_limit_remark
 
 _OBSERVERS = (
     quantization.MovingAverageMinMaxObserver,
@@ -26,22 +27,12 @@ _PER_CHANNEL = (torch.per_channel_affine, torch.per_channel_symmetric)
 _DTYPES = (torch.float32, *HALVES)
 
 
-def can_quantise(x: Any) -> bool:
+def can_quantize(x: Tensor) -> bool:
     return can_run_kernels(x) and x.dtype in _DTYPES and x.numel() > 0
 
 
-def has_hooks(module: nn.Module) -> bool:
-    """Whether someone would notice if the module were fused away instead of called."""
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-    )
-
-
 def refuse_nonfinite(layer_name: str, suspects: dict[str, Tensor]) -> NoReturn:
-    """Name the tensor that made a layer's weight unfit to quantise."""
+    """Raises an error that names the tensor whose inf or NaN reached the layer's weight."""
     problem = "its weight is not finite once the batch norm is folded into it"
     for name, tensor in reversed(suspects.items()):
         if not tensor.isfinite().all():
@@ -49,16 +40,21 @@ def refuse_nonfinite(layer_name: str, suspects: dict[str, Tensor]) -> NoReturn:
     raise BadValue(f"layer {layer_name or '(the model itself)'!r} cannot be quantised: {problem}")
 
 
-class Quantiser(quantization.FakeQuantizeBase, Replacement):
-    """What the kernels need to know of a fake-quantise module."""
+class Quantizer(quantization.FakeQuantizeBase, Replacement):
+    """The base of the accelerated fake-quantise modules."""
+
+    scale: Tensor
+    zero_point: Tensor
+    qscheme: torch.qscheme
+    ch_axis: int
 
     fused = False
-    observers: tuple[type, ...] = _OBSERVERS
+    observers: tuple[type[nn.Module], ...] = _OBSERVERS
     observer_switch = "observer_enabled"
 
     @classmethod
     def objection(cls, module: nn.Module) -> str | None:
-        observer = module.activation_post_process
+        observer = children_of(module)["activation_post_process"]
         if type(observer) not in cls.observers:
             return f"te-ops has no kernel for its {type(observer).__name__}"
         if observer.qscheme == torch.per_channel_affine_float_qparams:
@@ -72,8 +68,8 @@ class Quantiser(quantization.FakeQuantizeBase, Replacement):
         return None
 
     def is_usable(self) -> bool:
-        """A model may be cast or hooked after it was accelerated."""
-        observer = self._modules["activation_post_process"]
+        """Whether the kernels still apply: a model may be cast or hooked after `accelerate`."""
+        observer = children_of(self)["activation_post_process"]
         return self.scale.dtype is torch.float32 and not has_hooks(observer)
 
     def axis(self) -> int | None:
@@ -81,7 +77,7 @@ class Quantiser(quantization.FakeQuantizeBase, Replacement):
 
     def settings(self) -> tuple[Any, ...]:
         """The fields of the kernels' `Observer`."""
-        observer = self._modules["activation_post_process"]
+        observer = children_of(self)["activation_post_process"]
         symmetric = observer.qscheme in _SYMMETRIC
         return (
             int(observer.quant_min),
@@ -94,16 +90,17 @@ class Quantiser(quantization.FakeQuantizeBase, Replacement):
 
     def state(self, x: Tensor) -> tuple[Any, ...]:
         """The fields of the kernels' `State`. Its last `UPDATED` are for `out=` as well."""
-        own, observed = self._buffers, self._modules["activation_post_process"]._buffers
+        own, observed = buffers_of(self), buffers_of(children_of(self)["activation_post_process"])
+        updated: tuple[Tensor, ...]
         updated = observed["min_val"], observed["max_val"], self.scale, self.zero_point
         if not updated[0].numel():
             updated = self._first_channels(updated, x.shape[self.ch_axis])
         return own["fake_quant_enabled"], own[self.observer_switch], observed["eps"], *updated
 
     def _first_channels(self, buffers: tuple[Tensor, ...], channels: int) -> tuple[Tensor, ...]:
-        """Per-channel buffers get their size from the first batch."""
+        """Resizes the per-channel buffers, which get their size from the first batch."""
         low, high, *grid = buffers
-        if not self.fused and not self._buffers[self.observer_switch]:
+        if not self.fused and not buffers_of(self)[self.observer_switch]:
             # To PyTorch's observer only an empty range means that it has seen nothing.
             low, high = low.clone(), high.clone()
             grid = [value.detach().expand(channels).clone() for value in grid]
@@ -114,26 +111,26 @@ class Quantiser(quantization.FakeQuantizeBase, Replacement):
         return low, high, *grid
 
     def forward(self, X: Tensor) -> Tensor:
-        if not (can_quantise(X) and self.is_usable() and self.admits(X)):
+        if not (can_quantize(X) and self.is_usable() and self.admit_shape(X)):
             return self._natively(X)
         layer, _, role = self.layer_name.rpartition(".")
         if role == "weight_fake_quant" and X.is_cpu and not X.isfinite().all():
             refuse_nonfinite(layer, {"weight": X})
-        return self.quantise(X)
+        return self.quantize(X)
 
-    def admits(self, x: Tensor) -> bool:
-        return admits(self.memo, x, self.training)
+    def admit_shape(self, x: Tensor) -> bool:
+        return admit_shape(self.memo, x, self.training)
 
     def remark(self) -> str | None:
-        return overflow(self.memo)
+        return shape_limit_remark(self.memo)
 
     def _natively(self, x: Tensor) -> Tensor:
-        """PyTorch's own forward, but that it takes 16 bits and that `skip_nonfinite` holds."""
+        """PyTorch's own forward, extended to 16-bit inputs and `skip_nonfinite`."""
         if x.dtype in HALVES and self.scale.dtype is torch.float32:
             return self._natively(x.float()).to(x.dtype)
         if not self.skip_nonfinite:
             return self.stock.forward(self, x)
-        observing = self._buffers[self.observer_switch]
+        observing = buffers_of(self)[self.observer_switch]
         before = observing.clone()
         observing.mul_(x.isfinite().all())
         try:
@@ -141,9 +138,9 @@ class Quantiser(quantization.FakeQuantizeBase, Replacement):
         finally:
             observing.copy_(before)
 
-    def quantise(self, x: Tensor, residual: Tensor | None = None, relu: bool = False) -> Tensor:
-        """What the module makes of relu(x + residual)."""
-        return _quantise(x, residual, self, relu, torch.is_grad_enabled())
+    def quantize(self, x: Tensor, residual: Tensor | None = None, relu: bool = False) -> Tensor:
+        """Observes and fake-quantises relu(x + residual), in one kernel."""
+        return _quantize(x, residual, self, relu, torch.is_grad_enabled())
 
 
 def _symmetric_zero_point(observer: Any) -> int:
@@ -153,20 +150,22 @@ def _symmetric_zero_point(observer: Any) -> int:
     return 2**15 if observer.dtype == torch.uint16 else 0
 
 
-def written(state: tuple[Any, ...]) -> tuple[Any, ...]:
+def state_outputs(state: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
     """The part of a quantiser's state that goes in `out=`."""
     return (None,) * UPDATED if not state or state[-UPDATED] is None else state[-UPDATED:]
 
 
-class _Quantise(torch.autograd.Function):
+class _Quantize(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, residual: Any, module: Any, relu: bool, records: bool) -> Any:
+    def forward(
+        ctx: Any, x: Tensor, residual: Tensor | None, module: Quantizer, relu: bool, records: bool
+    ) -> Tensor:
         state = module.state(x)
         y, passes, *_ = quantize_activation(
             x,
             residual,
             *state,
-            out=(None, None, *written(state)),
+            out=(None, None, *state_outputs(state)),
             observer=module.settings(),
             axis=module.axis(),
             relu=relu,
@@ -177,7 +176,7 @@ class _Quantise(torch.autograd.Function):
         return y
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Any:
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         (passes,) = ctx.saved_tensors
         if torch.is_grad_enabled() or not can_run_kernels(dy):
             dx = torch.where(passes, dy, 0)
@@ -186,19 +185,19 @@ class _Quantise(torch.autograd.Function):
         return dx, dx if ctx.needs_input_grad[1] else None, None, None, None
 
 
-_quantise = direct_apply(_Quantise)
+_quantize = direct_apply(_Quantize)
 
 
-class FakeQuantize(Quantiser, quantization.FakeQuantize):
+class FakeQuantize(Quantizer, quantization.FakeQuantize):
     stock = quantization.FakeQuantize
 
 
-class FusedMovingAvgObsFakeQuantize(Quantiser, quantization.FusedMovingAvgObsFakeQuantize):
+class FusedMovingAvgObsFakeQuantize(Quantizer, quantization.FusedMovingAvgObsFakeQuantize):
     stock = quantization.FusedMovingAvgObsFakeQuantize
     fused = True
 
 
-class FixedQParamsFakeQuantize(Quantiser, quantization.FixedQParamsFakeQuantize):
+class FixedQParamsFakeQuantize(Quantizer, quantization.FixedQParamsFakeQuantize):
     stock = quantization.FixedQParamsFakeQuantize
     observers = (quantization.FixedQParamsObserver,)
 
@@ -212,7 +211,7 @@ class FixedQParamsFakeQuantize(Quantiser, quantization.FixedQParamsFakeQuantize)
 FUSIBLE = (FakeQuantize, FusedMovingAvgObsFakeQuantize, FixedQParamsFakeQuantize)
 
 
-def fusible(module: Any, *axes: int | None) -> Quantiser | None:
-    """The module, if a layer's kernel can do its work for it along one of these axes."""
+def fusible(module: Any, *axes: int | None) -> Quantizer | None:
+    """The module, if it quantises along one of `axes` and can be fused into a layer's kernel."""
     fits = type(module) in FUSIBLE and module.axis() in axes
     return module if fits and module.is_usable() and not has_hooks(module) else None

@@ -4,16 +4,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.ao.quantization import _learnable_fake_quantize as learnable
 from torch.autograd.function import once_differentiable
 
+from te_ops import _torch_internals
 from te_ops.ops._qat.learnable import learn_and_quantize, learn_and_quantize_grad
-from te_ops.torch._quantization.fake_quantize import Quantiser, written
+from te_ops.torch._quantization.fake_quantize import Quantizer, state_outputs
 
 
 class _Learn(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, scale: Tensor, zero_point: Tensor, module: Any) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, scale: Tensor, zero_point: Tensor, module: "LearnableFakeQuantize"
+    ) -> Tensor:
         # As in PyTorch, the parameters are set behind autograd's back.
         *buffers, scale, zero_point = module.state(x)
         state = *buffers, scale.data, zero_point.data
@@ -21,7 +23,7 @@ class _Learn(torch.autograd.Function):
             x,
             module.eps,
             *state,
-            out=(None, None, None, *written(state)),
+            out=(None, None, None, *state_outputs(state)),
             observer=module.settings(),
             axis=module.axis(),
             skip_nonfinite=module.skip_nonfinite,
@@ -34,14 +36,14 @@ class _Learn(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> Any:
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, *used = ctx.saved_tensors
         dx, dscale, dzero_point = learn_and_quantize_grad(x, dy, *used, **ctx.grid)
         return dx, dscale.view(-1), dzero_point.view(-1), None
 
 
-class LearnableFakeQuantize(Quantiser, learnable._LearnableFakeQuantize):
-    stock = learnable._LearnableFakeQuantize
+class LearnableFakeQuantize(Quantizer, _torch_internals.LearnableFakeQuantize):
+    stock = _torch_internals.LearnableFakeQuantize
     observer_switch = "static_enabled"
 
     @classmethod
@@ -50,6 +52,6 @@ class LearnableFakeQuantize(Quantiser, learnable._LearnableFakeQuantize):
             return "its observer has reduce_range, and so other codes than it has itself"
         return super().objection(module)
 
-    def quantise(self, x: Tensor, residual: Tensor | None = None, relu: bool = False) -> Tensor:
+    def quantize(self, x: Tensor, residual: Tensor | None = None, relu: bool = False) -> Tensor:
         x = x if residual is None else x + residual
         return _Learn.apply(x.relu() if relu else x, self.scale, self.zero_point, self)
