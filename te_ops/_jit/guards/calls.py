@@ -21,11 +21,12 @@ from te_ops._jit.guards.objects import (
     unwrapped,
 )
 from te_ops._jit.guards.packages import Kind, kind_of_module
+from te_ops._torch_internals import HAS_TORCH_FUNCTION_NAMES
 
 #: These look at no more than an argument's type or identity, or run code that is followed.
 _TYPE_ONLY = {"issubclass", "type", "id", "callable", "super", "print", "eval", "exec"}
 _TYPE_ONLY |= {"__build_class__", "partial", "ref", "proxy", "SimpleNamespace", "breakpoint"}
-_TYPE_ONLY |= {"_has_torch_function_unary", "_has_torch_function_variadic", "_has_torch_function"}
+_TYPE_ONLY |= HAS_TORCH_FUNCTION_NAMES
 #: These hand an argument's items on without looking into them.
 _SHALLOW = {"list", "tuple", "dict", "iter", "next", "enumerate", "zip", "reversed"}
 _SHALLOW |= {"keys", "values", "items", "copy", "__iter__", "__reversed__"}
