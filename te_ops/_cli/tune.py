@@ -165,9 +165,9 @@ def serve(
 ) -> None:
     """Measure candidates for a tracker's clients. It runs whatever code they send."""
     _libraries.import_compiler()
-    from te_ops._tuning import rpc
+    from te_ops._tuning import rpc_server
 
     try:
-        rpc.serve(tracker, key, host, port)
+        rpc_server.serve(tracker, key, host, port)
     except KeyboardInterrupt:
         os._exit(130)  # TVM's listening thread cannot be stopped, and Python would wait for it.

@@ -1,36 +1,23 @@
-"""Measures on other machines, through TVM's RPC tracker and servers.
-
-A session gets one more function, the relay, which passes a message to a worker beside it. TVM's
-server stops listening when a session crashes, so no candidate runs in the session itself.
-"""
+"""The client's side of measuring on other machines, through TVM's RPC tracker and servers."""
 
 import concurrent.futures
-import contextlib
-import json
 import socket
 import time
 import warnings
 from collections.abc import Callable
 from typing import Any
 
-import tvm_ffi
-from tvm import rpc, tirx
-from tvm.rpc.server import PopenRPCServerState
+from tvm import rpc
 
-from te_ops._codegen.cpu.llvm_target import host_options
-from te_ops._errors import BadValue, Error
-from te_ops._runtime.lock import LOCK
-from te_ops._runtime.target import Target, parse_target
+from te_ops._errors import Error
+from te_ops._runtime.target import Target
 from te_ops._tuning.process import Message
-from te_ops._tuning.workers import Lost, Worker, check_key, in_background, tracker_address
+from te_ops._tuning.tvm_plugin import RELAY
+from te_ops._tuning.workers import Lost, in_background, tracker_address
 from te_ops._version import VERSION
 
-_RELAY = "te_ops._tuning.ask"
-_ADD_RELAY = "import te_ops._tuning.rpc as rpc; rpc.add_relay()"
 # For a free server, and for an answer beyond the request's own limit.
 _WAIT_SECONDS = 60
-_PORTS = 100
-_EVERY_INTERFACE = ("0.0.0.0", "::")
 
 
 class Server:
@@ -54,29 +41,13 @@ class Server:
 
 
 def _relay_of(session: Any) -> Any:
-    with contextlib.suppress(AttributeError):  # How TVM says that there is no such function.
-        return session.get_function(_RELAY)
-    with contextlib.suppress(AttributeError):
-        _run_python(session, _ADD_RELAY)
-        return session.get_function(_RELAY)
-    raise Lost(f"it cannot import te-ops {VERSION}; install that in the server's Python")
-
-
-def _run_python(session: Any, code: str) -> None:
-    """A stock server runs only compiled modules, so it gets one that calls its interpreter."""
-    lock = tirx.Var("lock", "int32")
-    calls = [
-        tirx.Bind(lock, tirx.call_extern("int32", "PyGILState_Ensure")),
-        tirx.Evaluate(tirx.call_extern("int32", "PyRun_SimpleString", code)),
-        tirx.Evaluate(tirx.call_extern("void", "PyGILState_Release", lock)),
-    ]
-    function = tirx.PrimFunc([], tirx.SeqStmt(calls)).with_attr("global_symbol", "run")
-    triple = session.get_function("tvm.codegen.llvm.GetDefaultTargetTriple")()
-    with LOCK:
-        module = tirx.build(function, {"kind": "llvm", "mtriple": str(triple)})
-    # As LLVM IR, it needs no linker on either machine.
-    session.upload(bytearray(module.inspect_source("ll").encode()), "run.ll")
-    session.load_module("run.ll")["run"]()
+    try:
+        return session.get_function(RELAY)
+    except AttributeError:  # How TVM says that there is no such function.
+        raise Lost(
+            f"it has not loaded te-ops {VERSION}; install that in the server's Python and restart "
+            "the server, or run `te-ops tuning serve` in its place"
+        ) from None
 
 
 def connect(tracker: str, key: str, target: Target) -> list[Server]:
@@ -126,55 +97,3 @@ def _within(seconds: float, function: Callable[..., Any], *arguments: Any) -> An
         raise Lost(f"no answer in {seconds:.0f} s") from None
     except Exception as error:
         raise Lost(str(error).strip().splitlines()[-1] if str(error) else repr(error)) from None
-
-
-class _Relay:
-    """The server's side. Each session is a fork, and so starts with no worker."""
-
-    def __init__(self) -> None:
-        self._worker: Worker | None = None
-
-    def __call__(self, data: bytes) -> bytes:
-        request = Message.unpack(bytes(data))
-        if request.header["do"] != "open":
-            assert self._worker
-            return self._worker.ask(request).pack()
-        try:
-            return Message(self._open(request.header)).pack()
-        except Error as error:
-            return Message({"failure": str(error)}).pack()
-
-    def _open(self, header: dict[str, Any]) -> dict[str, Any]:
-        if header["version"] != VERSION:
-            raise Error(f"it has te-ops {VERSION}, and needs {header['version']}")
-        is_cuda = header["kind"] == "cuda"
-        target = parse_target("cuda") if is_cuda else Target("cpu", header["options"])
-        self._worker = Worker(target)
-        options = target.options or json.dumps(host_options(), sort_keys=True)
-        return {"device": self._worker.device, "options": options}
-
-
-def add_relay() -> None:
-    tvm_ffi.register_global_func(_RELAY, _Relay().__call__, override=True)
-
-
-def serve(tracker: str, key: str, host: str, port: int) -> None:
-    """Offer this machine until the process is stopped. It takes the first free port from `port`."""
-    address = tracker_address(tracker)
-    check_key(key)
-    if not host.strip():  # To a socket, that is every interface.
-        raise BadValue("`host` must be the address to listen on, got nothing")
-    # The tracker would tell clients the address that we reach it from, which may be another.
-    announced = None if host in _EVERY_INTERFACE else host
-    options = {"tracker_addr": address, "key": key, "custom_addr": announced, "silent": True}
-    add_relay()
-    while True:
-        try:
-            # `rpc.Server` would put this in a second process, which outlives a killed first.
-            server = PopenRPCServerState(host, port, port + _PORTS, **options)
-        except (OSError, ValueError, OverflowError) as error:
-            raise Error(f"cannot serve on {host}:{port}: {error}") from None
-        print(f"Serving as {key!r} on {host}:{server.port}, for {tracker}", flush=True)
-        server.thread.join()  # It ends if a session breaks, or the tracker stays away.
-        server.sock.close()
-        time.sleep(1)

@@ -1,4 +1,4 @@
-"""A tracker and two servers, TVM's and ours, all on 127.0.0.1."""
+"""A tracker and servers, TVM's and ours, all on 127.0.0.1."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ import pytest
 import te_ops
 from te_ops._runtime import records
 from te_ops._tuning import rpc as _rpc
-from te_ops._tuning import tune
+from te_ops._tuning import rpc_server, tune
 from te_ops._tuning.jobs import Job
 from tests.conftest import ROOT
 from tests.tuning.support import PATIENT, X, stored, triple, wait_until
@@ -30,7 +30,7 @@ import sys
 sys.modules["torch"] = None  # TVM would spend seconds on it.
 from tvm.rpc.server import PopenRPCServerState
 tracker = {HOST!r}, int(sys.argv[1])
-PopenRPCServerState({HOST!r}, 29400, 29500, tracker_addr=tracker, key="box").thread.join()
+PopenRPCServerState({HOST!r}, 29400, 29500, tracker_addr=tracker, key=sys.argv[2]).thread.join()
 """
 
 
@@ -57,27 +57,44 @@ def start():
         process.communicate()
 
 
+@pytest.fixture
+def installed(tmp_path):
+    """An environment that has this tree's entry point for TVM, however old the installation is."""
+    pyproject = (ROOT / "pyproject.toml").read_text()
+    entry = pyproject.partition('[project.entry-points."tvm.backends"]\n')[2].partition("\n")[0]
+    metadata = tmp_path / "site" / f"te_ops-{te_ops.__version__}.dist-info"
+    metadata.mkdir(parents=True)
+    (metadata / "METADATA").write_text(f"Name: te-ops\nVersion: {te_ops.__version__}\n")
+    (metadata / "entry_points.txt").write_text("[tvm.backends]\n" + entry.replace('"', ""))
+    return {"PYTHONPATH": f"{metadata.parent}{os.pathsep}{ROOT}"}
+
+
 def kill(process):
     with contextlib.suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
 
 
-def test_two_servers_measure_and_one_is_killed(start, slow_default, monkeypatch):
+def test_two_servers_measure_and_one_is_killed(start, installed, slow_default, monkeypatch):
     from tvm import rpc
 
     port = int(start("-c", TRACKER).stdout.readline())
     tracker = f"{HOST}:{port}"
     queues = rpc.connect_tracker(HOST, port)
 
-    def wait_for(free):
-        wait_until(lambda: queues.summary()["queue_info"].get("box", {}).get("free") == free)
+    def wait_for(free, key="box"):
+        wait_until(lambda: queues.summary()["queue_info"].get(key, {}).get("free") == free)
 
-    stock = start("-c", STOCK_SERVER, str(port), TE_OPS_NUM_THREADS="5")
+    # The first is like a server where te-ops is not installed.
+    bare = start("-c", STOCK_SERVER, str(port), "bare", TVM_DEVICE_BACKEND_AUTOLOAD="0")
+    stock = start("-c", STOCK_SERVER, str(port), "box", TE_OPS_NUM_THREADS="5", **installed)
+    wait_for(1, "bare")
+    with (
+        pytest.warns(RuntimeWarning, match="without a server"),
+        pytest.raises(te_ops.Error, match="install that in the server's Python"),
+    ):
+        te_ops.tune(triple, X, tracker=tracker, key="bare")
+    kill(bare)
     wait_for(1)
-    with monkeypatch.context() as patch, pytest.warns(RuntimeWarning, match="without a server"):
-        patch.setattr(_rpc, "_ADD_RELAY", "import not_installed")
-        with pytest.raises(te_ops.Error, match="install that in the server's Python"):
-            te_ops.tune(triple, X, tracker=tracker, key="box")
 
     serve = "tuning", "serve", "--tracker", tracker, "--key", "box", "--port", "29300"
     ours = start("-m", "te_ops", *serve, "--host", HOST, TE_OPS_NUM_THREADS="5")
@@ -126,7 +143,7 @@ def test_a_server_listens_where_it_is_told_and_says_so(te_ops_command, monkeypat
         asked.append((host, custom_addr))
         raise OSError("no socket in this test")
 
-    monkeypatch.setattr(_rpc, "PopenRPCServerState", refuse)
+    monkeypatch.setattr(rpc_server, "PopenRPCServerState", refuse)
     serve = "tuning", "serve", "--tracker", f"{HOST}:1", "--key", "box"
     assert "`host` must be" in te_ops_command(*serve, "--host", "").err
     assert f"cannot serve on {HOST}" in te_ops_command(*serve).err
