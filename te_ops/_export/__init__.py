@@ -1,6 +1,6 @@
 """Writes a kernel as files that Python and C programs run without the compiler.
 
-All of them are views of the saved kernel, so the machine code is the same whichever is used.
+All of them are made from the saved kernel, so the machine code is the same whichever is used.
 """
 
 import contextlib

@@ -1,19 +1,18 @@
 """The C files of a CPU kernel: its own object file, and a function that checks and calls it."""
 
-import base64
 import hashlib
-import re
 
+from te_ops._codegen.cpu import objects
 from te_ops._export import interface
 from te_ops._runtime.artifact import Artifact
 from te_ops._runtime.cpu import host
-
-_GLOBAL_SYMBOL = re.compile(rb"te_ops_(?=(kernel|stage\d+)\0)")
+from te_ops._runtime.lock import LOCK
 
 
 def files(saved: Artifact, name: str) -> dict[str, bytes]:
     needs, arrays = saved.requirements, interface.parameters(saved)
-    prefix, object_code = _with_own_symbols(saved.objects[0], name)
+    # With it, several kernels link into one program, and a stale C file fails to link.
+    prefix = f"te_ops_{hashlib.sha256(name.encode() + saved.objects[0]).hexdigest()[:12]}_"
     known = host.FEATURES[host.architecture(needs.triple.partition("-")[0])]
     flags = filter(None, (known[feature] for feature in needs.features))
     libraries = " ".join(f"-l{library}" for library in (*needs.libraries, "tvm_runtime", "tvm_ffi"))
@@ -35,16 +34,22 @@ def files(saved: Artifact, name: str) -> dict[str, bytes]:
             flags="".join(f'"{flag}", ' for flag in flags),
             addresses=", ".join(f"(void *){array.name}" for array in arrays),
         ),
-        "kernel.o": object_code,
+        "kernel.o": _object_code(saved, prefix),
     }
 
 
-def _with_own_symbols(object_code: bytes, name: str) -> tuple[str, bytes]:
-    """Every kernel defines `te_ops_kernel`, so give this one a prefix of its own.
+def _object_code(saved: Artifact, prefix: str) -> bytes:
+    """The kernel's machine code, with `prefix` on the functions that every kernel defines.
 
-    Several then link into one program, and a stale C file fails to link with a new object. The
-    prefix keeps its length, so nothing in the file moves.
+    TVM exposes no way to rename a symbol of an LLVM module, so the names change in the saved IR.
+    That is optimised already, and LLVM makes the same instructions of it as before.
     """
-    digest = hashlib.sha256(name.encode() + object_code).digest()
-    prefix = b"t" + base64.b32encode(digest)[: len("te_ops_") - 1]
-    return prefix.decode(), _GLOBAL_SYMBOL.sub(prefix, object_code)
+
+    def renamed(line: str) -> str:
+        if line.startswith("@"):  # A constant, whose text may be the user's.
+            return line
+        line = line.replace("@te_ops_stage", f"@{prefix}stage")
+        return line.replace("@te_ops_kernel(", f"@{prefix}kernel(")
+
+    with LOCK:
+        return objects.assemble("\n".join(map(renamed, saved.source().split("\n"))))

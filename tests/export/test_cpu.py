@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from tvm import te, topi
+from tvm import te, tirx, topi
 
 import te_ops
 from te_ops import Spec, ops
@@ -185,3 +185,17 @@ def test_c_runs_stages_that_call_tvms_own_functions(library):
     assert function(library, "sort_down")(normal(), down) is None
     assert np.array_equal(up, np.sort(normal()))
     assert np.array_equal(down, up[:, ::-1])
+
+
+def test_only_symbols_are_renamed():
+    name = "@te_ops_kernel( @te_ops_stage0("
+
+    @te_ops.op
+    def named(x):
+        def sort(inputs, outputs):
+            return tirx.call_packed("tvm.contrib.sort.sort", inputs[0], outputs[0], 1, True)
+
+        return te.extern(x.shape, [x], sort, name=name, dtype=x.dtype)
+
+    saved = named.compile(ROWS)._executable.artifact
+    assert name.encode() in cpu.files(saved, "named")["kernel.o"]
