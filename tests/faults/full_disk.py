@@ -35,9 +35,12 @@ def with_a_size_limit():
             with refused("`ulimit -f`"):
                 check(3)
             cache.write(cache.entry_name(cache.GLUE, "large"), bytes(10 * _PAGE))
-            for write in _writes(Path(), second):
+            *saves, export_it = _writes(Path(), second)
+            for write in saves:
                 with refused("File too large"):
                     write()
+            with refused("`ulimit -f`"):  # LLVM writes the object file first.
+                export_it()
         (warning,) = caught
         assert "File too large" in str(warning.message)
 
