@@ -1,4 +1,4 @@
-"""Draw every case of `te-ops bench`'s JSON files: its speedup, and its share of the roof."""
+"""Draw every case of `te-ops bench`'s JSON files: its speedup, and its share of the roofline."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +10,7 @@ import typer
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullLocator, PercentFormatter
 
+from benchmarks import tables
 from te_ops._bench import display, figures, summary
 from te_ops._bench.figures import Result
 from te_ops._cli.errors import one_message
@@ -67,7 +68,7 @@ def scatter(axes: Any, rows: list[tuple[str, list[Result]]], value_of: Any, titl
 def draw(cases: Sequence[Result], caption: str) -> Figure:
     rows = arrange(cases)
     figure = Figure((10, 1.3 + ROW_INCHES * len(rows)), layout="constrained")
-    speed, roof = figure.subplots(1, 2, sharey=True, width_ratios=(3, 2))
+    speed, roofline = figure.subplots(1, 2, sharey=True, width_ratios=(3, 2))
     speed.set_xscale("log", base=2)
     scatter(speed, rows, figures.speedup, "Times the fastest peer")
     speed.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}×"))
@@ -75,9 +76,9 @@ def draw(cases: Sequence[Result], caption: str) -> Figure:
     speed.set_yticks(range(len(rows)), [name for name, _ in rows])
     for label, (_, its) in zip(speed.get_yticklabels(), rows, strict=True):
         label.set_fontweight("normal" if its else "bold")
-    scatter(roof, rows, summary.share_past_cache, "Share of the roof, past the cache")
-    roof.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    roof.set_xlim(left=0)
+    scatter(roofline, rows, summary.share_past_cache, "Share of the roof, past the cache")
+    roofline.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    roofline.set_xlim(left=0)
     legend = speed.get_legend_handles_labels()
     figure.legend(*legend, loc="outside lower center", ncols=3, frameon=False, title=caption)
     return figure
@@ -92,7 +93,7 @@ def main(
         raise BadValue(
             "expected runs with one allocator, got some with page faults and some without"
         )
-    cases = [c for c in summary.latest(reports) if figures.counts(c) and figures.speedup(c)]
+    cases = [c for c in tables.latest(reports) if figures.counts(c) and figures.speedup(c)]
     if not cases:
         raise BadValue("expected results with peers, got none")
     machine = display.header(reports[0]).partition("\n")[0]

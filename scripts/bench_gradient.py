@@ -11,8 +11,8 @@ import te_ops
 from te_ops._bench import machine, summary
 from te_ops._bench.accuracy import relative_error
 from te_ops._bench.display import duration
+from te_ops._bench.op_cases import count_passes, shape_text
 from te_ops._bench.run import check_destination
-from te_ops._bench.subjects import count_passes, shape_text
 from te_ops._bench.timing import ROUNDS, interleave
 from te_ops._cli import lookup, parsing
 from te_ops._cli.errors import one_message

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from benchmarks import scaling
-from te_ops._bench import display, machine, subjects, summary
+from benchmarks import scaling, tables
+from te_ops._bench import display, machine, op_cases, summary
 from te_ops._bench.run import check_destination
 from te_ops._bench.timing import ROUNDS
 from te_ops._cli import parsing
@@ -34,18 +34,18 @@ def main(
     json: Annotated[Path | None, typer.Option(help="Write the results here.")] = None,
 ) -> None:
     check_destination(json)
-    size = subjects.size_of(parsing.shape(shape), "NHWC")
+    size = op_cases.size_of(parsing.shape(shape), "NHWC")
     report = summary.header(rounds=rounds, page_faults_removed=machine.keep_freed_memory())
-    roofs, rows, report["cases"] = scaling.roofs(), [], []
+    rooflines, rows, report["cases"] = scaling.rooflines(), [], []
     for pattern, name, layout, dtype in CASES:
-        case = scaling.scale(RECORDS[name], Workload(size, layout, dtype), roofs, rounds)
+        case = scaling.scale(RECORDS[name], Workload(size, layout, dtype), rooflines, rounds)
         report["cases"].append(case)
         ratios = (f"{case[key]:.2f}" for key in ("growth", "thread_gain", "roof_thread_gain"))
         time = display.duration(case["base"]["seconds"])
         rows.append([pattern, f"`{name}`", case["case"], time, *ratios])
     gain = f"Gain from 1 to {report['machine']['threads']} threads"
     growth = f"Times as long with {scaling.GROWTH} times the batch"
-    print(display.markdown(["Pattern", "Op", "Case", "Time", growth, gain, "The roof's"], rows))
+    print(tables.markdown(["Pattern", "Op", "Case", "Time", growth, gain, "The roof's"], rows))
     if json:
         summary.write_json(json, report)
 

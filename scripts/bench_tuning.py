@@ -11,8 +11,8 @@ import typer
 import te_ops
 from te_ops._bench import machine, summary
 from te_ops._bench.display import duration
+from te_ops._bench.op_cases import from_workload
 from te_ops._bench.run import check_destination
-from te_ops._bench.subjects import from_workload
 from te_ops._bench.timing import interleave
 from te_ops._cli.errors import one_message
 from te_ops.ops._core.record import RECORDS
@@ -33,17 +33,17 @@ _ROUNDS = 21
 
 
 def measure(name: str, workload: Workload, seconds: float) -> dict[str, Any]:
-    subject = from_workload(RECORDS[name], workload)
-    case, default = subject.make(False), subject.compile()
-    report = te_ops.tune(subject.op.bind(**case.attributes), *case.inputs, seconds=seconds)
-    tuned = subject.compile()
+    op_case = from_workload(RECORDS[name], workload)
+    case, default = op_case.make(False), op_case.compile()
+    report = te_ops.tune(op_case.op.bind(**case.attributes), *case.inputs, seconds=seconds)
+    tuned = op_case.compile()
     # A timing of its own, of whole calls: the tuner's figures are those that picked the winner.
     calls = {"default": lambda: default(*case.inputs), "tuned": lambda: tuned(*case.inputs)}
     before, after = (timing.median for timing in interleave(calls, _ROUNDS).values())
-    print(f"{name} {subject.label}: {duration(before)} -> {duration(after)}", flush=True)
+    print(f"{name} {op_case.label}: {duration(before)} -> {duration(after)}", flush=True)
     return {
         "op": name,
-        "case": subject.label,
+        "case": op_case.label,
         "trials": report.trials,
         "dropped": list(report.failures),
         "configuration": report.kernels[0].configuration,

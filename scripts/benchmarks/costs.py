@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from te_ops._bench import subjects
-from te_ops._bench.subjects import Subject
+from te_ops._bench import op_cases
+from te_ops._bench.op_cases import OpCase
 from te_ops._runtime.cpu import recycle
 from te_ops.ops._core.record import RECORDS, Record, as_arrays
 
@@ -23,43 +23,43 @@ _TINY_SIZE = (2, 2, 2, 8)
 _THIS_PROCESS = Path("/proc/self")
 
 
-def usual_case(record: Record) -> Subject:
-    return subjects.usual([subjects.from_workload(record, w) for w in record.workloads])
+def usual_case(record: Record) -> OpCase:
+    return op_cases.usual([op_cases.from_workload(record, w) for w in record.workloads])
 
 
-def tiny_case(record: Record) -> Subject:
-    return subjects.from_workload(record, replace(record.workloads[0], size=_TINY_SIZE))
+def tiny_case(record: Record) -> OpCase:
+    return op_cases.from_workload(record, replace(record.workloads[0], size=_TINY_SIZE))
 
 
-def compile_seconds(subject: Subject) -> float:
-    """Tracing, compiling and storing. The caller sees to it that the caches are cold."""
+def compile_seconds(op_case: OpCase) -> float:
+    """The time to trace, compile and store. The caller makes sure that the caches are cold."""
     start = time.perf_counter()
-    subject.compile()
+    op_case.compile()
     return time.perf_counter() - start
 
 
-def call_seconds(subject: Subject, convert: Callable[[np.ndarray], Any] = np.asarray) -> float:
-    """One warm direct call, the allocation of its outputs included."""
-    case = subject.make(False)
+def call_seconds(op_case: OpCase, convert: Callable[[np.ndarray], Any] = np.asarray) -> float:
+    """The time of one warm direct call, the allocation of its outputs included."""
+    case = op_case.make(False)
     inputs = [convert(x) if isinstance(x, np.ndarray) else x for x in case.inputs]
-    call = functools.partial(subject.op, *inputs, **case.attributes)
+    call = functools.partial(op_case.op, *inputs, **case.attributes)
     call()
     calls = 200
     return float(np.median(timeit.repeat(call, number=calls, repeat=9))) / calls
 
 
-def peak_memory_ratio(subject: Subject) -> float:
+def peak_memory_ratio(op_case: OpCase) -> float:
     """The most memory held during a first call, over that of its inputs and outputs. Linux only."""
     # The first call in a process loads the linker, which belongs to no op.
     RECORDS["relu"].op(np.zeros(1, np.float32))
-    subject.compile()
-    case = subject.make(False)
+    op_case.compile()
+    case = op_case.make(False)
     # Memory that has been kept could hold an output or a temporary without raising the peak.
     recycle.release()
     ctypes.CDLL(None).malloc_trim(0)
     (_THIS_PROCESS / "clear_refs").write_text("5")  # resets the peak
     before = _resident("VmRSS")
-    outputs = subject.op(*case.inputs, **case.attributes)
+    outputs = op_case.op(*case.inputs, **case.attributes)
     grown = _resident("VmHWM") - before
     given, returned = _bytes(case.inputs), _bytes(outputs)
     return (given + grown) / (given + returned)

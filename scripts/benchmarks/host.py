@@ -17,7 +17,7 @@ from torch.ao import quantization
 import te_ops.torch
 from te_ops import ops
 from te_ops._bench.figures import OURS
-from te_ops._bench.gpu import Call, Gpu
+from te_ops._bench.gpu import Gpu, TimedFunction
 from te_ops._bench.timing import rotations
 
 STOCK = "pytorch"
@@ -27,16 +27,18 @@ _SHAPE, _EMULATED_SHAPE = (32, 64, 28, 28), (4, 8, 6, 5)
 _CHAIN = 16
 
 
-class Case:
+class HostCase:
     """Our call and PyTorch's, each of which does `units` of the work that is reported."""
 
-    def __init__(self, name: str, ours: Call, stock: Call, repeats: int, units: int = 1) -> None:
+    def __init__(
+        self, name: str, ours: TimedFunction, stock: TimedFunction, repeats: int, units: int = 1
+    ) -> None:
         self.name, self.calls = name, {OURS: ours, STOCK: stock}
         # A turn stays well within the 1,024 launches that the driver queues before it blocks.
         self._repeats, self._units = repeats, units
 
     def measure(self, gpu: Gpu, rounds: int) -> dict[str, Any]:
-        """An emulated device goes through the motions, and yields no figures."""
+        """Time both calls. On an emulated device they run, but yield no figures."""
         repeats = 1 if gpu.is_emulated else self._repeats
         turns: dict[str, list[float]] = {name: [] for name in self.calls}
         for name in rotations(list(self.calls), 1 if gpu.is_emulated else 2 + 5 * rounds):
@@ -51,14 +53,14 @@ class Case:
         return {"case": self.name, "seconds": seconds, "ratio": seconds[OURS] / seconds[STOCK]}
 
 
-def cases(gpu: Gpu) -> Iterator[Case]:
+def cases(gpu: Gpu) -> Iterator[HostCase]:
     shape = _EMULATED_SHAPE if gpu.is_emulated else _SHAPE
     x, y = torch.randn(shape).cuda(), torch.randn(shape).cuda()
-    yield Case("relu", lambda: ops.relu(x), lambda: torch.relu(x), 200)
-    yield Case(
+    yield HostCase("relu", lambda: ops.relu(x), lambda: torch.relu(x), 200)
+    yield HostCase(
         "maximum, out=", lambda: ops.maximum(x, y, out=y), lambda: torch.maximum(x, y, out=y), 200
     )
-    yield Case("times a number", lambda: _times(x, 2.0), lambda: torch.mul(x, 2.0), 200)
+    yield HostCase("times a number", lambda: _times(x, 2.0), lambda: torch.mul(x, 2.0), 200)
     channels = shape[1]
     for name in ("contiguous_format", "channels_last"):
         batch = x.contiguous(memory_format=getattr(torch, name))
@@ -81,7 +83,7 @@ def qat_layer(channels: int) -> nn.Module:
     return quantization.prepare_qat(layer)[0]
 
 
-def _layers(name: str, make: Callable[[], nn.Module], x: Any) -> Case:
+def _layers(name: str, make: Callable[[], nn.Module], x: Any) -> HostCase:
     """Forward and backward."""
     stock = nn.Sequential(*(make() for _ in range(_CHAIN))).cuda()
     ours, dy = te_ops.torch.accelerate(copy.deepcopy(stock)), torch.randn_like(x)
@@ -93,10 +95,10 @@ def _layers(name: str, make: Callable[[], nn.Module], x: Any) -> Case:
     first, second = (
         functools.partial(step, model, [x, *model.parameters()]) for model in (ours, stock)
     )
-    return Case(name, first, second, repeats=1, units=_CHAIN)
+    return HostCase(name, first, second, repeats=1, units=_CHAIN)
 
 
-def _wrapped(x: Any) -> Case:
+def _wrapped(x: Any) -> HostCase:
     """Forward and backward."""
     x, dy = x.clone().requires_grad_(), torch.randn_like(x)
 
@@ -104,15 +106,15 @@ def _wrapped(x: Any) -> Case:
         torch.autograd.grad(functools.reduce(lambda y, _: relu(y), range(_CHAIN), x), x, dy)
 
     ours = te_ops.torch.wrap(ops.relu)
-    return Case("wrap(relu)", lambda: step(ours), lambda: step(torch.relu), 4, _CHAIN)
+    return HostCase("wrap(relu)", lambda: step(ours), lambda: step(torch.relu), 4, _CHAIN)
 
 
-def _optimiser() -> Case:
-    """As many parameters as ResNet-50 has, each of another size."""
+def _optimiser() -> HostCase:
+    """An optimiser's step on as many parameters as ResNet-50 has, each of another size."""
     steps = []
     for kind in (te_ops.torch.Momentum, torch.optim.SGD):
         parameters = [nn.Parameter(torch.randn(64 + size).cuda()) for size in range(161)]
         for parameter in parameters:
             parameter.grad = torch.randn_like(parameter)
         steps.append(kind(parameters, lr=0.01, momentum=0.9, weight_decay=1e-4).step)
-    return Case("momentum, 161 parameters", steps[0], steps[1], repeats=4)
+    return HostCase("momentum, 161 parameters", steps[0], steps[1], repeats=4)

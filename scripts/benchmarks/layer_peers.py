@@ -79,7 +79,7 @@ class JaxLayers(Jax):
 
 
 class RecomputingJaxLayers(JaxLayers):
-    """JAX saves several full-size arrays, and may be faster if it saves none, like te-ops."""
+    """JAX with a backward that recomputes, as te-ops' does. By default it saves large arrays."""
 
     name = "jax-remat"
 

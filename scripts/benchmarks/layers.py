@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import te_ops
-from te_ops._bench import subjects
-from te_ops._bench.subjects import Subject
+from te_ops._bench import op_cases
+from te_ops._bench.op_cases import OpCase
 from te_ops.ops._core.record import Record
 from te_ops.ops._core.reference import wide
 from te_ops.ops._core.samples import Case, Draw, workloads
@@ -76,15 +76,15 @@ LAYERS = {
 }
 
 
-def cases(op: te_ops.Op, shapes: Sequence[tuple[int, int]] = ()) -> Iterator[Subject]:
-    """`op` is a user's version of one of `LAYERS`, under the same name."""
+def cases(op: te_ops.Op, shapes: Sequence[tuple[int, int]] = ()) -> Iterator[OpCase]:
+    """The cases of `op`, which is a user's version of one of `LAYERS` under the same name."""
     layer = LAYERS[op._definition.name]
     sizes = tuple((rows, 1, 1, width) for rows, width in shapes or layer.shapes)
     for record in _record(op, layer, False), _record(te_ops.vjp(op), layer, True):
         record = dataclasses.replace(record, workloads=workloads(sizes, ("NHWC",)))
         for workload in record.workloads:
-            label = f"{subjects.shape_text(workload.size[::3])} {workload.dtype}"
-            yield dataclasses.replace(subjects.from_workload(record, workload), label=label)
+            label = f"{op_cases.shape_text(workload.size[::3])} {workload.dtype}"
+            yield dataclasses.replace(op_cases.from_workload(record, workload), label=label)
 
 
 def _record(op: te_ops.Op, layer: Layer, backward: bool) -> Record:

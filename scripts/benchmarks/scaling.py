@@ -6,10 +6,10 @@ import functools
 import os
 from collections.abc import Callable, Iterator
 
-from te_ops._bench import measure, subjects
+from te_ops._bench import measure, op_cases
 from te_ops._bench.figures import Result
-from te_ops._bench.roof import Roof
-from te_ops._bench.subjects import count_passes
+from te_ops._bench.op_cases import count_passes
+from te_ops._bench.roofline import Roofline
 from te_ops._bench.timing import interleave
 from te_ops._errors import Error
 from te_ops._runtime.cpu import threads
@@ -32,18 +32,20 @@ def _one_thread() -> Iterator[None]:
         threads.refresh()
 
 
-def roofs() -> tuple[Roof, Roof]:
-    """On all threads, and on one."""
+def rooflines() -> tuple[Roofline, Roofline]:
+    """The roofline on all threads, and on one."""
     with _one_thread():
-        single = Roof()
-    return Roof(), single
+        single = Roofline()
+    return Roofline(), single
 
 
-def scale(record: Record, workload: Workload, roof: tuple[Roof, Roof], rounds: int) -> Result:
-    """Only the smaller size is checked: a reference of the larger would take gigabytes."""
-    subject = subjects.from_workload(record, workload)
+def scale(
+    record: Record, workload: Workload, roofline: tuple[Roofline, Roofline], rounds: int
+) -> Result:
+    """Time both sizes. Only the smaller is checked: the larger's reference takes gigabytes."""
+    op_case = op_cases.from_workload(record, workload)
     n, h, w, c = workload.size
-    small = subject.make(False)
+    small = op_case.make(False)
     large = record.case(dataclasses.replace(workload, size=(GROWTH * n, h, w, c)))
 
     def call(case: Case) -> Callable[[], object]:
@@ -54,13 +56,13 @@ def scale(record: Record, workload: Workload, roof: tuple[Roof, Roof], rounds: i
     with _one_thread():
         alone = calls["one_thread"]()
     if difference := record.mismatch(outputs, expected) or record.mismatch(alone, expected):
-        raise Error(f"{record.name} is wrong on {subject.label}: {difference}")
-    mix = measure.traffic(subject, small, outputs, count_passes(subject.compile()), 0)["streams"]
-    streams = {"roof": roof[0].fastest(*mix), "roof_one_thread": roof[1].fastest(*mix)}
+        raise Error(f"{record.name} is wrong on {op_case.label}: {difference}")
+    mix = measure.traffic(op_case, small, outputs, count_passes(op_case.compile()), 0)["streams"]
+    streams = {"roof": roofline[0].fastest(*mix), "roof_one_thread": roofline[1].fastest(*mix)}
     everything = calls | {name: stream.run for name, stream in streams.items()}
     timings = interleave(everything, rounds, contexts={"one_thread": _one_thread})
     bandwidth = {name: stream.bytes / timings[name].median for name, stream in streams.items()}
-    return measure.describe(subject) | {
+    return measure.describe(op_case) | {
         "growth": timings["large"].median / timings["base"].median,
         "thread_gain": timings["one_thread"].median / timings["base"].median,
         "roof_thread_gain": bandwidth["roof"] / bandwidth["roof_one_thread"],

@@ -1,20 +1,35 @@
 """The results of one or more runs as Markdown tables."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from statistics import geometric_mean
 from typing import Any
 
 from te_ops._bench import display, figures, summary
-from te_ops._bench.figures import OURS, Result
-from te_ops._bench.summary import ELEMENTWISE, LEAST_SHARE, LEAST_SPEEDUP, REDUCING, ROOF, UNBOUND
+from te_ops._bench.figures import OURS, PLAIN_LOOP, Result
+from te_ops._bench.summary import (
+    ELEMENTWISE,
+    LEAST_SHARE,
+    LEAST_SPEEDUP,
+    REDUCING,
+    ROOFLINE,
+    UNBOUND,
+)
 
 Report = dict[str, Any]
 
+
+def _share_of_plain_loop(result: Result) -> float | None:
+    if PLAIN_LOOP not in result:
+        return None
+    plain = figures.roofline_bytes_per_second(result, [PLAIN_LOOP])
+    return figures.bytes_per_second(result) / plain
+
+
 _PLAIN = "share_of_plain_loop"
-_SHARES = {ROOF: figures.share_of_roof, _PLAIN: figures.share_of_plain_loop}
+_SHARES = {ROOFLINE: figures.share_of_roofline, _PLAIN: _share_of_plain_loop}
 _TITLES = {
-    ROOF: "Share of the roof, past the cache",
+    ROOFLINE: "Share of the roof, past the cache",
     _PLAIN: "Share of the plain loop, past the cache",
     REDUCING: "Times the fastest peer, ops with a reduction",
     ELEMENTWISE: "Times the fastest peer, elementwise ops",
@@ -24,17 +39,27 @@ _OF = ("Of the roof", "Of the plain loop")
 _COLUMNS = ("float32", "float16", "bfloat16", "NHWC", "NCHW")
 
 
+def latest(reports: Sequence[Report]) -> list[Result]:
+    """The cases of several runs. One that was run again counts once, with its last result."""
+    return list({(c["op"], c["case"]): c for report in reports for c in report["cases"]}.values())
+
+
+def markdown(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = ["| " + " | ".join(map(str, cells)) + " |" for cells in (heading, *rows)]
+    return "\n".join([lines[0], "|---" * len(heading) + "|", *lines[1:]])
+
+
 def render(reports: Sequence[Report], every_case: bool = False) -> str:
-    """Runs that left the allocator alone are set beside the others, if there are both kinds."""
+    """All the tables. Runs with page faults are set beside those without, if there are both."""
     faulting = [r for r in reports if not r["settings"].get("page_faults_removed", True)]
     headline = [r for r in reports if r not in faulting]
     if not headline:
         headline, faulting = faulting, []
-    cases = summary.latest(headline)
+    cases = latest(headline)
     right = list(filter(figures.counts, cases))
     sections = [_overview(headline, cases), _means(right)]
     if faulting:
-        sections.append(_allocators(right, list(filter(figures.counts, summary.latest(faulting)))))
+        sections.append(_allocators(right, list(filter(figures.counts, latest(faulting)))))
     sections += [_by_op(right), _every_case(cases)] if every_case else _shortfalls(right)
     return "\n\n".join(sections)
 
@@ -84,7 +109,7 @@ def _means(cases: Sequence[Result]) -> str:
         if (count := len(_values(kind, cases)))
     )
     heading = ["Geometric mean", "All", "Cases", *_COLUMNS, "Worst case", "Cases short"]
-    return display.markdown(heading, rows)
+    return markdown(heading, rows)
 
 
 def _short(kind: str, cases: Sequence[Result]) -> str:
@@ -93,7 +118,7 @@ def _short(kind: str, cases: Sequence[Result]) -> str:
 
 
 def _allocators(kept: Sequence[Result], faulting: Sequence[Result]) -> str:
-    """Over the cases that both have."""
+    """A table of the runs with and without page faults, over the cases that both have."""
     keys = [{(case["op"], case["case"]) for case in side} for side in (kept, faulting)]
     sides = [
         [case for case in side if all((case["op"], case["case"]) in these for these in keys)]
@@ -105,7 +130,7 @@ def _allocators(kept: Sequence[Result], faulting: Sequence[Result]) -> str:
         if (count := len(_values(kind, sides[1])))
     )
     heading = ["Geometric mean", "Cases", "Page faults removed", "Default allocator", "Its worst"]
-    return display.markdown(heading, rows)
+    return markdown(heading, rows)
 
 
 def _shortfalls(cases: Sequence[Result]) -> Iterator[str]:
@@ -120,7 +145,7 @@ def _shortfalls(cases: Sequence[Result]) -> Iterator[str]:
         yield f"Cases {title}: {len(found)}"
         if found:
             rows = ([*_name(c), figures.fastest_peer(c) or "-", *_figures([c])] for c in found)
-            yield display.markdown(["Op", "Case", "Fastest peer", "Times it", *_OF], rows)
+            yield markdown(["Op", "Case", "Fastest peer", "Times it", *_OF], rows)
 
 
 def _by_op(cases: Sequence[Result]) -> str:
@@ -131,7 +156,7 @@ def _by_op(cases: Sequence[Result]) -> str:
         each = (_figures([c for c in its if c.get("dtype") == dtype])[0] for dtype in dtypes)
         speedup, *shares = _figures(its)
         rows.append([f"`{op}`", len(its), speedup, *each, *shares])
-    return display.markdown(["Op", "Cases", "Times the fastest peer", *dtypes, *_OF], rows)
+    return markdown(["Op", "Cases", "Times the fastest peer", *dtypes, *_OF], rows)
 
 
 def _every_case(cases: Sequence[Result]) -> str:
@@ -144,7 +169,7 @@ def _every_case(cases: Sequence[Result]) -> str:
         ]
         for case in cases
     )
-    return display.markdown(["Op", "Case", *names, "Times the fastest peer", *_OF], rows)
+    return markdown(["Op", "Case", *names, "Times the fastest peer", *_OF], rows)
 
 
 def _name(case: Result) -> list[str]:

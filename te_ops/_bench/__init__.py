@@ -1,1 +1,1 @@
-"""The benchmark: each op beside its peers and the memory roof, in one run."""
+"""The benchmark: each op beside its peers and the memory roofline, in one run."""

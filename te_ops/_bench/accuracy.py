@@ -1,4 +1,4 @@
-"""Decide whether a peer computed the op.
+"""Checks a peer's results against the reference.
 
 The bar is far lower than te-ops' own, on purpose. A peer that sums less carefully, or misses a
 quantisation step on rare ties, is still one that a user could choose, and so still a rival.
@@ -69,7 +69,7 @@ def relative_error(output: np.ndarray, expected: np.ndarray) -> float:
 
 
 def _squares(got: np.ndarray, wanted: np.ndarray) -> tuple[float, float]:
-    """Of the difference and of `wanted`. `dot` would leave BLAS's threads spinning."""
+    """The sums of squares of the error and of `wanted`. `dot` would leave BLAS spinning."""
     with np.errstate(invalid="ignore"):
         difference = got - wanted
     return float(np.einsum("i,i", difference, difference)), float(np.einsum("i,i", wanted, wanted))

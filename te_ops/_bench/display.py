@@ -1,19 +1,19 @@
 """The benchmark as text."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from te_ops._bench import figures
 from te_ops._bench.figures import OURS, Result
-from te_ops._bench.subjects import Subject
-from te_ops._bench.summary import ELEMENTWISE, REDUCING, ROOF, UNBOUND
+from te_ops._bench.op_cases import OpCase
+from te_ops._bench.summary import ELEMENTWISE, REDUCING, ROOFLINE, UNBOUND
 
 NOT_TIMED = "The device is emulated: results are checked, and nothing is timed."
 
 _BRACKETS = "(Bracketed shares: the data fits in the cache.)"
 _COLUMN = 10
 _TITLES = {
-    ROOF: "of the roof, past the cache",
+    ROOFLINE: "of the roof, past the cache",
     REDUCING: "the fastest peer, ops with a reduction",
     ELEMENTWISE: "the fastest peer, elementwise ops",
     UNBOUND: "the fastest peer, ops with no roof",
@@ -34,11 +34,6 @@ def megabytes(count: int) -> str:
 
 def gigabytes(bytes_per_second: float) -> str:
     return f"{bytes_per_second / 1e9:.1f} GB/s"
-
-
-def markdown(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = ["| " + " | ".join(map(str, cells)) + " |" for cells in (heading, *rows)]
-    return "\n".join([lines[0], "|---" * len(heading) + "|", *lines[1:]])
 
 
 def header(report: dict[str, Any]) -> str:
@@ -62,7 +57,7 @@ def gpu(machine: dict[str, Any]) -> str:
 class Table:
     """A table that is printed a row at a time, as the results come."""
 
-    def __init__(self, cases: Sequence[Subject], peers: Sequence[str], grad: bool) -> None:
+    def __init__(self, cases: Sequence[OpCase], peers: Sequence[str], grad: bool) -> None:
         self._peers = peers
         self._op_width = max(len(case.name) for case in cases) + grad * len("vjp()")
         self._case_width = max(len(case.label) for case in cases)
@@ -95,7 +90,7 @@ def outcome(contender: dict[str, Any] | None) -> str:
 
 
 def _bandwidth(result: Result) -> list[str]:
-    share = figures.share_of_roof(result)
+    share = figures.share_of_roofline(result)
     if share is None:
         return ["-", "-"]
     speed = f"{figures.bytes_per_second(result) / 1e9:.1f}"
@@ -105,8 +100,8 @@ def _bandwidth(result: Result) -> list[str]:
 def summary(summarized: dict[str, Any]) -> str:
     lines = []
     for kind, figure in summarized["figures"].items():
-        show = "{:.0%}".format if kind == ROOF else "{:.2f}x".format
-        lost = "" if kind == ROOF else f", {figure['below_one']} lost"
+        show = "{:.0%}".format if kind == ROOFLINE else "{:.2f}x".format
+        lost = "" if kind == ROOFLINE else f", {figure['below_one']} lost"
         mean, title = show(figure["geometric_mean"]), _TITLES[kind]
         lines.append(f"{mean} {title} (geometric mean of {figure['cases']}{lost}). The worst:")
         lines += [f"  {show(w['value']):>7}  {w['op']} {w['case']}" for w in figure["worst"]]

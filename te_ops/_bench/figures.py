@@ -1,11 +1,11 @@
-"""What follows from one case's result: its bandwidth, its share of the roof, its speedup."""
+"""The figures derived from one case's result: bandwidth, share of the roofline and speedup."""
 
 from collections.abc import Sequence
 from typing import Any
 
 OURS = "te-ops"
 #: The fastest loop that moves a case's mix of reads and writes, and the plainest.
-ROOF, PLAIN_LOOP = "roof", "plain_loop"
+ROOFLINE, PLAIN_LOOP = "roof", "plain_loop"
 #: Set where a peer sat out for lack of time. A lead over the others would flatter te-ops.
 LACKS_A_PEER = "lacks_a_peer"
 #: In CPUs.
@@ -17,7 +17,7 @@ Result = dict[str, Any]
 
 
 def counts(result: Result) -> bool:
-    """A wrong answer earns no figure, however fast it came."""
+    """Whether the case counts in the figures: te-ops ran, and was not found wrong."""
     return result["contenders"][OURS]["status"] in _COUNTED
 
 
@@ -30,23 +30,21 @@ def bytes_per_second(result: Result) -> float:
     return (result["bytes_read"] + result["bytes_written"]) / result["contenders"][OURS]["seconds"]
 
 
-def roof_bytes_per_second(result: Result, loops: Sequence[str] = (ROOF, PLAIN_LOOP)) -> float:
-    """The plain loop is the roof where it beat the winner of the race."""
+def roofline_bytes_per_second(
+    result: Result, loops: Sequence[str] = (ROOFLINE, PLAIN_LOOP)
+) -> float:
+    """The bandwidth of the fastest of these loops. The plain one sometimes beats the chosen one."""
     return max(result[name]["bytes"] / result[name]["seconds"] for name in loops if name in result)
 
 
-def share_of_roof(result: Result) -> float | None:
-    return bytes_per_second(result) / roof_bytes_per_second(result) if ROOF in result else None
-
-
-def share_of_plain_loop(result: Result) -> float | None:
-    if PLAIN_LOOP not in result:
-        return None
-    return bytes_per_second(result) / roof_bytes_per_second(result, [PLAIN_LOOP])
+def share_of_roofline(result: Result) -> float | None:
+    return (
+        bytes_per_second(result) / roofline_bytes_per_second(result) if ROOFLINE in result else None
+    )
 
 
 def right_peers(result: Result) -> list[str]:
-    """Those that ran, and were not found wrong."""
+    """The peers that ran, and were not found wrong."""
     contenders = result["contenders"]
     return [name for name in contenders if name != OURS and contenders[name]["status"] in _COUNTED]
 

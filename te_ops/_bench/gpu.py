@@ -1,4 +1,4 @@
-"""A GPU as the benchmark uses it, through PyTorch: its arrays, its clock and its roof."""
+"""A GPU as the benchmark uses it, through PyTorch: its arrays, its clock and its roofline."""
 
 import contextlib
 import functools
@@ -17,9 +17,9 @@ from te_ops._frontend.results import flatten
 from te_ops._jit.kernel import Kernel
 from te_ops._runtime.cuda import compiler, driver
 
-Call = Callable[[], object]
+TimedFunction = Callable[[], object]
 
-#: The copy that is the roof reads this many times the L2 cache, and writes as much.
+#: The copy that is the roofline reads this many times the L2 cache, and writes as much.
 _COPY_CACHES = 10
 #: A turn repeats a call for about this long on the device, within these counts.
 _TURN_SECONDS = 0.003
@@ -69,7 +69,7 @@ class Gpu:
 
     @contextlib.contextmanager
     def in_use(self, *, alone: bool = False) -> Iterator[None]:
-        """Encloses all work on the device. Processes that share a GPU take turns by it."""
+        """Encloses all work on the device, so that a subclass can lock a GPU that is shared."""
         yield
         self._torch.cuda.synchronize()
 
@@ -80,7 +80,7 @@ class Gpu:
         return source, source.clone()
 
     def copy(self) -> None:
-        """The roof: a device-to-device copy, which reads and writes `copy_bytes` in all."""
+        """The roofline: a device-to-device copy, which reads and writes `copy_bytes` in all."""
         source, target = self._copied
         target.copy_(source)
 
@@ -88,7 +88,9 @@ class Gpu:
     def copy_bytes(self) -> int:
         return 2 * _COPY_CACHES * (self.cache_bytes // 4 * 4)
 
-    def interleave(self, calls: Mapping[str, Call], rounds: int = ROUNDS) -> dict[str, Any]:
+    def interleave(
+        self, calls: Mapping[str, TimedFunction], rounds: int = ROUNDS
+    ) -> dict[str, Any]:
         """Each call's seconds on the device, and `host_seconds` that it takes to launch.
 
         An emulated device goes through the same motions, and yields no figures.
@@ -111,7 +113,7 @@ class Gpu:
             for name, taken in turns.items()
         }
 
-    def _turn(self, call: Call, count: int, holding_copies: int) -> tuple[float, float]:
+    def _turn(self, call: TimedFunction, count: int, holding_copies: int) -> tuple[float, float]:
         """The seconds of a call on the device and on the host, as the mean of `count` in a row.
 
         Copies keep the device busy while the host queues the calls, so that the events time the

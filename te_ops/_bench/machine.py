@@ -57,7 +57,7 @@ def describe() -> dict[str, Any]:
 
 
 def others_cpu_seconds() -> float:
-    """A clock of the time that other processes have had on our CPUs. It stands still off Linux."""
+    """The CPU time that other processes have had on our CPUs so far. Always 0 off Linux."""
     if not _CPU_TIMES.exists():
         return 0.0
     ours = {f"cpu{number}" for number in host.allowed_cpus()}

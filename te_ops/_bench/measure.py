@@ -1,4 +1,4 @@
-"""Measure one case: check each contender's result, then time them all beside the roof."""
+"""Measure one case: check each contender's result, then time them all beside the roofline."""
 
 import re
 import time
@@ -8,28 +8,28 @@ from typing import Any
 
 from te_ops._bench import machine, peers
 from te_ops._bench.accuracy import Outputs, judge_peer
-from te_ops._bench.figures import OURS, PLAIN_LOOP, ROOF, Result, right_peers
-from te_ops._bench.roof import Roof, stream_mix
-from te_ops._bench.subjects import Subject, count_passes
+from te_ops._bench.figures import OURS, PLAIN_LOOP, ROOFLINE, Result, right_peers
+from te_ops._bench.op_cases import OpCase, count_passes
+from te_ops._bench.roofline import Roofline, stream_mix
 from te_ops._bench.timing import ROUNDS, interleave
 from te_ops.ops._core.record import Record, as_arrays
 from te_ops.ops._core.samples import Case
 
 
 def measure(
-    subject: Subject,
-    roof: Roof,
+    op_case: OpCase,
+    roofline: Roofline,
     rivals: Sequence[peers.Peer] = (),
     rounds: int = ROUNDS,
     check: bool = True,
 ) -> Result:
-    """A contender's `status` is "ok", "unchecked", "wrong" or "failed"."""
-    result, calls = _enter_all(subject, rivals, check)
+    """The case's result. A contender's `status` is "ok", "unchecked", "wrong" or "failed"."""
+    result, calls = _check_all(op_case, rivals, check)
     contenders = result["contenders"]
     streams = {}
     if result["bandwidth_bound"]:
         mix = result["streams"]
-        streams = {ROOF: roof.fastest(*mix), PLAIN_LOOP: roof.stream(*mix)}
+        streams = {ROOFLINE: roofline.fastest(*mix), PLAIN_LOOP: roofline.stream(*mix)}
     calls |= {name: stream.run for name, stream in streams.items()}
     start, others = time.monotonic(), machine.others_cpu_seconds()
     timings = interleave(calls, rounds, right_peers(result))
@@ -43,11 +43,11 @@ def measure(
     return result
 
 
-def _enter_all(
-    subject: Subject, rivals: Sequence[peers.Peer], check: bool
+def _check_all(
+    op_case: OpCase, rivals: Sequence[peers.Peer], check: bool
 ) -> tuple[Result, dict[str, Callable[[], object]]]:
-    """The result less its times, and the call of each contender that runs, right or wrong."""
-    case, record = subject.make(False), subject.record
+    """Check each contender. Returns the result without times, and the calls to be timed."""
+    case, record = op_case.make(False), op_case.record
     # The reference and the comparisons run beside the compilers, and end before any timing.
     with ThreadPoolExecutor(2) as background:
         expected = background.submit(record.expected, case) if record and check else None
@@ -59,11 +59,11 @@ def _enter_all(
                 return judge(record, outputs, expected.result())
             return judge_peer(record, case, outputs, expected.result())
 
-        kernel = subject.compile()
+        kernel = op_case.compile()
         calls: dict[str, Callable[[], object]] = {
-            OURS: lambda: subject.op(*case.inputs, **case.attributes)
+            OURS: lambda: op_case.op(*case.inputs, **case.attributes)
         }
-        if subject.target:  # A direct call would take this machine's own CPU.
+        if op_case.target:  # A direct call would take this machine's own CPU.
             calls[OURS] = lambda: kernel(*case.inputs)
         ours, passes = as_arrays(calls[OURS]()), count_passes(kernel)
         verdicts = {OURS: background.submit(verdict, OURS, ours)}
@@ -77,13 +77,13 @@ def _enter_all(
                     continue
                 calls[peer.name] = call
                 verdicts[peer.name] = background.submit(verdict, peer.name, outputs)
-    result = describe(subject) | traffic(subject, case, ours, passes, machine.cache_bytes())
+    result = describe(op_case) | traffic(op_case, case, ours, passes, machine.cache_bytes())
     return result | {"contenders": {name: v.result() for name, v in verdicts.items()}}, calls
 
 
-def compile_ahead(subject: Subject, rivals: Sequence[peers.Peer]) -> Result:
+def compile_ahead(op_case: OpCase, rivals: Sequence[peers.Peer]) -> Result:
     """Fill the on-disk caches of te-ops and the peers, which compile at their first call."""
-    return _enter_all(subject, [peer for peer in rivals if peer.compiles], check=False)[0]
+    return _check_all(op_case, [peer for peer in rivals if peer.compiles], check=False)[0]
 
 
 def judge(record: Record | None, outputs: Outputs, expected: Outputs) -> dict[str, Any]:
@@ -100,13 +100,13 @@ def failed(error: Exception) -> dict[str, Any]:
     return {"status": "failed", "detail": f"{type(error).__name__}: {reason}"}
 
 
-def failure(subject: Subject, error: Exception) -> Result:
-    return describe(subject) | {"contenders": {OURS: {"status": "failed", "detail": str(error)}}}
+def failure(op_case: OpCase, error: Exception) -> Result:
+    return describe(op_case) | {"contenders": {OURS: {"status": "failed", "detail": str(error)}}}
 
 
-def describe(subject: Subject) -> Result:
-    record, workload = subject.record, subject.workload
-    result: Result = {"op": subject.name, "case": subject.label}
+def describe(op_case: OpCase) -> Result:
+    record, workload = op_case.record, op_case.workload
+    result: Result = {"op": op_case.name, "case": op_case.label}
     if workload:
         result |= {"shape": workload.shape, "layout": workload.layout, "dtype": workload.dtype}
     if record:
@@ -114,16 +114,14 @@ def describe(subject: Subject) -> Result:
     return result
 
 
-def traffic(
-    subject: Subject, case: Case, outputs: Outputs, passes: int, cache_bytes: int
-) -> Result:
-    """The bytes of the fewest passes. Where no record knows them, each array counts once."""
-    record = subject.record
+def traffic(op_case: OpCase, case: Case, outputs: Outputs, passes: int, cache_bytes: int) -> Result:
+    """The bytes that the op must move. Unless its record says more, each array counts once."""
+    record = op_case.record
     ins, outs = (
         [a.nbytes for a in side if a is not None] for side in (as_arrays(case.inputs), outputs)
     )
     read, written = sum(ins), sum(outs)
-    if record and _passes_hold(subject, record, passes):
+    if record and _passes_hold(op_case, record, passes):
         read, written = record.fewest_bytes(case, outputs)
     return {
         "bytes_read": read,
@@ -134,13 +132,13 @@ def traffic(
     }
 
 
-def _passes_hold(subject: Subject, record: Record, compiled_passes: int) -> bool:
+def _passes_hold(op_case: OpCase, record: Record, compiled_passes: int) -> bool:
     """Whether this case needs the record's passes. Counting more would flatter te-ops.
 
     Other attributes may need fewer, and a kernel that keeps its blocks in the cache shows that
     fewer will do.
     """
     listed = [workload.attributes for workload in record.workloads]
-    if not subject.workload or subject.workload.attributes not in listed:
+    if not op_case.workload or op_case.workload.attributes not in listed:
         return False
     return compiled_passes >= record.passes

@@ -9,10 +9,10 @@ import numpy as np
 
 from te_ops._bench import measure as shared
 from te_ops._bench.accuracy import Outputs, judge_peer
-from te_ops._bench.figures import OURS, ROOF, Result
-from te_ops._bench.gpu import Call, Gpu
+from te_ops._bench.figures import OURS, ROOFLINE, Result
+from te_ops._bench.gpu import Gpu, TimedFunction
+from te_ops._bench.op_cases import OpCase, count_passes
 from te_ops._bench.peers import Peer
-from te_ops._bench.subjects import Subject, count_passes
 from te_ops._bench.timing import ROUNDS
 from te_ops._errors import Error
 from te_ops._frontend.results import flatten
@@ -20,28 +20,28 @@ from te_ops._jit.kernel import Kernel
 
 
 def measure(
-    subject: Subject,
+    op_case: OpCase,
     gpu: Gpu,
     rivals: Sequence[Peer] = (),
     rounds: int = ROUNDS,
     kernels: Mapping[str, Kernel] | None = None,
 ) -> Result:
-    """As on the CPU. `kernels` are ready ones: te-ops' own under OURS, and other configurations.
+    """The case's result. `kernels` are compiled already: the default under OURS, and others.
 
     What takes the host long is done outside `gpu.in_use`.
     """
-    kernels = kernels or {OURS: subject.compile()}
+    kernels = kernels or {OURS: op_case.compile()}
     for kernel in kernels.values():
         gpu.precompile(kernel)
-    case, record = subject.make(False), subject.record
+    case, record = op_case.make(False), op_case.record
     expected = record.expected(case) if record else ()
     with gpu.in_use():
         inputs = [gpu.put(value) for value in case.inputs]
 
-    calls: dict[str, Call] = {n: functools.partial(k, *inputs) for n, k in kernels.items()}
+    calls: dict[str, TimedFunction] = {n: functools.partial(k, *inputs) for n, k in kernels.items()}
     ours = _run(gpu, OURS, kernels[OURS], inputs)
     passes = min(map(count_passes, kernels.values()))
-    result = shared.describe(subject) | shared.traffic(subject, case, ours, passes, gpu.cache_bytes)
+    result = shared.describe(op_case) | shared.traffic(op_case, case, ours, passes, gpu.cache_bytes)
     result["explanation"] = kernels[OURS].explain()
     contenders = result["contenders"] = {OURS: shared.judge(record, ours, expected)}
     others = {}
@@ -65,18 +65,18 @@ def measure(
             contenders[peer.name] = judge_peer(record, case, outputs, expected)
 
     if result["bandwidth_bound"]:
-        calls[ROOF] = gpu.copy
+        calls[ROOFLINE] = gpu.copy
     with gpu.in_use(alone=True):
         timings = gpu.interleave(calls, rounds)
-    if ROOF in timings:
-        result["roof"] = {"bytes": gpu.copy_bytes, **timings.pop(ROOF)}
+    if ROOFLINE in timings:
+        result["roof"] = {"bytes": gpu.copy_bytes, **timings.pop(ROOFLINE)}
     for name, timing in timings.items():
         (contenders | others)[name].update(timing)
     return result
 
 
 def _run(gpu: Gpu, name: str, kernel: Kernel, inputs: Sequence[Any]) -> Outputs:
-    """Run into spoiled outputs: fresh ones may still hold the last contender's right answer."""
+    """Run into outputs filled with wrong values: fresh ones may hold an earlier right answer."""
     try:
         with gpu.in_use():
             outputs = kernel(*inputs)

@@ -1,4 +1,4 @@
-"""What to run: an op, and the arguments to give it."""
+"""Op cases: an op, and the arguments to give it."""
 
 import dataclasses
 import re
@@ -19,8 +19,8 @@ _USUAL_SIZE = (32, 56, 56, 256)
 
 
 @dataclass(frozen=True)
-class Subject:
-    """One call to measure. Its arrays are made on demand, as a benchmark has hundreds."""
+class OpCase:
+    """An op and its arguments. The arrays are made on demand, as a benchmark has hundreds."""
 
     name: str
     op: te_ops.Op
@@ -48,7 +48,7 @@ def shape_text(shape: Sequence[int]) -> str:
 
 
 def size_of(shape: tuple[int, ...], layout: str) -> tuple[int, int, int, int]:
-    """(N, H, W, C). A shorter shape has no H, then no W, then no N."""
+    """A shape as (N, H, W, C). A shorter one has no H, then no W, then no N."""
     if not 1 <= len(shape) <= 4:
         raise BadValue(f"--shape takes 1 to 4 sizes, got {len(shape)}; --input takes any")
     batch, *rest = shape if len(shape) > 1 else (1, *shape)
@@ -66,10 +66,10 @@ def has_layouts(record: Record) -> bool:
     return "layout" in record.defaults or len({w.layout for w in record.workloads}) > 1
 
 
-def from_workload(record: Record, workload: Workload) -> Subject:
+def from_workload(record: Record, workload: Workload) -> OpCase:
     layout = [workload.layout] if has_layouts(record) else []
     words = [shape_text(workload.shape), *layout, workload.dtype]
-    return Subject(
+    return OpCase(
         record.name,
         record.op,
         lambda blank: record.case(workload, blank=blank),
@@ -84,15 +84,15 @@ def from_specs(
     specs: Sequence[Spec],
     attributes: Mapping[str, Any],
     record: Record | None = None,
-) -> Subject:
+) -> OpCase:
     def make(blank: bool) -> Case:
         return Case(*_random_arrays(specs, seed=0, blank=blank), **attributes)
 
     words = [f"{shape_text(spec.shape)}:{spec.dtype}" for spec in specs]
-    return Subject(op._definition.name, op, make, _label(words, attributes), record)
+    return OpCase(op._definition.name, op, make, _label(words, attributes), record)
 
 
-def gradient_of(forward: Subject) -> Subject:
+def gradient_of(forward: OpCase) -> OpCase:
     """The op's vjp, on the same inputs and random cotangents."""
     outputs = forward.compile()._signature.outputs
     cotangents = [spec for spec in outputs if spec is None or is_float(spec.dtype)]
@@ -137,11 +137,11 @@ def select_workloads(
 
 
 def _having(workloads: Sequence[Workload], name: str, value: Any) -> list[Workload]:
-    """Those with this value. If there is none, all of them changed to have it."""
+    """The workloads with this value. If there is none, all of them changed to have it."""
     matching = [workload for workload in workloads if getattr(workload, name) == value]
     return matching or [dataclasses.replace(workload, **{name: value}) for workload in workloads]
 
 
-def usual(cases: Sequence[Subject]) -> Subject:
+def usual(cases: Sequence[OpCase]) -> OpCase:
     """The case to take where only one is wanted."""
     return next((c for c in cases if c.workload and c.workload.size == _USUAL_SIZE), cases[0])

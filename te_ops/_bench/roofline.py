@@ -1,4 +1,4 @@
-"""The memory roof: how fast all threads stream data that no cache holds."""
+"""The memory roofline: the bandwidth of all threads on data that no cache holds."""
 
 import functools
 import itertools
@@ -49,7 +49,7 @@ def stream_mix(read: int, written: int, largest: int) -> tuple[int, int]:
 
 
 class Loop(NamedTuple):
-    """One way to stream. The defaults are the plain loop."""
+    """The form of a streaming loop. The defaults are the plain loop."""
 
     #: Each stream is taken as this many distant parts at once.
     parts: int = 1
@@ -71,18 +71,20 @@ def loops(reads: int, writes: int) -> list[Loop]:
 
 @dataclass(frozen=True)
 class Stream:
-    """`run` moves `bytes`, and returns the sum of the 32-bit words that it read."""
+    """A loop ready to time. `run` moves `bytes`, and returns the sum of the words that it read."""
 
     run: Callable[[], int]
     bytes: int
     loop: Loop
 
 
-class Roof:
+class Roofline:
+    """Makes the streaming loops that measure it, over one block of memory."""
+
     def __init__(self, size: int | None = None) -> None:
         self._size = size or min(max(10 * machine.cache_bytes(), 256 << 20), 4 << 30)
         self._threads = threads.count()
-        # Threads of its own, so that a fault in the kernels' pool cannot lower the roof.
+        # Threads of its own, so that a fault in the kernels' pool cannot lower the roofline.
         self._helpers = ThreadPoolExecutor(
             self._threads, initializer=lambda: places.unbind(0, places.unbound_cpus())
         )
@@ -95,7 +97,7 @@ class Roof:
         return words[-words.ctypes.data % 64 // 4 :][: self._size // 4]
 
     def fastest(self, reads: int, writes: int) -> Stream:
-        """The winner of a race among the loops, which is held once for each mix."""
+        """The fastest loop for this mix of reads and writes, found by timing each once."""
         if (reads, writes) not in self._fastest:
             streams = {str(loop): self.stream(reads, writes, loop) for loop in loops(reads, writes)}
             timings = interleave({name: s.run for name, s in streams.items()}, _RACE_ROUNDS)
@@ -107,13 +109,13 @@ class Roof:
         reads, writes = reads * loop.parts, writes * loop.parts
         function, count = _streaming_loop(reads, writes, loop), reads + writes
         chunks = (self._size // count - _STAGGER) // _CHUNK
-        # Many threads would finish one sweep in the time that it takes to wake them.
-        sweeps = math.ceil(self._threads / 2)
+        # Many threads would finish one pass in the time that it takes to wake them.
+        passes = math.ceil(self._threads / 2)
         stride = chunks * _CHUNK + _STAGGER
 
         def run() -> int:
             # `%job` in stream.ll.
-            fields = 0, self.words.ctypes.data, stride, _CHUNK, chunks, chunks * sweeps
+            fields = 0, self.words.ctypes.data, stride, _CHUNK, chunks, chunks * passes
             job = np.array(fields, np.uint64)
 
             def work() -> int:
@@ -122,7 +124,7 @@ class Roof:
             others = [self._helpers.submit(work) for _ in range(self._threads - 1)]
             return (work() + sum(other.result() for other in others)) % 2**32
 
-        return Stream(run, count * chunks * _CHUNK * sweeps, loop)
+        return Stream(run, count * chunks * _CHUNK * passes, loop)
 
 
 @functools.cache
@@ -143,7 +145,7 @@ def _streaming_loop(reads: int, writes: int, loop: Loop) -> Callable[[int], int]
 
 
 def _body(reads: int, writes: int, loop: Loop) -> Iterator[str]:
-    """One vector of each stream. A loop over the streams would lower the roof by a tenth."""
+    """The IR that moves one vector of each stream. A loop over them would be a tenth slower."""
     for i in range(reads + writes):
         if i < reads and loop.prefetch:
             yield f"  %ahead.{i} = getelementptr i8, ptr %at.{i}, i64 {loop.prefetch}"

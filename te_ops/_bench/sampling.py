@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from te_ops._bench.figures import Result
-from te_ops._bench.subjects import Subject, from_workload, size_of
+from te_ops._bench.op_cases import OpCase, from_workload, size_of
 from te_ops._errors import BadValue
 from te_ops.ops._core.record import RECORDS
 from te_ops.ops._core.samples import Workload
@@ -19,7 +19,7 @@ _EXTENTS = ((1, 128), (4, 256), (4, 256), (3, 2048))
 _ELEMENTS = (1_000_000, 32_000_000)
 
 
-def balanced_sample(groups: Sequence[Sequence[Subject]], count: int) -> list[Subject]:
+def balanced_sample(groups: Sequence[Sequence[OpCase]], count: int) -> list[OpCase]:
     """Up to `count` cases of each op, covering its sizes, layouts and dtypes evenly.
 
     An op's cases do not depend on the other ops, and a smaller sample is the start of a larger
@@ -29,11 +29,11 @@ def balanced_sample(groups: Sequence[Sequence[Subject]], count: int) -> list[Sub
     return [case for visit in visits for case in visit if case]
 
 
-def _spread(group: Sequence[Subject], count: int) -> list[Subject]:
+def _spread(group: Sequence[OpCase], count: int) -> list[OpCase]:
     # Each op breaks ties in its own way, so that the ops between them cover everything.
     remaining = sorted(group, key=lambda case: random.Random(case.name + case.label).random())
     used: Counter[Any] = Counter()
-    chosen: list[Subject] = []
+    chosen: list[OpCase] = []
     while remaining and len(chosen) < count:
         chosen.append(min(remaining, key=lambda case: [used[trait] for trait in _traits(case)]))
         remaining.remove(chosen[-1])
@@ -41,15 +41,15 @@ def _spread(group: Sequence[Subject], count: int) -> list[Subject]:
     return chosen
 
 
-def _traits(subject: Subject) -> tuple[Any, ...]:
+def _traits(op_case: OpCase) -> tuple[Any, ...]:
     """What a sample should spread over, the most important first."""
-    if not (w := subject.workload):
+    if not (w := op_case.workload):
         return ()
     return (w.layout, w.dtype), w.dtype, w.layout, w.size, str(w.attributes), (w.size, w.dtype)
 
 
-def on_random_shapes(groups: Sequence[Sequence[Subject]], count: int, seed: int) -> list[Subject]:
-    """Deal `count` random sizes to the ops that have a roof, until every size and op has a case."""
+def on_random_shapes(groups: Sequence[Sequence[OpCase]], count: int, seed: int) -> list[OpCase]:
+    """Deal `count` random sizes to the ops with a roofline, until each size and op has a case."""
     draw = random.Random(seed)
     sizes = [_random_size(draw) for _ in range(count)]
     ops = [
@@ -80,7 +80,7 @@ def _random_size(draw: random.Random) -> tuple[int, int, int, int]:
             return n, h, w, c
 
 
-def case_of(result: Result) -> Subject:
+def case_of(result: Result) -> OpCase:
     """The case that gave this result."""
     if (record := RECORDS.get(result["op"])) and "shape" in result:
         layout, dtype = result["layout"], result["dtype"]

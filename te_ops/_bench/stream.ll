@@ -1,5 +1,5 @@
-; The streaming loop that measures the memory roof. It is written by hand so that the roof owes
-; nothing to the schedules that it judges. roof.py fills in the CPU and the loop's body.
+; The streaming loop that measures the memory roofline. It is written by hand so that it owes
+; nothing to the schedules that it judges. roofline.py fills in the CPU and the loop's body.
 ;
 ;   while (ticket = atomic_add(next, 1)) < tickets:
 ;       for each 64 bytes of chunk number (ticket mod chunks):
@@ -13,7 +13,7 @@
   i64,  ; stride: bytes from one stream to the next
   i64,  ; chunk: bytes in a chunk
   i64,  ; chunks: in a stream
-  i64   ; tickets: chunks in all sweeps
+  i64   ; tickets: chunks in all passes
 }
 
 ; tvm-ffi's tagged value. Tag 1 is an integer.

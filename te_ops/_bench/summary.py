@@ -10,16 +10,16 @@ from statistics import geometric_mean
 from typing import Any
 
 from te_ops._bench import machine
-from te_ops._bench.figures import OURS, Result, counts, disturbed, share_of_roof, speedup
+from te_ops._bench.figures import OURS, Result, counts, disturbed, share_of_roofline, speedup
 from te_ops._errors import BadValue
 from te_ops._runtime import files
 
 FORMAT = 1
-#: A case falls short below this share of the roof, or this speed beside its fastest peer.
+#: A case falls short below this share of the roofline, or this speed beside its fastest peer.
 LEAST_SHARE, LEAST_SPEEDUP = 0.7, 0.95
 _WORST_SHOWN = 5
 
-ROOF = "share_of_roof"
+ROOFLINE = "share_of_roof"
 REDUCING = "speedup_with_reduction"
 ELEMENTWISE = "speedup_elementwise"
 UNBOUND = "speedup_without_roof"
@@ -32,7 +32,7 @@ def speedup_kind(result: Result) -> str:
 
 
 def share_past_cache(result: Result) -> float | None:
-    return share_of_roof(result) if result["exceeds_cache"] else None
+    return share_of_roofline(result) if result["exceeds_cache"] else None
 
 
 def is_lost(result: Result) -> bool:
@@ -45,9 +45,9 @@ def is_lost(result: Result) -> bool:
 def summarize(results: Sequence[Result]) -> dict[str, Any]:
     """Geometric means with their worst cases, and every contender that was wrong or failed."""
     right = list(filter(counts, results))
-    figures = {ROOF: _figure(right, share_past_cache)}
+    figures = {ROOFLINE: summarize_figure(right, share_past_cache)}
     for kind in (REDUCING, ELEMENTWISE, UNBOUND):
-        figures[kind] = _figure([r for r in right if speedup_kind(r) == kind], speedup)
+        figures[kind] = summarize_figure([r for r in right if speedup_kind(r) == kind], speedup)
     return {
         "figures": {kind: figure for kind, figure in figures.items() if figure},
         "disturbed": sum(map(disturbed, results)),
@@ -61,9 +61,10 @@ def summarize(results: Sequence[Result]) -> dict[str, Any]:
     }
 
 
-def _figure(
+def summarize_figure(
     results: Sequence[Result], value_of: Callable[[Result], float | None]
 ) -> dict[str, Any] | None:
+    """One figure's geometric mean and worst cases, or None if no result has it."""
     ranked = sorted((value, r["op"], r["case"]) for r in results if (value := value_of(r)))
     if not ranked:
         return None
@@ -75,23 +76,8 @@ def _figure(
     }
 
 
-def compare_configurations(results: Sequence[Result]) -> dict[str, Any]:
-    """How many times faster than the default each configuration is, where its code differs."""
-
-    def gain(name: str, result: Result) -> float | None:
-        entry = result.get("configurations", {}).get(name, {})
-        if entry.get("status") != "ok" or "seconds" not in entry:
-            return None
-        return result["contenders"][OURS]["seconds"] / entry["seconds"]
-
-    right = list(filter(counts, results))
-    names = sorted({name for result in right for name in result.get("configurations", ())})
-    figures = {name: _figure(right, functools.partial(gain, name)) for name in names}
-    return {name: figure for name, figure in figures.items() if figure}
-
-
 def header(gpu: dict[str, Any] | None = None, **settings: Any) -> dict[str, Any]:
-    """What a reader needs to know of a run, beside its figures."""
+    """The report's header: the date, machine, versions and settings."""
     return {
         "format": FORMAT,
         **({"emulated": gpu["emulated"]} if gpu else {}),
@@ -121,7 +107,7 @@ def _as_text(report: dict[str, Any]) -> str:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """A file that `te-ops bench` wrote."""
+    """Read a file that `te-ops bench` wrote."""
     try:
         report = json.loads(path.read_text())
         if report["format"] == FORMAT and all(OURS in c["contenders"] for c in report["cases"]):
@@ -133,13 +119,8 @@ def read_json(path: Path) -> dict[str, Any]:
     raise BadValue(f"expected the results of `te-ops bench --json`, got {path}")
 
 
-def latest(reports: Sequence[dict[str, Any]]) -> list[Result]:
-    """The cases of several runs. One that was run again counts once, with its last result."""
-    return list({(c["op"], c["case"]): c for report in reports for c in report["cases"]}.values())
-
-
 def _rounded(value: Any) -> Any:
-    """Four digits are more than the machine repeats."""
+    """Round floats to four digits, which is more than the timings repeat."""
     if isinstance(value, dict):
         return {key: _rounded(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -1,4 +1,4 @@
-"""Time several calls against each other on a machine whose speed wanders."""
+"""Times several calls in turns, so that changes in the machine's speed affect them alike."""
 
 import contextlib
 import resource

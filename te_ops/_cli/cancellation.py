@@ -14,7 +14,7 @@ from te_ops.testing import assert_close
 
 
 def explains(record: Record, case: Case, outputs: Outputs) -> bool:
-    """Whether the outputs are right, beside what the op makes of the inputs' absolute values."""
+    """Whether the error is small beside the op's result on the inputs' absolute values."""
     if not record.reduces or record.exact is True:
         return False
     sizes = record.expected(Case(*map(_absolute, case.inputs), **case.attributes))

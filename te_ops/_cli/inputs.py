@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import te_ops
-from te_ops._bench import subjects
-from te_ops._bench.subjects import Subject
+from te_ops._bench import op_cases
+from te_ops._bench.op_cases import OpCase
 from te_ops._cli import array_files, parsing
 from te_ops._cli.terminal import as_typed
 from te_ops._errors import BadValue
@@ -36,7 +36,7 @@ class Given(NamedTuple):
 
 
 def read(texts: Iterable[str]) -> list[Given]:
-    """Each text is `[NAME=]SHAPE[:DTYPE]`, `[NAME=]FILE.npy`, `[NAME=]FILE.npz[:KEY]`."""
+    """Parse `[NAME=]SHAPE[:DTYPE]`, `[NAME=]FILE.npy` and `[NAME=]FILE.npz[:KEY]`."""
     return [given for text in texts for given in _read(text)]
 
 
@@ -67,7 +67,7 @@ def _exists(text: str) -> bool:
 
 
 def arrange(given: Sequence[Given], definition: Definition) -> list[np.ndarray | str | None]:
-    """In the op's order. Those with no name take, in turn, the places that no name claims."""
+    """Put tensors in the op's order. Unnamed ones fill, in turn, the places that are left."""
     places: dict[str, np.ndarray | str] = {}
     for name, value, path in given:
         if name and name not in definition.tensors:
@@ -91,19 +91,19 @@ def arrange(given: Sequence[Given], definition: Definition) -> list[np.ndarray |
     return [*values, *unnamed]
 
 
-def subject(
+def op_case(
     op: te_ops.Op,
     given: Sequence[Given],
     dtype: str,
     attributes: Mapping[str, Any],
     record: Record | None,
-) -> Subject:
-    """`dtype` is for the shapes that name none."""
+) -> OpCase:
+    """The op on the given tensors. `dtype` is for the shapes that name none."""
     values = [
         parsing.spec(value, dtype) if isinstance(value, str) else value
         for value in arrange(given, op._definition)
     ]
-    random = subjects.from_specs(op, [v for v in values if isinstance(v, Spec)], attributes, record)
+    random = op_cases.from_specs(op, [v for v in values if isinstance(v, Spec)], attributes, record)
 
     def make(blank: bool) -> Case:
         drawn = iter(random.make(blank).inputs)
@@ -115,10 +115,10 @@ def subject(
 
 
 def _describe(value: np.ndarray | Spec | None) -> str:
-    return "None" if value is None else f"{subjects.shape_text(value.shape)}:{value.dtype}"
+    return "None" if value is None else f"{op_cases.shape_text(value.shape)}:{value.dtype}"
 
 
-def with_cotangents(forward: Subject, given: Sequence[Given]) -> Subject:
+def with_cotangents(forward: OpCase, given: Sequence[Given]) -> OpCase:
     """The op's vjp, on cotangents from files: one for each floating-point output."""
     signature = forward.compile()._signature
     outputs = zip(signature.output_names, signature.outputs, strict=True)
@@ -137,4 +137,4 @@ def with_cotangents(forward: Subject, given: Sequence[Given]) -> Subject:
         inputs = forward.op._definition.complete_tensors(case.inputs)
         return Case(*inputs, *map(found.get, slots), **case.attributes)
 
-    return dataclasses.replace(subjects.gradient_of(forward), make=make)
+    return dataclasses.replace(op_cases.gradient_of(forward), make=make)

@@ -23,7 +23,7 @@ def find(name: str) -> list[Record | te_ops.Op]:
 
 
 def matching(pattern: str) -> list[Record]:
-    """Case, hyphens and underscores do not count, so `FusedBatchNormGrad` works too."""
+    """The records whose names match, ignoring case, hyphens and underscores."""
     found = [RECORDS[n] for n in sorted(RECORDS) if fnmatch.fnmatchcase(bare(n), bare(pattern))]
     if not found:
         hint = suggestion(pattern, RECORDS) or "; `te-ops list` names them all"

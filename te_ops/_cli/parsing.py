@@ -42,7 +42,7 @@ def dtype(text: str, flag: str = "--dtype") -> str:
 
 
 def target(text: str) -> Any:
-    """What `Op.compile` takes, and None for this machine's CPU."""
+    """The target as `Op.compile` takes it, or None for this machine's CPU."""
     try:
         given = json.loads(text) if text.lstrip().startswith("{") else text
         return None if parse_target(given) == HOST else given
@@ -53,7 +53,7 @@ def target(text: str) -> Any:
 
 
 def spec(text: str, default_dtype: str) -> Spec:
-    """`64x512` or `64x512:float16`."""
+    """Parse `64x512` or `64x512:float16`."""
     sizes, _, name = text.partition(":")
     if re.search(r"[/\\]|\.[A-Za-z]", sizes.removeprefix("torch.")):
         raise BadValue(f"--input takes a shape or an .npy or .npz file; there is no file {text}")
@@ -61,7 +61,7 @@ def spec(text: str, default_dtype: str) -> Spec:
 
 
 def attributes(texts: Iterable[str]) -> dict[str, Any]:
-    """`name=value`, where a value is a Python literal, a dtype or else a string."""
+    """Parse `name=value`, where a value is a Python literal, a dtype or else a string."""
     parsed = {}
     for text in map(as_typed, texts):
         name, equals, value = (part.strip() for part in text.partition("="))

@@ -1,4 +1,4 @@
-"""From the flags to the calls that they describe."""
+"""Turns a command's flags into the op cases that they describe."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 import te_ops
-from te_ops._bench import sampling, subjects
-from te_ops._bench.subjects import Subject
+from te_ops._bench import op_cases, sampling
+from te_ops._bench.op_cases import OpCase
 from te_ops._cli import inputs as given
 from te_ops._cli import lookup, parsing
 from te_ops._errors import BadValue, naming
@@ -61,54 +61,54 @@ class Request:
         attributes: Texts,
         target: str,
     ) -> "Request":
-        """For a command that takes each of the first three at most once."""
+        """The request of a command that takes at most one shape, layout and dtype."""
         shapes, layouts, dtypes = ([] if one is None else [one] for one in (shape, layout, dtype))
         return Request(shapes, layouts, dtypes, inputs, attributes, target)
 
-    def one(self, name: str, *, grad: bool) -> Subject:
+    def one(self, name: str, *, grad: bool) -> OpCase:
         """The usual case of the one op named, or of its gradient."""
         found, *others = lookup.find(name)
         if others:
             raise BadValue(f"{name!r} matches {1 + len(others)} ops; name one")
-        subject = subjects.usual(self.cases(found))
-        return subjects.gradient_of(subject) if grad else subject
+        op_case = op_cases.usual(self.cases(found))
+        return op_cases.gradient_of(op_case) if grad else op_case
 
-    def cases(self, found: Record | te_ops.Op) -> list[Subject]:
+    def cases(self, found: Record | te_ops.Op) -> list[OpCase]:
         return [dataclasses.replace(case, target=self.target) for case in self._cases(found)]
 
-    def groups(self, names: Texts) -> list[list[Subject]]:
+    def groups(self, names: Texts) -> list[list[OpCase]]:
         """The cases of each op named, by default of each in the catalogue."""
         found = {id(op): op for name in names or ["*"] for op in lookup.find(name)}
         return [self.cases(op) for op in found.values()]
 
-    def choose(self, names: Texts, sample: int | None) -> list[Subject]:
-        """All their cases, or `sample` of each op."""
+    def choose(self, names: Texts, sample: int | None) -> list[OpCase]:
+        """All the cases of the ops named, or `sample` of each op's."""
         groups = self.groups(names)
         if sample:
             return sampling.balanced_sample(groups, sample)
         return [case for group in groups for case in group]
 
-    def _cases(self, found: Record | te_ops.Op) -> list[Subject]:
+    def _cases(self, found: Record | te_ops.Op) -> list[OpCase]:
         record, op = (found, found.op) if isinstance(found, Record) else (None, found)
         with naming(op._definition.name):
             op._definition.check_attribute_names(self.attributes)
             if self.inputs:
                 return [
-                    given.subject(op, self.inputs, dtype, attributes, record)
+                    given.op_case(op, self.inputs, dtype, attributes, record)
                     for dtype in self.dtypes or ["float32"]
                     for attributes in self._attribute_sets(record)
                 ]
             if not record:
                 return [
-                    subjects.from_specs(op, specs, attributes)
+                    op_cases.from_specs(op, specs, attributes)
                     for specs in self._specs(op)
                     for attributes in self._attribute_sets()
                 ]
             typed_in = self.layouts[0] if self.layouts else record.workloads[0].layout
-            sizes = [subjects.size_of(shape, typed_in) for shape in self.shapes]
-            layouts = self.layouts if subjects.has_layouts(record) else self.layouts[:1]
-            chosen = subjects.select_workloads(record, sizes, layouts, self.dtypes, self.attributes)
-            return [subjects.from_workload(record, workload) for workload in chosen]
+            sizes = [op_cases.size_of(shape, typed_in) for shape in self.shapes]
+            layouts = self.layouts if op_cases.has_layouts(record) else self.layouts[:1]
+            chosen = op_cases.select_workloads(record, sizes, layouts, self.dtypes, self.attributes)
+            return [op_cases.from_workload(record, workload) for workload in chosen]
 
     def _specs(self, op: te_ops.Op) -> list[list[Spec]]:
         dtypes = self.dtypes or ["float32"]

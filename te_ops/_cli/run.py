@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
-from te_ops._bench import display, figures, machine, measure, measure_gpu, subjects
+from te_ops._bench import display, figures, machine, measure, measure_gpu, op_cases
 from te_ops._bench.accuracy import Outputs
 from te_ops._bench.display import duration, gigabytes, megabytes
 from te_ops._bench.gpu import Gpu
-from te_ops._bench.roof import Roof
+from te_ops._bench.roofline import Roofline
 from te_ops._cli import array_files, cancellation, flags
 from te_ops._cli import inputs as given
 from te_ops._cli.request import Request
@@ -54,26 +54,26 @@ def run(
     if output:
         _check_output(output, [*request.inputs, *douts])
     gpu = Gpu() if request.on_gpu else None
-    subject = request.one(op, grad=grad and not douts)
+    op_case = request.one(op, grad=grad and not douts)
     if douts:
-        subject = given.with_cotangents(subject, douts)
+        op_case = given.with_cotangents(op_case, douts)
     start = time.perf_counter()
-    kernel = subject.compile()
+    kernel = op_case.compile()
     if gpu:
         gpu.precompile(kernel)
     built = time.perf_counter() - start
-    print(subject.name, subject.label)
+    print(op_case.name, op_case.label)
     cpu = f"{host.describe()}, threads: {threads.count()}"
     _line("machine", display.gpu(gpu.describe()) if gpu else cpu)
     _line("build", duration(built))
     if output:
-        _save_outputs(output, subject, kernel, gpu)
+        _save_outputs(output, op_case, kernel, gpu)
     machine.keep_freed_memory()
-    result = measure_gpu.measure(subject, gpu) if gpu else measure.measure(subject, Roof())
+    result = measure_gpu.measure(op_case, gpu) if gpu else measure.measure(op_case, Roofline())
     ours = result["contenders"][figures.OURS]
-    if ours["status"] == "wrong" and not (request.inputs and _cancels(subject, kernel, gpu)):
-        raise Error(f"{subject.name} differs from its NumPy reference: {ours['detail']}")
-    _line("check", "matches the NumPy reference" if subject.record else "none: it has no reference")
+    if ours["status"] == "wrong" and not (request.inputs and _cancels(op_case, kernel, gpu)):
+        raise Error(f"{op_case.name} differs from its NumPy reference: {ours['detail']}")
+    _line("check", "matches the NumPy reference" if op_case.record else "none: it has no reference")
     if not gpu:
         busy = ", while other processes were busy" if figures.disturbed(result) else ""
         _line("time", duration(ours["seconds"]) + busy)
@@ -96,27 +96,27 @@ def _outputs(kernel: Kernel, case: Case, gpu: Gpu | None) -> Outputs:
     return gpu.get(kernel(*map(gpu.put, case.inputs))) if gpu else as_arrays(kernel(*case.inputs))
 
 
-def _cancels(subject: subjects.Subject, kernel: Kernel, gpu: Gpu | None) -> bool:
-    record, case = subject.record, subject.make(False)
+def _cancels(op_case: op_cases.OpCase, kernel: Kernel, gpu: Gpu | None) -> bool:
+    record, case = op_case.record, op_case.make(False)
     return record is not None and cancellation.explains(record, case, _outputs(kernel, case, gpu))
 
 
-def _save_outputs(path: Path, subject: subjects.Subject, kernel: Kernel, gpu: Gpu | None) -> None:
-    names, outputs = kernel._signature.output_names, _outputs(kernel, subject.make(False), gpu)
+def _save_outputs(path: Path, op_case: op_cases.OpCase, kernel: Kernel, gpu: Gpu | None) -> None:
+    names, outputs = kernel._signature.output_names, _outputs(kernel, op_case.make(False), gpu)
     named = {name: array for name, array in zip(names, outputs, strict=True) if array is not None}
     array_files.write(path, named)
     _line("saved", f"{', '.join(named)} in {path}")
 
 
-def _print_bandwidth(result: figures.Result, roof_name: str) -> None:
-    share = figures.share_of_roof(result)
+def _print_bandwidth(result: figures.Result, roofline_name: str) -> None:
+    share = figures.share_of_roofline(result)
     if share is None:
         return
     moved = f"{megabytes(result['bytes_read'])} read, {megabytes(result['bytes_written'])} written"
     _line("speed", f"{gigabytes(figures.bytes_per_second(result))} ({moved})")
-    roof = gigabytes(figures.roof_bytes_per_second(result))
+    roofline = gigabytes(figures.roofline_bytes_per_second(result))
     caveat = "" if result["exceeds_cache"] else "; the data fits in the cache, so it is no limit"
-    _line("roof", f"{share:.0%} of {roof_name}, {roof}{caveat}")
+    _line("roof", f"{share:.0%} of {roofline_name}, {roofline}{caveat}")
 
 
 def _line(title: str, text: str) -> None:

@@ -1,4 +1,4 @@
-"""The `tune` command, and `tuning`, which looks after its records and servers."""
+"""The `tune` command, and `tuning`, which manages records and runs a server."""
 
 import dataclasses
 import os
@@ -11,8 +11,8 @@ from typing import Annotated
 import typer
 
 from te_ops import _libraries
-from te_ops._bench import subjects
-from te_ops._bench.subjects import Subject
+from te_ops._bench import op_cases
+from te_ops._bench.op_cases import OpCase
 from te_ops._cli import flags
 from te_ops._cli.errors import USER_FILES
 from te_ops._cli.request import Request
@@ -72,7 +72,7 @@ def tune(
         budget = settings.budget()
         request = Request(shape, layout, dtype, inputs, attributes, target)
         cases = _cases(what, request)
-        jobs = [_job(subjects.gradient_of(case) if grad else case, request) for case in cases]
+        jobs = [_job(op_cases.gradient_of(case) if grad else case, request) for case in cases]
     try:
         print(run(jobs, settings, budget))
     except KeyboardInterrupt:
@@ -80,29 +80,29 @@ def tune(
         raise typer.Exit(130) from None
 
 
-def _cases(names: Sequence[str], request: Request) -> Iterator[Subject]:
+def _cases(names: Sequence[str], request: Request) -> Iterator[OpCase]:
     """A case for each combination of the flags that are given, and the usual one of the rest."""
     flagged = {"size": request.shapes, "layout": request.layouts, "dtype": request.dtypes}
     fields = [field for field, given in flagged.items() if given]
     for cases in request.groups(names):
-        alike: dict[object, list[Subject]] = {}
+        alike: dict[object, list[OpCase]] = {}
         for case in cases:
             key = tuple(getattr(case.workload, f) for f in fields) if case.workload else case.label
             alike.setdefault(key, []).append(case)
-        yield from map(subjects.usual, alike.values())
+        yield from map(op_cases.usual, alike.values())
 
 
-def _job(subject: Subject, request: Request) -> Job:
-    """Its arrays are made when its turn comes. Mere random ones are left to the job."""
-    blank = subject.make(True)
-    job = Job.of_op(subject.op.bind(**blank.attributes), blank.inputs, subject.target)
-    is_realistic = subject.workload or any(given.path for given in request.inputs)
-    examples = (lambda: subject.make(False).inputs) if is_realistic else tuple
+def _job(op_case: OpCase, request: Request) -> Job:
+    """A job whose arrays are made when its turn comes. It makes up random ones itself."""
+    blank = op_case.make(True)
+    job = Job.of_op(op_case.op.bind(**blank.attributes), blank.inputs, op_case.target)
+    is_realistic = op_case.workload or any(given.path for given in request.inputs)
+    examples = (lambda: op_case.make(False).inputs) if is_realistic else tuple
     return dataclasses.replace(job, examples=examples)
 
 
 def _run_script(file: str, arguments: Sequence[str]) -> None:
-    """As `python FILE ARGUMENTS` would, in this process."""
+    """Run a script in this process, as `python FILE ARGUMENTS` would."""
     path = Path(file).absolute()
     if not path.is_file():
         raise BadValue(f"no such file: {file}")

@@ -24,7 +24,7 @@ def check_name(name: str) -> None:
 
 
 def export(kernel: Kernel, folder: Path, name: str) -> list[Path]:
-    """Returns the files written. None replaces an older one until all are written in full."""
+    """Write the files, and return them. No older file is replaced until all are written."""
     with naming(kernel._signature.op):
         check_name(name)
         saved = kernel._executable.to_save()

@@ -45,7 +45,7 @@ class Parameter:
 
 
 def parameters(saved: Artifact, alignments: Sequence[int] | None = None) -> list[Parameter]:
-    """The inputs and then the outputs, but for those that are None."""
+    """The C function's arrays: the inputs and then the outputs, less those that are None."""
     signature = saved.signature
     inputs, outputs = _names("in", signature.input_names), _names("out", signature.output_names)
     declared = iter(alignments or ())
@@ -71,7 +71,7 @@ def _lie_alike(first: Spec, second: Spec) -> bool:
 
 
 def _names(side: str, names: Sequence[str]) -> list[str]:
-    """The prefix keeps them clear of C's keywords, and an output clear of an input of its name."""
+    """Parameter names. The prefix avoids C's keywords, and an input and output of one name."""
     plain = [re.sub(r"\W+", "_", name, flags=re.ASCII).strip("_") for name in names]
     made = [n if re.fullmatch(rf"{side}\d*", n) else f"{side}_{n}" for n in plain]
     return made if len(set(made)) == len(made) else [f"{side}{i}" for i in range(len(made))]
@@ -80,7 +80,7 @@ def _names(side: str, names: Sequence[str]) -> list[str]:
 def header(
     saved: Artifact, name: str, listed: Sequence[tuple[str, str]], needs: str, macros: str = ""
 ) -> bytes:
-    """`listed` has each parameter's declaration, and a remark on it."""
+    """The header file. `listed` has each parameter's declaration, and a remark on it."""
     ends = [","] * (len(listed) - 1) + [");"]
     lines = [
         f"    {declaration}{end} /* {remark} */"

@@ -10,7 +10,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 
 class Budget:
-    """Either may be infinite. What a part spends, the whole has spent."""
+    """Seconds and trials, either of which may be infinite. A part's trials count in the whole."""
 
     def __init__(self, seconds: float, trials: float, whole: "Budget | None" = None) -> None:
         self._start, self._seconds, self._trials = time.monotonic(), seconds, trials
@@ -43,7 +43,7 @@ class Budget:
     def part(
         self, share: float, *, others: int = 0, least_seconds: float = 0, least_trials: int = 0
     ) -> "Budget":
-        """A share of what is left. It gets the least, and leaves that for the others if it can."""
+        """A share of what is left: no less than the least, which is also kept for the `others`."""
 
         def cut(left: float, least: float) -> float:
             return min(left, max(least, min(left * share, left - others * least)))
@@ -59,7 +59,7 @@ class Budget:
 
 
 class Bar:
-    """On standard error, if that is a terminal."""
+    """The progress bar, on standard error if that is a terminal."""
 
     def __init__(self, progress: Progress, budget: Budget) -> None:
         self._progress, self._budget = progress, budget

@@ -11,7 +11,7 @@ _state = threading.local()
 
 
 def callback(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Notes what the function raises, for `restoring`."""
+    """Wraps a function to record what it raises, for `restoring`."""
 
     @functools.wraps(function)
     def noting(*arguments: Any) -> Any:
@@ -26,7 +26,7 @@ def callback(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextmanager
 def restoring() -> Iterator[None]:
-    """Raise what a callback did, in place of TVM's error. Ctrl-C can come in any of them."""
+    """Raise a callback's own exception, or Ctrl-C's, in place of TVM's RuntimeError."""
     handler = signal.getsignal(signal.SIGINT)
     is_ours = callable(handler) and threading.current_thread() is threading.main_thread()
     _state.raised = None

@@ -22,7 +22,7 @@ class Stored(NamedTuple):
 
 
 def stored(pattern: str = "*") -> list[Stored]:
-    """Those of the groups that were tuned in an op whose name matches."""
+    """The files of the groups that were tuned in an op whose name matches."""
     found = (Stored(path, *records.decode(_read(path))) for path in records.files())
     return [
         one

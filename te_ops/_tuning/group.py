@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from te_ops._jit import disk_cache
 from te_ops._runtime import records
 from te_ops._runtime.records import Record
-from te_ops._tuning.measure import Comparison, Workshop
+from te_ops._tuning.measure import Comparison, Measurer
 from te_ops._tuning.space import Point, Space
 
 
 def release() -> str:
-    """Trials of another release timed other code."""
+    """A digest of this te-ops. The trials of another release timed other code."""
     return disk_cache.source_digest()[:16]
 
 
@@ -20,10 +20,10 @@ class Group:
     #: The kernel's signature.
     kernel: str
     space: Space
-    workshop: Workshop
+    measurer: Measurer
 
     def stored(self) -> list[Record]:
-        return records.read(self.key, self.workshop.pool.device)
+        return records.read(self.key, self.measurer.pool.device)
 
     def store(
         self, kind: str, point: Point, timing: Comparison | None, time: float, code: str = ""
@@ -33,7 +33,7 @@ class Group:
         record = Record(
             kind=kind,
             group=self.key,
-            device=self.workshop.pool.device,
+            device=self.measurer.pool.device,
             config=self.space.changes(point),
             time=time,
             kernel=self.kernel,

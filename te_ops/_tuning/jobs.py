@@ -34,7 +34,7 @@ class Job:
 
     @staticmethod
     def used_by(function: Callable[[], object]) -> list["Job"]:
-        """Call it, and return a job for each kernel that it used."""
+        """Call the function, and return a job for each kernel that it used."""
         with memory_cache.recording() as used:
             function()
         return list(map(Job, used.values()))
@@ -124,7 +124,7 @@ def _is_uniform(content: np.ndarray, spec: Spec) -> bool:
 
 
 def _random(spec: Spec, draw: Draw, *, positive: bool) -> np.ndarray:
-    """Integers are 0 or 1, which suits most indices, steps and flags; the second time, all 0."""
+    """Random values. Integers are 0 or 1, which suits most indices and flags; 0 if `positive`."""
     if not is_float(spec.dtype):
         return draw.random.integers(0, 1 if positive else 2, spec.shape, np.int8)
     if positive:

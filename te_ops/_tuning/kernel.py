@@ -8,45 +8,49 @@ from pathlib import Path
 from te_ops._errors import BadValue, Error
 from te_ops._pipeline.package import group_keys
 from te_ops._runtime import records
-from te_ops._tuning import verdict as _verdict
+from te_ops._tuning import verdict
 from te_ops._tuning.budget import Bar, Budget
+from te_ops._tuning.builder import Builder
 from te_ops._tuning.group import Group
 from te_ops._tuning.jobs import Job
-from te_ops._tuning.measure import Comparison, Workshop
+from te_ops._tuning.measure import Comparison, Measurer
 from te_ops._tuning.report import NOT_REACHED, KernelReport
+from te_ops._tuning.runners import RunnerPool
 from te_ops._tuning.space import Planner, Space
 from te_ops._tuning.trials import Trials
-from te_ops._tuning.workers import Pool
 from te_ops.schedules.groups import Tuned, are_offered
 
 _CLOSING_ROUNDS = 9
 
 
-def stored(job: Job, pool: Pool) -> dict[str, list[records.Record]]:
+def stored(job: Job, pool: RunnerPool) -> dict[str, list[records.Record]]:
     """The records of each of the kernel's groups, in order."""
     return {key: records.read(key, pool.device) for key in group_keys(job.traced, pool.target)}
 
 
-def untouched(job: Job, pool: Pool) -> KernelReport:
+def untouched(job: Job, pool: RunnerPool) -> KernelReport:
     return KernelReport(str(job.traced.signature), pool.device, configuration=NOT_REACHED)
 
 
-def tune(job: Job, pool: Pool, budget: Budget, bar: Bar, timeout: float | None) -> KernelReport:
+def tune(
+    job: Job, pool: RunnerPool, budget: Budget, bar: Bar, timeout: float | None
+) -> KernelReport:
     bar.start(job.name)
     planner = Planner(job.traced.graph, pool.target)
     verdicts = {key: records.verdict(found) for key, found in stored(job, pool).items()}
     tuned: Tuned = {
-        key: verdict.config
-        for key, verdict in verdicts.items()
-        if verdict and verdict.config and are_offered(verdict.config, planner.options)
+        key: record.config
+        for key, record in verdicts.items()
+        if record and record.config and are_offered(record.config, planner.options)
     }
     report = untouched(job, pool)
     with (
-        contextlib.closing(Workshop(job.traced, pool, timeout)) as workshop,
+        contextlib.closing(Builder(job.traced, pool.target, timeout)) as builder,
         tempfile.TemporaryDirectory() as folder,
     ):
-        default = _prepare(job, workshop)
-        if workshop.build(tuned).failure:
+        measurer = Measurer(builder, pool, timeout)
+        default = _prepare(job, measurer)
+        if builder.build(tuned).failure:
             tuned = {}  # As a call would have it.
         # Of the kernel as it stands, against the default.
         timing: Comparison | None = None
@@ -56,17 +60,17 @@ def tune(job: Job, pool: Pool, budget: Budget, bar: Bar, timeout: float | None) 
             if key not in waiting or (budget.is_over and not budget.is_untouched):
                 continue
             others = {k: changes for k, changes in tuned.items() if k != key}
-            group = Group(key, report.kernel, Space(planner, key, others), workshop)
+            group = Group(key, report.kernel, Space(planner, key, others), measurer)
             trials = Trials(group, budget.part(1 / len(waiting)), bar, Path(folder))
-            trials.run(_verdict.seconds_needed(workshop, is_resumed=bool(trials.resumed)))
+            trials.run(verdict.seconds_needed(measurer, is_resumed=bool(trials.resumed)))
             bar.show("timing the best again")
-            winner, win = _verdict.settle(group, trials.ratios)
+            winner, win = verdict.settle(group, trials.ratios)
             if group.space.tuned(winner) != tuned or not others:
                 tuned, timing = group.space.tuned(winner), None if others else win
             report = _with_trials(report, trials)
         in_use = dict.fromkeys(step.tuned for step in planner.steps(tuned) if step.tuned)
         if in_use and not timing:
-            timing = workshop.compare({}, tuned, _CLOSING_ROUNDS)
+            timing = measurer.compare({}, tuned, _CLOSING_ROUNDS)
     if timing and timing.failure:
         raise Error(
             f"the configurations of its groups fail together ({timing.failure}); "
@@ -82,13 +86,13 @@ def tune(job: Job, pool: Pool, budget: Budget, bar: Bar, timeout: float | None) 
     )
 
 
-def _prepare(job: Job, workshop: Workshop) -> Comparison:
-    """Find inputs that the default kernel makes sense of, and time it on them."""
+def _prepare(job: Job, measurer: Measurer) -> Comparison:
+    """Find inputs on which the default kernel's results are finite, and time it on them."""
     for inputs in job.input_sets():
-        reply = workshop.load(inputs)
+        reply = measurer.load(inputs)
         if not reply.failure and reply.header["finite"]:
             break
-    timing = Comparison(failure=reply.failure) if reply.failure else workshop.time_default()
+    timing = Comparison(failure=reply.failure) if reply.failure else measurer.time_default()
     if timing.failure:
         raise BadValue(
             f"the default kernel does not run on the inputs ({timing.failure}); "

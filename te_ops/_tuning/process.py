@@ -23,7 +23,7 @@ _ORPHAN_SECONDS = 10
 
 
 class Message(NamedTuple):
-    """A request's header has its time `limit`. A reply's may have a `failure` and nothing else."""
+    """A JSON header and binary blobs. A request has a time `limit`; a reply may be a `failure`."""
 
     header: dict[str, Any]
     blobs: Sequence[Any] = ()
@@ -51,7 +51,7 @@ Handler = Callable[[Message], Message]
 
 
 class Child:
-    """Any failure ends it, since a bad candidate may have written anywhere in its memory."""
+    """A child process. Any failure ends it, since a bad candidate may have corrupted its memory."""
 
     def __init__(self, connection: Connection, pid: int, wait: Callable[[], int]) -> None:
         self._connection, self._pid, self._wait = connection, pid, wait
@@ -113,7 +113,7 @@ class Child:
         return reply
 
     def end(self) -> int:
-        """Returns its exit status, the first time."""
+        """Kill it. Returns its exit status, or 0 if it had been ended already."""
         was_alive, self.is_alive = self.is_alive, False
         if not was_alive:
             return 0
@@ -122,7 +122,7 @@ class Child:
 
 
 def serve(connection: Connection, handler: Handler) -> None:
-    """The child's side. It returns when the parent has gone."""
+    """The child's loop, which answers requests until the parent has gone."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     faulthandler.disable()

@@ -12,16 +12,16 @@ from tvm import rpc
 from te_ops._errors import Error
 from te_ops._runtime.target import Target
 from te_ops._tuning.process import Message
+from te_ops._tuning.runners import Lost, in_background, tracker_address
 from te_ops._tuning.tvm_plugin import RELAY
-from te_ops._tuning.workers import Lost, in_background, tracker_address
 from te_ops._version import VERSION
 
 # For a free server, and for an answer beyond the request's own limit.
 _WAIT_SECONDS = 60
 
 
-class Server:
-    """A session with one server, held until it is closed."""
+class RpcRunner:
+    """A runner on another machine: a session with one server, held until it is closed."""
 
     def __init__(self, session: Any, target: Target) -> None:
         self._function = _within(_WAIT_SECONDS, _relay_of, session)
@@ -50,8 +50,8 @@ def _relay_of(session: Any) -> Any:
         ) from None
 
 
-def connect(tracker: str, key: str, target: Target) -> list[Server]:
-    """Every free server of the key that has the same device as the first."""
+def connect(tracker: str, key: str, target: Target) -> list[RpcRunner]:
+    """A runner for each free server of the key that has the same device as the first."""
     address, servers, reason = tracker_address(tracker), [], "none is free"
     try:
         # TVM would try again for a minute.
@@ -62,7 +62,7 @@ def connect(tracker: str, key: str, target: Target) -> list[Server]:
         raise Error(f"no RPC tracker answers at {tracker}: {error}") from None
     for _ in range(free):
         try:
-            server = Server(_within(_WAIT_SECONDS, session.request, key), target)
+            server = RpcRunner(_within(_WAIT_SECONDS, session.request, key), target)
         except Lost as error:
             reason = str(error)
             warnings.warn(f"tuning goes on without a server: {error}", RuntimeWarning, 1)
@@ -78,7 +78,7 @@ def connect(tracker: str, key: str, target: Target) -> list[Server]:
 
 
 def _wait_for_free(session: Any, key: str) -> int:
-    """One that has just ended a session takes a moment to come back."""
+    """The number of free servers. One that has just ended a session takes a moment to return."""
     start = time.monotonic()
     while True:
         summary = _within(_WAIT_SECONDS, session.summary)
@@ -90,7 +90,7 @@ def _wait_for_free(session: Any, key: str) -> int:
 
 
 def _within(seconds: float, function: Callable[..., Any], *arguments: Any) -> Any:
-    """TVM's calls have no time limit, and a machine that loses power closes no socket."""
+    """Call with a time limit. TVM has none, and a machine that loses power closes no socket."""
     try:
         return in_background(function, *arguments).result(seconds)
     except concurrent.futures.TimeoutError:

@@ -15,7 +15,7 @@ from te_ops._errors import BadValue, Error
 from te_ops._runtime.target import Target, parse_target
 from te_ops._tuning import tvm_plugin
 from te_ops._tuning.process import Message
-from te_ops._tuning.workers import Worker, check_key, tracker_address
+from te_ops._tuning.runners import LocalRunner, check_key, tracker_address
 from te_ops._version import VERSION
 
 _PORTS = 100
@@ -23,16 +23,16 @@ _EVERY_INTERFACE = ("0.0.0.0", "::")
 
 
 class _Relay:
-    """Passes requests to a worker. Each session is a new process, and so starts with none."""
+    """Passes requests to a runner. Each session is a new process, and so starts with none."""
 
     def __init__(self) -> None:
-        self._worker: Worker | None = None
+        self._runner: LocalRunner | None = None
 
     def __call__(self, data: bytes) -> bytes:
         request = Message.unpack(bytes(data))
         if request.header["do"] != "open":
-            assert self._worker
-            return self._worker.ask(request).pack()
+            assert self._runner
+            return self._runner.ask(request).pack()
         try:
             return Message(self._open(request.header)).pack()
         except Error as error:
@@ -43,16 +43,16 @@ class _Relay:
             raise Error(f"it has te-ops {VERSION}, and needs {header['version']}")
         is_cuda = header["kind"] == "cuda"
         target = parse_target("cuda") if is_cuda else Target("cpu", header["options"])
-        self._worker = Worker(target)
+        self._runner = LocalRunner(target)
         options = target.options or json.dumps(host_options(), sort_keys=True)
-        return {"device": self._worker.device, "options": options}
+        return {"device": self._runner.device, "options": options}
 
 
 relay = _Relay()
 
 
 def serve(tracker: str, key: str, host: str, port: int) -> None:
-    """Offer this machine until the process is stopped. It takes the first free port from `port`."""
+    """Run an RPC server, on the first free port from `port`, until the process is stopped."""
     address = tracker_address(tracker)
     check_key(key)
     if not host.strip():  # To a socket, that is every interface.

@@ -1,4 +1,4 @@
-"""Where candidates run: in a worker on this machine, or in one on each of some servers."""
+"""Runners, which check and time candidates on one device each, and a pool of them."""
 
 import queue
 import threading
@@ -15,6 +15,8 @@ from te_ops._tuning.process import Child, Message
 
 #: The limit, in seconds, on what is no candidate's doing: starting up, and the default kernel.
 PATIENCE = 600
+#: A candidate may take this many times as long as the default did, to build and to run.
+LIMIT_FACTOR = 20
 
 _WORKER = "te_ops._tuning.worker"
 
@@ -23,7 +25,9 @@ class Lost(Exception):
     """A server has gone, through no fault of the candidate's."""
 
 
-class Station(Protocol):
+class Runner(Protocol):
+    """Has a worker process answer requests, on this machine or behind an RPC server."""
+
     #: The name that its records are kept under, and the target to compile for.
     device: str
     target: Target
@@ -33,8 +37,8 @@ class Station(Protocol):
     def close(self) -> None: ...
 
 
-class Worker:
-    """A long-lived process. After a failure a new one takes over, with the same arrays."""
+class LocalRunner:
+    """Keeps a worker on this machine. After a failure it starts another, with the same arrays."""
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -96,49 +100,49 @@ def check_key(key: Any) -> None:
         raise BadValue(f"`key` must be one word, got {key!r}")
 
 
-class Pool:
-    """Stations of one device. A request goes to a free one, and on to another if that is lost."""
+class RunnerPool:
+    """Runners of one device. A request goes to a free one, and on to another if that is lost."""
 
-    def __init__(self, stations: Sequence[Station]) -> None:
-        self.device, self.target = stations[0].device, stations[0].target
-        self._stations = list(stations)
-        self._free: queue.SimpleQueue[Station | None] = queue.SimpleQueue()
-        for station in stations:
-            self._free.put(station)
+    def __init__(self, runners: Sequence[Runner]) -> None:
+        self.device, self.target = runners[0].device, runners[0].target
+        self._runners = list(runners)
+        self._free: queue.SimpleQueue[Runner | None] = queue.SimpleQueue()
+        for runner in runners:
+            self._free.put(runner)
 
     def __len__(self) -> int:
-        return max(len(self._stations), 1)
+        return max(len(self._runners), 1)
 
     def submit(self, request: Message) -> "Future[Message]":
         return in_background(lambda: self._ask_any(request))
 
     def ask_all(self, request: Message) -> Message:
-        """One of the replies; a failure if there is one. No other request may be under way."""
-        asked = [in_background(self._ask, station, request) for station in list(self._stations)]
+        """Ask every runner, while none is busy. Returns a failure if there is one, or any reply."""
+        asked = [in_background(self._ask, runner, request) for runner in list(self._runners)]
         replies = [reply for future in asked if (reply := future.result())]
         if not replies:
             raise self._all_lost()
         return max(replies, key=lambda reply: reply.failure)
 
     def close(self) -> None:
-        for station in list(self._stations):
-            station.close()
+        for runner in list(self._runners):
+            runner.close()
 
     def _ask_any(self, request: Message) -> Message:
-        while station := self._free.get():
-            if station in self._stations and (reply := self._ask(station, request)):
-                self._free.put(station)
+        while runner := self._free.get():
+            if runner in self._runners and (reply := self._ask(runner, request)):
+                self._free.put(runner)
                 return reply
         self._free.put(None)
         raise self._all_lost()
 
-    def _ask(self, station: Station, request: Message) -> Message | None:
+    def _ask(self, runner: Runner, request: Message) -> Message | None:
         try:
-            return station.ask(request)
+            return runner.ask(request)
         except Lost as error:
-            self._stations.remove(station)
-            station.close()
-            if not self._stations:
+            self._runners.remove(runner)
+            runner.close()
+            if not self._runners:
                 self._free.put(None)  # For those who wait.
             else:
                 warnings.warn(f"tuning goes on without a server: {error}", RuntimeWarning, 1)
@@ -149,7 +153,7 @@ class Pool:
 
 
 def in_background(function: Callable[..., Any], *arguments: Any) -> "Future[Any]":
-    """Unlike an executor's, this thread cannot keep the process alive if its call never returns."""
+    """Call it in a daemon thread. An executor's would keep the process alive if the call hung."""
 
     def run(future: "Future[Any]") -> None:
         try:

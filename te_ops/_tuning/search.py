@@ -37,7 +37,7 @@ def point_of(module: Any) -> Point:
 
 
 class Search:
-    """Proposes the points that look best, given all that it has been told."""
+    """Proposes the points that the cost model rates best, given the results so far."""
 
     def __init__(self, space: Space) -> None:
         self._sizes = [len(values) for values in space.values.values()]
@@ -99,7 +99,7 @@ class Search:
 
 @derived_object
 class _ChangeOne(ms.mutator.PyMutator):
-    """MetaSchedule's own mutators know only tile sizes and the like."""
+    """A mutator that changes one choice. MetaSchedule's own know only tile sizes and the like."""
 
     def __init__(self, sizes: Sequence[int]) -> None:
         self._sizes = sizes
@@ -122,7 +122,7 @@ class _ChangeOne(ms.mutator.PyMutator):
 class _Model(ms.cost_model.PyCostModel):
     """Bayesian linear regression of log time, with a term for each value that is no default.
 
-    A score is hopeful by one standard deviation, so values that have not been tried get a turn.
+    A score is optimistic by one standard deviation, so values that have not been tried get a turn.
     """
 
     # The standard deviations of a value's effect, and of a measurement about the model.
@@ -156,7 +156,7 @@ class _Model(ms.cost_model.PyCostModel):
 
 @contextmanager
 def _without_tensor_intrinsics() -> Iterator[None]:
-    """A TuneContext imports them, which takes half a minute, and we never tensorise."""
+    """Stop a TuneContext importing TVM's tensor intrinsics, which takes half a minute."""
     name, stub = "tvm.s_tir.tensor_intrin", ModuleType("tensor_intrin")
     try:
         sys.modules.setdefault(name, stub)

@@ -10,9 +10,11 @@ from tvm.s_tir import meta_schedule as ms
 
 from te_ops._errors import Error
 from te_ops._runtime.records import TRIAL, Record
+from te_ops._tuning.adapters import BuilderAdapter, RunnerAdapter
 from te_ops._tuning.budget import Bar, Budget
+from te_ops._tuning.builder import code_digest
 from te_ops._tuning.group import Group, release
-from te_ops._tuning.measure import TRIAL_ROUNDS, Builder, Comparison, Runner, code_digest
+from te_ops._tuning.measure import TRIAL_ROUNDS, Comparison
 from te_ops._tuning.process import HUNG, Message
 from te_ops._tuning.search import Search, point_of
 from te_ops._tuning.space import Point
@@ -30,13 +32,16 @@ class _Running(NamedTuple):
 
 
 class Trials:
-    """It starts from the trials of earlier runs, and stores each of its own as it ends."""
+    """The search loop of a group. It resumes from stored trials, and stores each new one."""
 
     def __init__(self, group: Group, budget: Budget, bar: Bar, folder: Path) -> None:
         self._group, self._budget, self._bar = group, budget, bar
-        self._space, self._workshop = group.space, group.workshop
-        self._builder, self._runner = Builder(self._build, folder), Runner(self._submit)
-        baseline = self._workshop.build(self._space.tuned(self._space.default))
+        self._space, self._measurer = group.space, group.measurer
+        self._builder, self._runner = (
+            BuilderAdapter(self._build, folder),
+            RunnerAdapter(self._submit),
+        )
+        baseline = self._measurer.builder.build(self._space.tuned(self._space.default))
         if baseline.failure:
             raise Error(f"it does not build with its other groups' winners ({baseline.failure})")
         self._baseline = baseline.blobs[0]
@@ -61,25 +66,25 @@ class Trials:
         self.resumed = len(self.ratios)
 
     def run(self, reserved_seconds: float) -> None:
-        """Until only the reserve is left of the budget, or the space is covered."""
+        """Try candidates until only the reserve is left of the budget, or the space is covered."""
         modules, repeats = self._search.modules(), 0
         while repeats < (_MOST_REPEATS if self._has_room(reserved_seconds) else self._grace):
             if (module := next(modules, None)) is None:
                 break
             repeats = 0 if self._start(module) else repeats + 1
-            # With one station, nothing is compiled while it times.
-            if len(self._running) >= len(self._workshop.pool):
+            # With one runner, nothing is compiled while it times.
+            if len(self._running) >= len(self._measurer.pool):
                 self._finish_one()
         while self._running:
             self._finish_one()
 
     @property
     def _grace(self) -> int:
-        """The proposals that are allowed beyond the budget."""
+        """The number of proposals that are allowed beyond the budget."""
         return _FIRST_PROPOSALS if self._budget.is_untouched and not self._running else 0
 
     def _has_room(self, reserved_seconds: float) -> bool:
-        has_time = self._budget.seconds > reserved_seconds + self._workshop.trial_seconds
+        has_time = self._budget.seconds > reserved_seconds + self._measurer.trial_seconds
         return has_time and self._budget.trials > len(self._running)
 
     def _start(self, module: Any) -> bool:
@@ -93,7 +98,7 @@ class Trials:
                 self._record(point, code, Comparison(failure=str(built.error_msg)))
                 return True
             if code not in self._ratio_of_code and all(code != t.code for t in self._running):
-                device = self._workshop.pool.target.device
+                device = self._measurer.pool.target.device
                 (future,) = self._runner.run(
                     [ms.runner.RunnerInput(built.artifact_path, device, [])]
                 )
@@ -127,15 +132,15 @@ class Trials:
         self._search.learn(point, ratio)
 
     def _build(self, module: Any) -> Message:
-        limit = self._trial_limit(self._workshop.build_limit)
-        return self._workshop.build(self._space.tuned(point_of(module)), limit)
+        limit = self._trial_limit(self._measurer.builder.limit)
+        return self._measurer.builder.build(self._space.tuned(point_of(module)), limit)
 
     def _submit(self, candidate: bytes) -> "Future[Message]":
-        limit = self._trial_limit(self._workshop.run_limit(TRIAL_ROUNDS))
-        return self._workshop.submit(self._baseline, candidate, TRIAL_ROUNDS, limit)
+        limit = self._trial_limit(self._measurer.run_limit(TRIAL_ROUNDS))
+        return self._measurer.submit(self._baseline, candidate, TRIAL_ROUNDS, limit)
 
     def _trial_limit(self, usual: float) -> float:
-        limit = min(usual, self._workshop.timeout or usual)
+        limit = min(usual, self._measurer.timeout or usual)
         if self._budget.is_untouched:
             return limit
-        return min(limit, max(self._budget.seconds, self._workshop.trial_seconds))
+        return min(limit, max(self._budget.seconds, self._measurer.trial_seconds))

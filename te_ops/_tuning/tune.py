@@ -19,7 +19,7 @@ from te_ops._tuning.budget import Bar, Budget, showing
 from te_ops._tuning.callbacks import restoring
 from te_ops._tuning.jobs import Job
 from te_ops._tuning.report import KernelReport, Report
-from te_ops._tuning.workers import Pool, Worker, check_key, tracker_address
+from te_ops._tuning.runners import LocalRunner, RunnerPool, check_key, tracker_address
 
 _DEFAULT_SECONDS = 30
 # Less than this does a kernel no good. The rest then wait for the next run.
@@ -87,7 +87,7 @@ class Settings:
         records.check_writable()
 
     def budget(self) -> Budget:
-        """One whose clock starts now."""
+        """A budget whose clock starts now."""
         seconds = self.seconds or (math.inf if self.trials else _DEFAULT_SECONDS)
         return Budget(float(seconds), self.trials or math.inf)
 
@@ -117,7 +117,7 @@ def run(jobs: Sequence[Job], settings: Settings, budget: Budget) -> Report:
 
 
 def _of_one_target(jobs: Sequence[Job]) -> list[Job]:
-    """A key's servers are held for one target: that of the largest kernel."""
+    """The jobs with the largest kernel's target, since a key's servers are held for only one."""
     target = max(jobs, key=lambda job: job.size).wanted.target
     if others := [job.name for job in jobs if job.wanted.target != target]:
         message = f"the servers measure for one target, so these are not tuned: {', '.join(others)}"
@@ -125,18 +125,22 @@ def _of_one_target(jobs: Sequence[Job]) -> list[Job]:
     return [job for job in jobs if job.wanted.target == target]
 
 
-def _open(target: Target, settings: Settings) -> Pool:
+def _open(target: Target, settings: Settings) -> RunnerPool:
     if settings.tracker is None or settings.key is None:
-        return Pool([Worker(target)])
+        return RunnerPool([LocalRunner(target)])
     from te_ops._tuning.rpc import connect
 
-    return Pool(connect(settings.tracker, settings.key, target))
+    return RunnerPool(connect(settings.tracker, settings.key, target))
 
 
 def _tune_all(
-    jobs: Sequence[Job], pools: dict[Target, Pool], budget: Budget, bar: Bar, timeout: float | None
+    jobs: Sequence[Job],
+    pools: dict[Target, RunnerPool],
+    budget: Budget,
+    bar: Bar,
+    timeout: float | None,
 ) -> list[KernelReport]:
-    """The least tried go first, and the large before the small. Each gets a share by its size."""
+    """Tune the least tried first, then the largest. Each gets a share of the budget by size."""
     from te_ops._tuning import kernel
 
     def priority(job: Job) -> tuple[int, int]:

@@ -6,20 +6,20 @@ from collections.abc import Mapping
 from te_ops._runtime import records
 from te_ops._runtime.records import VERDICT
 from te_ops._tuning.group import Group
-from te_ops._tuning.measure import Comparison, Workshop
+from te_ops._tuning.measure import Comparison, Measurer
 from te_ops._tuning.space import Point
 
 # The best few are timed again to pick one, and that one afresh, since being picked is partly luck.
 _FINALISTS, _HEAT_ROUNDS, _FINAL_ROUNDS = 3, 5, 15
 
 
-def seconds_needed(workshop: Workshop, *, is_resumed: bool) -> float:
-    """For a verdict, and for putting its winner in the cache."""
+def seconds_needed(measurer: Measurer, *, is_resumed: bool) -> float:
+    """The time to reserve for a verdict, and for putting its winner in the cache."""
     entrants = _FINALISTS + 1
     rounds = entrants * _HEAT_ROUNDS + _FINAL_ROUNDS
     # Those from an earlier run have yet to be built.
-    preparing = (1 + entrants * is_resumed) * workshop.build_seconds
-    return rounds * workshop.round_seconds + entrants * workshop.load_seconds / 2 + preparing
+    preparing = (1 + entrants * is_resumed) * measurer.builder.seconds
+    return rounds * measurer.round_seconds + entrants * measurer.load_seconds / 2 + preparing
 
 
 def settle(group: Group, ratios: Mapping[Point, float]) -> tuple[Point, Comparison | None]:
@@ -43,7 +43,7 @@ def _pick(
     space = group.space
 
     def compare(point: Point, rounds: int) -> Comparison:
-        timing = group.workshop.compare(space.tuned(space.default), space.tuned(point), rounds)
+        timing = group.measurer.compare(space.tuned(space.default), space.tuned(point), rounds)
         # It would lose as soon as the other cores are free.
         if timing.was_busy and point != holder and space.gives_up_threads(point):
             return Comparison(failure="one thread proves nothing on a busy machine")

@@ -1,4 +1,4 @@
-"""The process that checks and times candidates. It never loads the compiler."""
+"""The worker: the process in which a runner checks and times candidates, with no compiler."""
 
 import time
 from multiprocessing.connection import Connection
@@ -27,8 +27,8 @@ class _Wrong(Exception):
     """A candidate's results are not the default kernel's."""
 
 
-class _Bench:
-    """One kernel's arrays on a device, and what its default schedule makes of them."""
+class _KernelArrays:
+    """One kernel's arrays on a device, and the default kernel's results to check others against."""
 
     def __init__(self, device: Any, default: bytes, inputs: list[np.ndarray]) -> None:
         self._device = device
@@ -49,7 +49,7 @@ class _Bench:
         self._recent: dict[bytes, Run] = {}
 
     def is_finite(self) -> bool:
-        """Where the results are NaN, the check would pass nearly anything."""
+        """Whether the default's results are finite. Against NaN, nearly anything would pass."""
         outputs = map(_typed, self._expected, self._specs)
         return all(np.isfinite(x).all() for x in outputs if is_float(x.dtype.name))
 
@@ -118,15 +118,15 @@ class _Session:
 
     def _load(self, request: Message) -> dict[str, Any]:
         default, *inputs = request.blobs
-        vars(self).pop("_bench", None)  # Its memory may be needed.
+        vars(self).pop("_arrays", None)  # Its memory may be needed.
         contents = [np.frombuffer(blob, np.uint8) for blob in inputs]
-        self._bench = _Bench(self._device, bytes(default), contents)
-        return {"finite": self._bench.is_finite()}
+        self._arrays = _KernelArrays(self._device, bytes(default), contents)
+        return {"finite": self._arrays.is_finite()}
 
     def _compare(self, request: Message) -> dict[str, Any]:
         baseline, candidate = map(bytes, request.blobs)
         start, held_up = time.monotonic(), self._device.seconds_held_up()
-        seconds = self._bench.compare(baseline, candidate, request.header["rounds"])
+        seconds = self._arrays.compare(baseline, candidate, request.header["rounds"])
         share = (self._device.seconds_held_up() - held_up) / (time.monotonic() - start)
         return {"seconds": seconds, "busy": share > _BUSY_SHARE}
 

@@ -1,10 +1,10 @@
-from te_ops._bench import subjects
+from te_ops._bench import op_cases
 from te_ops.ops._core.record import RECORDS
 from te_ops.ops._core.samples import Workload
 
 
 def cases(record, **choice):
-    return [subjects.from_workload(record, w) for w in subjects.select_workloads(record, **choice)]
+    return [op_cases.from_workload(record, w) for w in op_cases.select_workloads(record, **choice)]
 
 
 def labels(name, **choice):
@@ -33,7 +33,7 @@ def test_a_size_listed_in_one_layout_can_be_had_in_both():
 
 def test_a_case_is_compiled_for_the_memory_order_of_its_inputs():
     record = RECORDS["fake_quant_with_min_max_vars_per_channel"]
-    subject = subjects.from_workload(record, Workload((2, 3, 5, 8), "NCHW"))
-    inputs = subject.make(False).inputs
+    op_case = op_cases.from_workload(record, Workload((2, 3, 5, 8), "NCHW"))
+    inputs = op_case.make(False).inputs
     assert not inputs[0].flags.c_contiguous
-    assert record.mismatch(subject.compile()(*inputs), record.expected(subject.make(False))) is None
+    assert record.mismatch(op_case.compile()(*inputs), record.expected(op_case.make(False))) is None

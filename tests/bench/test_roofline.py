@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from te_ops._bench import roof
+from te_ops._bench import roofline
 from te_ops._bench.timing import Timing
 
 
@@ -19,14 +19,16 @@ from te_ops._bench.timing import Timing
     ],
 )
 def test_the_streams_have_the_ops_mix(read, written, largest, streams):
-    assert roof.stream_mix(read, written, largest) == streams
+    assert roofline.stream_mix(read, written, largest) == streams
 
 
-@pytest.mark.parametrize("loop", [roof.PLAIN, roof.Loop(2, non_temporal=True, prefetch=512)])
+@pytest.mark.parametrize(
+    "loop", [roofline.PLAIN, roofline.Loop(2, non_temporal=True, prefetch=512)]
+)
 @pytest.mark.parametrize(("reads", "writes"), [(1, 0), (3, 2)])
 def test_the_loop_moves_the_bytes_that_it_claims(reads, writes, loop, monkeypatch):
-    monkeypatch.setattr(roof.threads, "count", lambda: 2)
-    memory = roof.Roof(16 << 20)
+    monkeypatch.setattr(roofline.threads, "count", lambda: 2)
+    memory = roofline.Roofline(16 << 20)
     stream = memory.stream(reads, writes, loop)
     words_per_stream = stream.bytes // 4 // (reads + writes)
     # Every word is 1, so the sum counts the words read, and a word written is no longer 1.
@@ -36,15 +38,15 @@ def test_the_loop_moves_the_bytes_that_it_claims(reads, writes, loop, monkeypatc
 
 
 def test_the_roof_is_the_loop_that_moves_most_in_a_second(monkeypatch):
-    best = roof.Loop(4, prefetch=512)
+    best = roofline.Loop(4, prefetch=512)
 
     def race(calls, rounds):
         return {name: Timing([1 if name == str(best) else 2]) for name in calls}
 
-    monkeypatch.setattr(roof, "interleave", race)
-    assert roof.Roof(16 << 20).fastest(1, 0).loop == best
+    monkeypatch.setattr(roofline, "interleave", race)
+    assert roofline.Roofline(16 << 20).fastest(1, 0).loop == best
 
 
 def test_the_streams_do_not_fit_in_the_cache(monkeypatch):
-    monkeypatch.setattr(roof.machine, "cache_bytes", lambda: 100 << 20)
-    assert roof.Roof().stream(1, 0).bytes > 9 * (100 << 20)
+    monkeypatch.setattr(roofline.machine, "cache_bytes", lambda: 100 << 20)
+    assert roofline.Roofline().stream(1, 0).bytes > 9 * (100 << 20)

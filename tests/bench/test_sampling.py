@@ -5,12 +5,12 @@ from collections import Counter
 import pytest
 
 import te_ops
-from te_ops._bench import measure, sampling, subjects
+from te_ops._bench import measure, op_cases, sampling
 from te_ops.ops._core.record import RECORDS
 from te_ops.ops._core.samples import BENCHMARK_DTYPES, BENCHMARK_SIZES
 
 GROUPS = {
-    name: [subjects.from_workload(record, workload) for workload in record.workloads]
+    name: [op_cases.from_workload(record, workload) for workload in record.workloads]
     for name, record in RECORDS.items()
 }
 

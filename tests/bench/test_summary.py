@@ -18,7 +18,7 @@ def test_each_figure_is_a_geometric_mean_over_its_own_cases():
         result("in_cache", 0.1, exceeds_cache=False, eager=0.05),
         result("top_k", 1, bound=False, eager=7),
     ) == pytest.approx(
-        {summary.ROOF: 0.5, summary.REDUCING: 4, summary.ELEMENTWISE: 0.5, summary.UNBOUND: 7}
+        {summary.ROOFLINE: 0.5, summary.REDUCING: 4, summary.ELEMENTWISE: 0.5, summary.UNBOUND: 7}
     )
 
 

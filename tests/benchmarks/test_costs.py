@@ -4,7 +4,7 @@ import platform
 import pytest
 
 from benchmarks import costs
-from te_ops._bench import subjects
+from te_ops._bench import op_cases
 from te_ops.ops._core.record import RECORDS
 from te_ops.ops._core.samples import Workload
 
@@ -17,7 +17,7 @@ def test_peak_memory_sees_a_temporary():
         def __call__(self, x):
             return (x + 1).clip(0)
 
-    lean = subjects.from_workload(RECORDS["relu"], Workload((16, 64, 64, 256)))
+    lean = op_cases.from_workload(RECORDS["relu"], Workload((16, 64, 64, 256)))
     lean.op(*lean.make(True).inputs)  # Leaves a spare output behind.
     assert costs.peak_memory_ratio(lean) == pytest.approx(1, abs=0.05)
     wasteful = dataclasses.replace(lean, op=Wasteful())

@@ -28,10 +28,10 @@ REHEARSAL = """
             return main(["--json", f"{sys.argv[2]}/{name}.json", "--rounds", "1", *flags])
 
         def with_relu(trouble):
-            def troubled(subject, gpu, *rest):
-                if subject.name == "relu":
+            def troubled(op_case, gpu, *rest):
+                if op_case.name == "relu":
                     trouble(gpu)
-                return measure(subject, gpu, *rest)
+                return measure(op_case, gpu, *rest)
             measure_gpu.measure = troubled
 
         def hang_on_the_gpu(gpu):
@@ -44,10 +44,10 @@ REHEARSAL = """
         with_relu(hang_on_the_gpu)
         statuses["hang"] = rehearse("hang", "--jobs", "1")
 
-        def peer_dies(subject, gpu, rivals, *rest):
-            if rivals and subject.name == "relu":
+        def peer_dies(op_case, gpu, rivals, *rest):
+            if rivals and op_case.name == "relu":
                 os._exit(3)
-            return measure(subject, gpu, rivals, *rest)
+            return measure(op_case, gpu, rivals, *rest)
 
         measure_gpu.measure = peer_dies
         statuses["peer"] = rehearse("peer", "--jobs", "1")

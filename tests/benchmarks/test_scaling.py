@@ -1,5 +1,5 @@
 from benchmarks import scaling
-from te_ops._bench.roof import Roof
+from te_ops._bench.roofline import Roofline
 from te_ops._runtime.cpu import threads
 from te_ops.ops._core.record import RECORDS, Record
 from te_ops.ops._core.samples import Workload
@@ -16,8 +16,8 @@ def test_each_call_gets_its_own_size_and_threads(monkeypatch):
             seen.add((len(x), threads.count()))
             return relu.op(x)
 
-    record, roof = Record(Watched(), relu.reference, relu.make), Roof(16 << 20)
-    result = scaling.scale(record, Workload((2, 3, 5, 8)), (roof, roof), rounds=1)
+    record, roofline = Record(Watched(), relu.reference, relu.make), Roofline(16 << 20)
+    result = scaling.scale(record, Workload((2, 3, 5, 8)), (roofline, roofline), rounds=1)
     monkeypatch.undo()
     threads.refresh()
     assert seen == {(2, 2), (2, 1), (20, 2)}

@@ -2,7 +2,7 @@ from typing import NamedTuple
 
 import pytest
 
-from te_ops._bench import machine, roof
+from te_ops._bench import machine, roofline
 from te_ops._cli import main
 
 
@@ -16,7 +16,7 @@ class Outcome(NamedTuple):
 def te_ops_command(capsys, monkeypatch):
     """Runs the command line in this process, with a small roof and the allocator left alone."""
     monkeypatch.setattr(machine, "keep_freed_memory", lambda: True)
-    monkeypatch.setattr(roof.Roof.__init__, "__defaults__", (16 << 20,))
+    monkeypatch.setattr(roofline.Roofline.__init__, "__defaults__", (16 << 20,))
 
     def run(*arguments):
         with pytest.raises(SystemExit) as stop:

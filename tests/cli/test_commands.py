@@ -181,10 +181,10 @@ def test_bench_writes_a_table_and_json(te_ops_command, tmp_path, capsys):
 
 
 def test_an_interrupted_bench_keeps_its_results(te_ops_command, tmp_path, monkeypatch):
-    def interrupt_the_second(subject, **settings):
-        if subject.name == "relu_grad":
+    def interrupt_the_second(op_case, **settings):
+        if op_case.name == "relu_grad":
             raise KeyboardInterrupt
-        return measure(subject, **settings)
+        return measure(op_case, **settings)
 
     path = tmp_path / "results.json"
     monkeypatch.setattr("te_ops._bench.measure.measure", interrupt_the_second)

@@ -104,7 +104,7 @@ def test_two_servers_measure_and_one_is_killed(start, installed, slow_default, m
     with pytest.raises(te_ops.Error, match="has no server for the key 'other'"):
         te_ops.tune(triple, X, tracker=tracker, key="other")
 
-    ask, asked, doomed = _rpc.Server.ask, [], [2, ours]
+    ask, asked, doomed = _rpc.RpcRunner.ask, [], [2, ours]
 
     def ask_and_kill(server, request):
         if request.header["do"] == "compare":
@@ -113,7 +113,7 @@ def test_two_servers_measure_and_one_is_killed(start, installed, slow_default, m
             kill(doomed[1])
         return ask(server, request)
 
-    monkeypatch.setattr(_rpc.Server, "ask", ask_and_kill)
+    monkeypatch.setattr(_rpc.RpcRunner, "ask", ask_and_kill)
     with pytest.warns(RuntimeWarning, match="goes on without a server"):
         report = te_ops.tune(triple, X, trials=6, timeout=PATIENT, tracker=tracker, key="box")
     assert report.trials == 6 and not report.failures and len(set(asked[:3])) == 2

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 from te_ops._pipeline import package
 from te_ops._runtime import artifact
 from te_ops._runtime.target import HOST
+from te_ops._tuning.builder import code_digest
 from te_ops._tuning.jobs import Job
-from te_ops._tuning.measure import code_digest
 from te_ops._tuning.search import Search, point_of
 from te_ops._tuning.space import Planner, Space
 from tests.tuning.support import X, keys_of, triple

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import te_ops
 from te_ops import Spec, ops
 from te_ops._runtime import cache, records
-from te_ops._tuning import budget, measure
+from te_ops._tuning import budget, builder, measure
 from te_ops._tuning import trials as _trials
 from te_ops._tuning.jobs import Job
 from te_ops._tuning.report import NOT_REACHED, KernelReport, Report
@@ -91,11 +91,11 @@ def test_bad_candidates_are_dropped_and_the_run_goes_on(rig, tmp_path, monkeypat
         number = len(stored("trial"))
         return faults[number](steps) if number < len(faults) else steps
 
-    def limit(workshop, rounds):
+    def limit(measurer, rounds):
         return 0.5 if len(stored("trial")) == 2 else PATIENT
 
     rig(change)
-    monkeypatch.setattr("te_ops._tuning.measure.Workshop.run_limit", limit)
+    monkeypatch.setattr("te_ops._tuning.measure.Measurer.run_limit", limit)
     report = te_ops.tune(triple, X, trials=5, timeout=PATIENT)
 
     causes = [trial.failure.partition(":")[0] for trial in stored("trial")]
@@ -165,7 +165,7 @@ def test_a_timeout_that_is_too_short_loses_nothing(slow_default, monkeypatch):
         monkeypatch.setitem(sys.modules, name, None)
     (key,) = keys_of(triple, X)
     winner = plant(key, some_change()).config
-    monkeypatch.setattr(measure, "_LEAST_BUILD_LIMIT", PATIENT)
+    monkeypatch.setattr(builder, "_LEAST_LIMIT", PATIENT)
     monkeypatch.setattr(measure, "_LEAST_RUN_LIMIT", PATIENT)
 
     hasty = te_ops.tune(triple, X, trials=1, timeout=np.float32(1e-6))

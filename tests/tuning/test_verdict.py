@@ -35,8 +35,8 @@ def settle():
                 Comparison([1.0] * rounds, seconds[:rounds]) if seconds else Comparison(failure="x")
             )
 
-        workshop = SimpleNamespace(compare=compare, pool=SimpleNamespace(device="device"))
-        verdict.settle(Group(key, "", space, workshop), {points[n]: r for n, r in trials.items()})
+        measurer = SimpleNamespace(compare=compare, pool=SimpleNamespace(device="device"))
+        verdict.settle(Group(key, "", space, measurer), {points[n]: r for n, r in trials.items()})
         config = records.verdict(records.read(key, "device")).config
         return next(name for name, point in points.items() if space.changes(point) == config)
 
@@ -68,6 +68,6 @@ def test_one_thread_wins_only_on_a_quiet_machine(was_busy):
     nearby = (space.point({name: v}) for name, values in space.values.items() for v in values)
     serial = next(filter(space.gives_up_threads, nearby))
     timing = Comparison([1.0] * 15, FAST, was_busy=was_busy)
-    workshop = SimpleNamespace(compare=lambda *_: timing, pool=SimpleNamespace(device="device"))
-    winner, _ = verdict.settle(Group(key, "", space, workshop), {serial: 0.5})
+    measurer = SimpleNamespace(compare=lambda *_: timing, pool=SimpleNamespace(device="device"))
+    winner, _ = verdict.settle(Group(key, "", space, measurer), {serial: 0.5})
     assert winner == (space.default if was_busy else serial)

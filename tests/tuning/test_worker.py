@@ -53,7 +53,7 @@ def bench(monkeypatch):
         return SimpleNamespace(signature=signature, function=globals()[name.decode()])
 
     monkeypatch.setattr(worker.artifact, "decode", decode)
-    return worker._Bench(PythonDevice(None), b"right", [VALUES.view("uint8")])
+    return worker._KernelArrays(PythonDevice(None), b"right", [VALUES.view("uint8")])
 
 
 def test_rounding_may_differ(bench):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from te_ops import _libraries
 from te_ops._bench.figures import OURS
-from te_ops._bench.subjects import Subject
+from te_ops._bench.op_cases import OpCase
 from te_ops._runtime.artifact import Artifact
 from te_ops._runtime.target import Target
 
@@ -13,7 +13,7 @@ from te_ops._runtime.target import Target
 _TARGET = Target("cuda", "sm_70")
 
 
-def configurations(case: Subject) -> dict[str, Artifact]:
+def configurations(case: OpCase) -> dict[str, Artifact]:
     """First the kernel that a user gets, then each alternative that changes its code."""
     distinct: dict[object, tuple[str, Artifact]] = {}
     for name, built in _build_all(case):
@@ -21,7 +21,7 @@ def configurations(case: Subject) -> dict[str, Artifact]:
     return dict(distinct.values())
 
 
-def _build_all(case: Subject) -> Iterator[tuple[str, Artifact]]:
+def _build_all(case: OpCase) -> Iterator[tuple[str, Artifact]]:
     _libraries.import_compiler()
     from te_ops._pipeline import package
     from te_ops._pipeline.trace import trace

@@ -1,4 +1,4 @@
-"""Zips this package: with each case's saved kernels, or with all that the whole kit runs."""
+"""Zips te-ops: with each case's saved kernels, or with all that the whole kit runs."""
 
 import dataclasses
 import hashlib
@@ -13,7 +13,7 @@ from typing import Any
 import te_ops
 from benchmarks.kit import MANIFEST, kernels, pieces
 from te_ops._bench import machine
-from te_ops._bench.subjects import Subject
+from te_ops._bench.op_cases import OpCase
 from te_ops._errors import BadValue, Error
 from te_ops._runtime import artifact, files
 
@@ -21,7 +21,7 @@ MOST_BYTES = 40 << 20
 
 #: PyTorch brings neither, so they travel too.
 _WHEELS = ("numpy", "ml_dtypes")
-#: What the whole kit takes from the clone, beside this package. Globs do not follow the link.
+#: What the whole kit takes from the clone, beside te_ops. Globs do not follow the link.
 _FROM_THE_CLONE = (
     "te_ops/schedules",
     "tests",
@@ -33,9 +33,9 @@ _FROM_THE_CLONE = (
 
 
 def pack(
-    cases: Iterable[Subject], path: Path, *, wheels: bool = True, whole: bool = False
+    cases: Iterable[OpCase], path: Path, *, wheels: bool = True, whole: bool = False
 ) -> list[Path]:
-    """Returns the files to take along: the zip, and for the whole kit the compiler's pieces."""
+    """Write the kit. Returns its files: the zip, and for the whole kit the compiler's pieces."""
     if path.is_dir() or not path.absolute().parent.is_dir():
         raise BadValue(f"the kit needs a file's name in a folder that exists, got {path}")
     content = io.BytesIO()
@@ -86,7 +86,7 @@ def _add_wheels(kit: zipfile.ZipFile) -> None:
             kit.write(wheel, f"wheels/{wheel.name}", zipfile.ZIP_STORED)
 
 
-def _add_case(kit: zipfile.ZipFile, number: int, case: Subject, *, build: bool) -> dict[str, Any]:
+def _add_case(kit: zipfile.ZipFile, number: int, case: OpCase, *, build: bool) -> dict[str, Any]:
     if not (case.record and case.workload):
         raise BadValue(f"the kit takes only the catalogue's ops, and {case.name} is not one")
     saved = {}

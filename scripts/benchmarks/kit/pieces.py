@@ -33,7 +33,7 @@ _FILTERS = [{"id": lzma.FILTER_X86}, {"id": lzma.FILTER_LZMA2, "preset": 6}]
 
 
 def pins(packages: Sequence[str]) -> list[str]:
-    """The versions that are installed here."""
+    """Requirements for the versions that are installed here."""
     return [f"{name}=={_libraries.version(name)}" for name in packages]
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import importlib
 import json
 import os
@@ -9,13 +10,13 @@ import signal
 import sys
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
 from benchmarks.kit import MANIFEST
-from benchmarks.kit.worker import Entry, Worker, subject_of
+from benchmarks.kit.worker import Entry, Worker, op_case_of
 from te_ops._bench import display, summary
 from te_ops._bench.figures import LACKS_A_PEER, OURS, Result, counts
 from te_ops._bench.peers import GPU_PEERS, Compiled
@@ -30,7 +31,7 @@ _WORKER_BYTES = 6 << 30
 
 
 def main(folder: Path, options: argparse.Namespace) -> int:
-    """The status is 1 if te-ops was wrong or failed in any case, or if no case was run."""
+    """Run the stage. Returns 1 if te-ops was wrong or failed in any case, or if no case was run."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("Error: terminated"))
     try:
         run = Run(folder, options)
@@ -57,7 +58,7 @@ class Run:
         self._without_compile: list[Entry] = []
         self._first_failures: dict[str, dict[str, Any]] = {}
         self._header: dict[str, Any] = {}
-        self._table = display.Table([*map(subject_of, self._cases)], [*GPU_PEERS], grad=False)
+        self._table = display.Table([*map(op_case_of, self._cases)], [*GPU_PEERS], grad=False)
         self.results: list[Result] = []
 
     def measure(self) -> None:
@@ -151,17 +152,34 @@ class Run:
         worker.give(entry, peers)
 
     def _write(self) -> dict[str, Any]:
-        """A case counts as skipped until it is done, so the file is true whenever the run ends."""
+        """Write the report. A case counts as skipped until it is done, as the run may end early."""
         done = {_name(result) for result in self.results}
         skipped = {
             "cases": [name for name in map(_name, self._cases) if name not in done],
             Compiled.name: [name for name in map(_name, self._without_compile) if name in done],
         }
-        configurations = {"configurations": summary.compare_configurations(self.results)}
+        configurations = {"configurations": compare_configurations(self.results)}
         summarized = summary.summarize(self.results) | configurations
         report = self._header | {"summary": summarized, "skipped": skipped, "cases": self.results}
         summary.write_json(self._options.json, report)
         return report
+
+
+def compare_configurations(results: Sequence[Result]) -> dict[str, Any]:
+    """How many times faster than the default each configuration is, where its code differs."""
+
+    def gain(name: str, result: Result) -> float | None:
+        entry = result.get("configurations", {}).get(name, {})
+        if entry.get("status") != "ok" or "seconds" not in entry:
+            return None
+        return result["contenders"][OURS]["seconds"] / entry["seconds"]
+
+    right = list(filter(counts, results))
+    names = sorted({name for result in right for name in result.get("configurations", ())})
+    figures = {
+        name: summary.summarize_figure(right, functools.partial(gain, name)) for name in names
+    }
+    return {name: figure for name, figure in figures.items() if figure}
 
 
 def _name(case: Entry | Result) -> str:
@@ -169,6 +187,6 @@ def _name(case: Entry | Result) -> str:
 
 
 def _jobs_that_fit(gpu_bytes: int) -> int:
-    """A quarter of the CPUs stay free, so that whoever is timing launches without delay."""
+    """The number of workers. A quarter of the CPUs stay free, so timed launches do not wait."""
     host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return max(1, min(host.usable_cpus() * 3 // 4, min(gpu_bytes, host_bytes) // _WORKER_BYTES))

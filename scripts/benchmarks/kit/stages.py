@@ -36,7 +36,7 @@ Command = Sequence[object]
 
 
 def main(folder: Path, arguments: Sequence[str] | None = None) -> int:
-    """The status is 1 if any stage failed, or ran out of time."""
+    """Run the stages. Returns 1 if any stage failed, or ran out of time."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("Error: terminated"))
     is_whole = bool(json.loads((folder / MANIFEST).read_text())["pieces"])
     options = parse(arguments, STAGES if is_whole else ("kernels",))
@@ -97,7 +97,7 @@ def _commands(stage: str, folder: Path, options: argparse.Namespace) -> Iterator
 
 
 def _run_stage(stage: str, folder: Path, options: argparse.Namespace) -> str:
-    """What it prints goes to a log beside the report, and the end of that to the terminal."""
+    """Run a stage into a log beside the report, print the log's end, and return the outcome."""
     if stage == "sanitizer" and not shutil.which("compute-sanitizer"):
         return "skipped, as compute-sanitizer is not on PATH"
     began, log = time.monotonic(), options.json.with_suffix(f".{stage}.log")

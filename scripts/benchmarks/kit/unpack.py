@@ -60,7 +60,7 @@ def _extract(archive: str | Path, folder: Path) -> None:
 
 
 def _extract_pieces(beside: Path, folder: Path) -> None:
-    """The compiler of a whole kit."""
+    """Unpack the compiler of a whole kit."""
     digests, content = json.loads((folder / "manifest.json").read_text())["pieces"], b""
     if digests and sys.version_info[:2] != _PYTHON:
         sys.exit(f"Error: the kit's compiler needs Python 3.12, got {sys.version.split()[0]}")

@@ -16,11 +16,11 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.kit.kernels import configurations
-from te_ops._bench import measure_gpu, subjects
+from te_ops._bench import measure_gpu, op_cases
 from te_ops._bench.gpu import Gpu
 from te_ops._bench.measure import failed, failure
+from te_ops._bench.op_cases import OpCase
 from te_ops._bench.peers import GPU_PEERS
-from te_ops._bench.subjects import Subject
 from te_ops._errors import Error
 from te_ops._jit.kernel import Kernel, load
 from te_ops._runtime.executable import executable_of
@@ -34,13 +34,13 @@ Entry = dict[str, Any]
 _HOLD_SECONDS = 90
 
 
-def subject_of(entry: Entry) -> Subject:
+def op_case_of(entry: Entry) -> OpCase:
     fields = entry["workload"] | {"size": tuple(entry["workload"]["size"])}
-    return subjects.from_workload(RECORDS[entry["op"]], Workload(**fields))
+    return op_cases.from_workload(RECORDS[entry["op"]], Workload(**fields))
 
 
 class Worker:
-    """Its first message is ("ready", the GPU's description) or ("refused", why).
+    """A worker process. It first sends ("ready", the GPU's description) or ("refused", why).
 
     It answers each case with ("done", result), or with ("spent", result) and then ends.
     """
@@ -70,7 +70,7 @@ class Worker:
         why = f"its process ended with status {status}"
         if status == -signal.SIGALRM:
             why = f"it held the GPU for over {_HOLD_SECONDS} s"
-        return ("spent", failure(subject_of(entry), Error(why))) if entry else ("refused", why)
+        return ("spent", failure(op_case_of(entry), Error(why))) if entry else ("refused", why)
 
     def stop(self) -> None:
         """End it, and any compiler that it has started."""
@@ -98,20 +98,20 @@ def _serve(connection: Connection, parents_end: Connection, folder: Path, rounds
     with contextlib.suppress(EOFError):
         while True:
             entry, names = connection.recv()
-            subject, rivals = subject_of(entry), [peers[name] for name in names]
+            op_case, rivals = op_case_of(entry), [peers[name] for name in names]
             try:
-                result = measure_gpu.measure(subject, gpu, rivals, rounds, _kernels(entry, folder))
+                result = measure_gpu.measure(op_case, gpu, rivals, rounds, _kernels(entry, folder))
             except Exception as error:
-                connection.send(("spent", failure(subject, Error(_reason(error)))))
+                connection.send(("spent", failure(op_case, Error(_reason(error)))))
                 return
             connection.send(("done", result))
 
 
 def _kernels(entry: Entry, folder: Path) -> dict[str, Kernel]:
-    """The whole kit has no saved ones, since it has the compiler."""
+    """A case's kernels: loaded from the kit, or compiled if it is the whole kit."""
     if entry["kernels"]:
         return {name: load(folder / file) for name, file in entry["kernels"].items()}
-    built = configurations(subject_of(entry))
+    built = configurations(op_case_of(entry))
     return {name: Kernel(executable_of(artifact)) for name, artifact in built.items()}
 
 
@@ -123,7 +123,7 @@ def _reason(error: Exception) -> str:
 
 
 class SharedGpu(Gpu):
-    """Any number of workers may use it, or one alone. A lock ends with its holder's process.
+    """A GPU that workers share, or that one holds alone. A lock ends with its holder's process.
 
     Sharers overtake a worker that waits to be alone, so that compilers run side by side. It does
     not starve, since each of them soon waits for the same.

@@ -53,7 +53,7 @@ def measure(case: Case, contenders: Sequence[str], rounds: int) -> dict[str, dic
     results = {}
     for name, step in steps.items():
         step()  # compiles; counting the memory is a second untimed step
-        results[name] = {"quantisers": _quantisers(step.model), "saved_bytes": step.saved_bytes()}
+        results[name] = {"quantisers": _quantizers(step.model), "saved_bytes": step.saved_bytes()}
 
     for name, timing in interleave(steps, rounds).items():
         results[name]["step"] = timing.as_json()
@@ -73,12 +73,12 @@ def measure(case: Case, contenders: Sequence[str], rounds: int) -> dict[str, dic
 
 
 def check_trains(contender: str, losses: Sequence[float]) -> None:
-    """A step that does not learn its one batch has no time worth reporting."""
+    """Refuse a contender that does not learn its one batch: its time would mean nothing."""
     if not (all(map(math.isfinite, losses)) and losses[-1] < losses[0]):
         raise Error(f"{contender} should lower its loss, got {[round(x, 3) for x in losses]}")
 
 
-def _quantisers(model: Any) -> int:
+def _quantizers(model: Any) -> int:
     """The fake quantisers that have seen data. A prepared model has others that never run."""
     state = model.state_dict()
     ranges = (value for key, value in state.items() if key.endswith("post_process.max_val"))

@@ -35,7 +35,7 @@ _step: Step
 
 
 def measure(cases: Sequence[Case], contenders: Sequence[str], rounds: int) -> list[dict[str, Any]]:
-    """Nothing is timed until all are ready, and then only one runs at a time."""
+    """Each contender's figures. Once all are ready, they are timed one at a time."""
     # Each compiled contender has its share of the CPUs for Triton.
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = str(max(1, usable_cpus() // (3 * len(cases))))
     with contextlib.ExitStack() as stack:
@@ -86,7 +86,7 @@ def _start(case: Case, contender: str) -> None:
 
 
 def _take_turn() -> float:
-    """A step ends by reading its loss, so it has waited for the GPU. 0 on an emulated one."""
+    """The seconds of a step, which waits for the GPU to read its loss. 0 on an emulated one."""
     _step()  # Another process had the GPU last.
     if Gpu().is_emulated:
         return 0.0

@@ -30,7 +30,7 @@ def prepare(network: Any, images: Any) -> Any:
 
 
 def _recognise_functional_relu() -> None:
-    """Export knows F.relu only by name. Unmatched, add_relu would be quantised twice."""
+    """Make the recipe match F.relu. Otherwise add_relu would be quantised twice."""
     groups = graph_utils.get_equivalent_types()
     graph_utils.update_equivalent_types_dict(
         [group | {"relu"} if torch.nn.ReLU in group else group for group in groups]

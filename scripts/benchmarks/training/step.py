@@ -65,7 +65,7 @@ class Step:
 
 
 def interleave(steps: Mapping[str, Step], rounds: int) -> dict[str, Timing]:
-    """One step of each in every round. Unlike a kernel, none sits out for being slow."""
+    """Time one step of each in every round, however slow it is."""
     timings = {name: Timing() for name in steps}
     for name in rotations(list(steps), rounds):
         wait_for_idle_threads()

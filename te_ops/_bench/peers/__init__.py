@@ -1,4 +1,4 @@
-"""The catalogue as a user of PyTorch or JAX would write it.
+"""The benchmark's peers: the catalogue's ops as a user of PyTorch or JAX would write them.
 
 Each formula has its op's name, takes the array namespace and then the op's inputs, and names the
 attributes that it needs.
@@ -44,7 +44,7 @@ _STEPS = ("step", "global_step")
 
 
 def covers(record: Record) -> bool:
-    """Ops on per-channel vectors alone have no peers: they would time call overhead only."""
+    """Whether the op has peers. One on per-channel vectors alone would time only the call."""
     return record.name in FORMULAS
 
 
@@ -122,7 +122,7 @@ def from_torch(tensor: Array) -> np.ndarray:
 
 
 class Eager(Peer):
-    """On the CPU, or wherever `upload` puts its inputs."""
+    """PyTorch's eager mode, on the CPU or wherever `upload` puts its inputs."""
 
     name, package = "eager", "torch"
 

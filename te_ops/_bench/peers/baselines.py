@@ -1,4 +1,4 @@
-"""The op's own tensor expression, built by TVM alone: what te-ops' rules add to their base."""
+"""Baselines: the op's own tensor expression, built by TVM without te-ops' schedules."""
 
 import logging
 import sys
@@ -103,7 +103,7 @@ class MetaSchedule(Unscheduled):
 
 
 def _build(module: Any, target: Any, _parameters: Any = None) -> Any:
-    """MetaSchedule's own builder would import the intrinsics in each worker, and time out."""
+    """Build in this process. MetaSchedule's workers would time out importing the intrinsics."""
     import tvm
 
     return tvm.tirx.build(module, target=target)

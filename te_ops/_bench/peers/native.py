@@ -108,7 +108,7 @@ def fake_quantize_affine(
 
 
 def _learnable(suffix: str, tensors: tuple[Array, ...], axis: int | None, *rest: float) -> Array:
-    """These ops take float32 only."""
+    """PyTorch's learnable fake quantisers, which take float32 only."""
     kind, axes = ("tensor", ()) if axis is None else ("channel", (axis,))
     native = getattr(torch.ops.aten, f"_fake_quantize_learnable_per_{kind}_affine{suffix}")
     return native(*(tensor.float() for tensor in tensors), *axes, *rest)

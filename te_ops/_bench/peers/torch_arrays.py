@@ -21,7 +21,7 @@ def _restore(result: Array, by: Channels) -> Array:
 
 
 class TorchArrays(Arrays):
-    """For torch.compile: formulas for Inductor to fuse.
+    """The namespace for torch.compile: plain formulas, for Inductor to fuse.
 
     It would turn the native batch norm into a formula too, and round its statistics to x's dtype.
     """
@@ -60,7 +60,7 @@ class TorchArrays(Arrays):
 
 
 class EagerArrays(TorchArrays):
-    """For eager mode, where each operator is a pass: batch norm's kernels wherever they fit."""
+    """The namespace for eager mode, which uses batch norm's own kernels wherever they fit."""
 
     def round_away(self, x: Array) -> Array:
         return torch.copysign(x.new_full((), 0.49999997), x).add_(x).trunc_()
