@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from te_ops._bench import measure_gpu, subjects, summary
+from benchmarks.kit.run import compare_configurations
+from te_ops._bench import measure_gpu, op_cases, summary
 from te_ops._bench.figures import OURS
 from te_ops._bench.gpu import Gpu
 from te_ops._runtime.cuda import driver
@@ -84,9 +85,9 @@ def test_an_output_left_unwritten_is_wrong(rehearsed):
         def __call__(self, *inputs, out=None):
             return kernel(*inputs) if out is None else out
 
-    subject = subjects.from_workload(RECORDS["relu"], Workload((2, 3, 5, 8)))
-    kernel = subject.op.compile(*subject.make(True).inputs, target="cuda")
-    result = measure_gpu.measure(subject, Gpu(), rounds=1, kernels={OURS: kernel, "lazy": Lazy()})
+    op_case = op_cases.from_workload(RECORDS["relu"], Workload((2, 3, 5, 8)))
+    kernel = op_case.op.compile(*op_case.make(True).inputs, target="cuda")
+    result = measure_gpu.measure(op_case, Gpu(), rounds=1, kernels={OURS: kernel, "lazy": Lazy()})
     assert result["contenders"][OURS]["status"] == "ok"
     assert [p["contender"] for p in summary.summarize([result])["problems"]] == ["lazy"]
 
@@ -136,6 +137,6 @@ def test_configurations_are_compared_with_the_default_where_they_are_right():
         return {"status": status, "seconds": seconds}
 
     cases = [case(deep=ran(1), wide=ran(1, "wrong")), case(deep=ran(4)), case()]
-    figures = summary.compare_configurations(cases)
+    figures = compare_configurations(cases)
     assert list(figures) == ["deep"]
     assert figures["deep"]["geometric_mean"] == pytest.approx(2)

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 import te_ops
 from te_ops import Spec
 from te_ops._runtime.cuda import driver
-from te_ops._tuning import workers
+from te_ops._tuning import runners
 from te_ops.lang import topi
 from te_ops.schedules.cuda.config import DEFAULT, OPTIONS
 from tests.cuda import gpus
@@ -27,7 +27,7 @@ def column_sums(x):
 
 def test_candidates_are_checked_and_timed_on_the_gpu(needs_emulator, cache_dir, monkeypatch):
     gpu, op = gpus.emulate(monkeypatch), te_ops.op(column_sums)
-    monkeypatch.setattr(workers, "_WORKER", "tests.tuning.emulated_worker")
+    monkeypatch.setattr(runners, "_WORKER", "tests.tuning.emulated_worker")
     x = gpu.put(X)
     report = te_ops.tune(op, x, trials=2, timeout=PATIENT)
     assert report.trials == 2 and not report.failures
