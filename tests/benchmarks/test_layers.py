@@ -19,6 +19,6 @@ def test_the_example_and_its_peers_agree_with_the_reference(name):
     cases = [case for case in cases if case.workload.dtype == "float16"]
     assert [case.name for case in cases] == [name, f"vjp({name})"]
     for case in cases:
-        contenders = measure._enter_all(case, rivals, check=True)[0]["contenders"]
+        contenders = measure._check_all(case, rivals, check=True)[0]["contenders"]
         assert "eager" in contenders
         assert {entry["status"] for entry in contenders.values()} == {"ok"}, contenders
