@@ -76,7 +76,7 @@ def _bytes(values: Any) -> int:
 
 def fresh_process_imports_tvm(names: Sequence[str]) -> bool:
     """Whether a new process, on this one's cache, imports tvm to call these ops on tiny arrays."""
-    command = [sys.executable, "-m", __name__, *names]
+    command = [sys.executable, __file__, *names]
     answer = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True)
     return {"True": True, "False": False}[answer.stdout.strip()]
 
