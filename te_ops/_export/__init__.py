@@ -1,6 +1,6 @@
 """Writes a kernel as files that Python and C programs run without the compiler.
 
-All of them are views of the saved kernel, so the machine code is the same whichever is used.
+All of them are made from the saved kernel, so the machine code is the same whichever is used.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ def check_name(name: str) -> None:
 
 
 def export(kernel: Kernel, folder: Path, name: str) -> list[Path]:
-    """Returns the files written. None replaces an older one until all are written in full."""
+    """Write the files, and return them. No older file is replaced until all are written."""
     with naming(kernel._signature.op):
         check_name(name)
         saved = kernel._executable.to_save()

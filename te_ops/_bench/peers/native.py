@@ -109,7 +109,7 @@ def fake_quantize_affine(
 
 
 def _learnable(backward: bool, tensors: tuple[Array, ...], axis: int | None, *rest: float) -> Array:
-    """These ops take float32 only."""
+    """PyTorch's learnable fake quantisers, which take float32 only."""
     axes = () if axis is None else (axis,)
     native = learnable_fake_quantize_op(per_channel=axis is not None, backward=backward)
     return native(*(tensor.float() for tensor in tensors), *axes, *rest)
