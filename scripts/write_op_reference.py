@@ -81,9 +81,17 @@ def index_row(record: Record) -> str:
         first_sentence.removesuffix(".").replace("|", r"\|"),
         str(record.passes),
         "yes" if record.exact is True else "",
-        "" if record.bprop is None else "yes",
+        gradient_rule(record),
     )
     return f"| {' | '.join(cells)} |"
+
+
+def gradient_rule(record: Record) -> str:
+    if record.bprop is None:
+        return ""
+    return (
+        "refuses" if "NoReturn" in str(inspect.signature(record.bprop).return_annotation) else "yes"
+    )
 
 
 def index() -> str:

@@ -12,7 +12,8 @@ from tvm.rpc.server import PopenRPCServerState
 
 from te_ops._codegen.cpu.llvm_target import host_options
 from te_ops._errors import BadValue, Error
-from te_ops._runtime.target import Target, parse_target
+from te_ops._runtime.devices import parse_target
+from te_ops._runtime.target import Target
 from te_ops._tuning import tvm_plugin
 from te_ops._tuning.process import Message
 from te_ops._tuning.runners import LocalRunner, check_key, tracker_address

@@ -34,7 +34,7 @@ def apply_momentum(
     gradient_scale: float = 1.0,
     use_locking: bool = False,
 ) -> MomentumStep:
-    """One step of the optimiser. Pass `out=(var, accum)` to update both in place.
+    """One step of SGD with momentum. Pass `out=(var, accum)` to update both in place.
 
         g = grad·gradient_scale      new_accum = accum·momentum + g
 

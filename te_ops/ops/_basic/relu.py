@@ -42,7 +42,7 @@ def _relu_reference(x: np.ndarray) -> Any:
 
 @catalogue_op
 def relu_grad(dy: Tensor, y: Tensor) -> Tensor:
-    """The gradient of `relu`, whose input or output y may be.
+    """The gradient of `relu`. y may be its input or its output.
 
         dx = dy where y > 0, else 0
 

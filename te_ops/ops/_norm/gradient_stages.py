@@ -38,7 +38,7 @@ class ImageSums(NamedTuple):
 
 @catalogue_op
 def bn_grad1(dy: Tensor, x: Tensor, mean: Tensor, *, layout: str = "NCHW") -> ImageSums:
-    """The first stage of the training gradient: centre x, and sum over each image.
+    """Part 1 of batch norm's training gradient: centre x, and sum over each image.
 
         xc = x − mean      p = Σ_HW dy·xc      d = Σ_HW dy
 
@@ -86,7 +86,7 @@ class Coefficients(NamedTuple):
 def bn_grad2(
     p: Tensor, d: Tensor, variance: Tensor, gamma: Tensor, *, count: int, epsilon: float = 1e-5
 ) -> Coefficients:
-    """The second stage: from `bn_grad1`'s sums to dgamma, dbeta and the coefficients of dx.
+    """Part 2 of batch norm's gradient: dgamma, dbeta and dx's coefficients, from `bn_grad1`.
 
         r = 1/sqrt(variance + epsilon)      dgamma = r·Σ_N p      dbeta = Σ_N d
         a = gamma·r      b = −a·r·dgamma/M      c = −a·dbeta/M
@@ -128,7 +128,7 @@ def _grad2_reference(*inputs: np.ndarray, count: int, epsilon: float) -> Any:
 def bn_grad3(
     dy: Tensor, a: Tensor, b: Tensor, c: Tensor, xc: Tensor, *, layout: str = "NCHW"
 ) -> Tensor:
-    """The third stage: dx from `bn_grad2`'s coefficients and `bn_grad1`'s centred x.
+    """Part 3 of batch norm's gradient: dx from `bn_grad2`'s coefficients and the centred x.
 
         dx = (dy·a + c) + xc·b
 

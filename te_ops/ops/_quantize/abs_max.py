@@ -89,7 +89,7 @@ def fake_quantize_dequantize_abs_max(
 def fake_channel_wise_quantize_dequantize_abs_max(
     x: Tensor, *, bit_length: int = 8, round_type: int = 1, quant_axis: int = 0
 ) -> Scaled:
-    """The same with a scale for each index of `quant_axis`.
+    """`fake_quantize_dequantize_abs_max` with a scale for each index of `quant_axis`.
 
     `scale` has shape (C,). The gradient is dx = dy.
     """
@@ -118,7 +118,7 @@ def fake_quantize_dequantize_moving_average_abs_max(
     moving_rate: float = 0.9,
     is_test: bool = False,
 ) -> MovingAverage:
-    """The same with a scale that is averaged over training steps.
+    """`fake_quantize_dequantize_abs_max` with a scale that is averaged over training steps.
 
         training:  state = ρ·in_state + 1      accum = ρ·in_accum + max |x|      ρ = moving_rate
                    scale = accum / state       y = QDQ(x, scale)
@@ -163,7 +163,7 @@ def fake_quantize_dequantize_abs_max_grad(
 def fake_channel_wise_quantize_dequantize_abs_max_grad(
     dy: Tensor, *, bit_length: int = 8, round_type: int = 1, quant_axis: int = 0
 ) -> Tensor:
-    """The same, with the attributes of the channel-wise op."""
+    """The straight-through gradient of the channel-wise abs-max op, which is dy itself."""
     check_axis(dy, quant_axis=quant_axis)
     return fake_quantize_dequantize_abs_max_grad(dy, bit_length=bit_length, round_type=round_type)
 
@@ -177,7 +177,7 @@ def fake_quantize_dequantize_moving_average_abs_max_grad(
     moving_rate: float = 0.9,
     is_test: bool = False,
 ) -> Tensor:
-    """The same, with the attributes of the moving-average op."""
+    """The straight-through gradient of the moving-average abs-max op, which is dy itself."""
     _check_averaging(moving_rate, is_test)
     return fake_quantize_dequantize_abs_max_grad(dy, bit_length=bit_length, round_type=round_type)
 

@@ -77,7 +77,7 @@ def fake_quantize_affine_grad(
     quant_max: int = 255,
     axis: int | None = None,
 ) -> Tensor:
-    """The straight-through gradient. It passes where the rounded code is in range.
+    """The gradient of `fake_quantize_affine`: dy where the rounded code is in range, else 0.
 
     dx = [quant_min ≤ q ≤ quant_max] dy
     """

@@ -39,7 +39,7 @@ def _normalise(channels: Channels, x: Tensor, **vectors: Tensor) -> Tensor:
 def fused_bn_follow(
     beta: Tensor, gamma: Tensor, rstd: Tensor, sum_x: Tensor, x: Tensor, *, layout: str = "NHWC"
 ) -> Tensor:
-    """Normalise x. The result is not rounded: it is float32, or float64 for float64 x.
+    """Batch norm from raw sums. The result is not rounded: float32, or float64 for float64 x.
 
     BN = (x − sum_x/M)·rstd·gamma + beta
     """

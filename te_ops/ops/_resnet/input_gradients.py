@@ -102,7 +102,7 @@ def fused_relu_grad_bn_reduce_grad(
     layout: str = "NHWC",
     out_dtype: Any = None,
 ) -> Tensor:
-    """The same for a batch norm that is followed by a ReLU with output y.
+    """`fused_bn_reduce_grad` for a batch norm that is followed by a ReLU with output y.
 
     dx = T(DX([y > 0] dy, x))
     """

@@ -88,7 +88,7 @@ def fused_bn_update(
     unbias: float,
     rate: float,
 ) -> StatisticsUpdate:
-    """From raw sums to `rstd`, and to what the caller subtracts from the running statistics.
+    """Batch norm's `rstd` from raw sums, and what to subtract from the running statistics.
 
         μ = sum_x·inv_count      v = max(sum_sq·inv_count − μ², 0)      rstd = 1/sqrt(v + eps)
         delta_var  = rate·(running_var − v·unbias)
