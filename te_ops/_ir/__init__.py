@@ -1,1 +1,4 @@
-"""The types that the compiler's passes share: expressions, indices, loop nests and graphs."""
+"""The intermediate representation: expressions, indices, loop nests and graphs.
+
+With them are a printer, a verifier, and the remarks that compiler passes make.
+"""

@@ -1,5 +1,6 @@
-"""Puts a nest's axes in memory order, with as few axes as its indices allow.
+"""Loop transformations: split, reorder, collapse and merge.
 
+`normalise` puts a nest's axes in memory order, with as few axes as its indices allow.
 For `transpose(x, (0, 2, 3, 1))` summed over its first three axes, with x in NCHW:
 
     as written   (c, n, h, w)    x[n·CHW + c·HW + h·W + w]
@@ -18,8 +19,8 @@ from te_ops._ir.nest import Nest
 
 def normalise(nest: Nest) -> Nest:
     nest = split(nest, {})
-    while cut := _cut_that_removes_a_quotient(nest):
-        nest = split(nest, cut)
+    while factors := _split_that_removes_a_quotient(nest):
+        nest = split(nest, factors)
     return collapse(_regroup(nest, [[axis] for axis in memory_order(nest)]))
 
 
@@ -34,8 +35,8 @@ def split(nest: Nest, factors: Mapping[Axis, Sequence[int]]) -> Nest:
     return nest.reindexed(axes, dict(zip(nest.axes, flat, strict=True)))
 
 
-def _cut_that_removes_a_quotient(nest: Nest) -> dict[Axis, list[int]]:
-    """`i // 6` over 24 steps is just the outer axis once i is split into 4 by 6."""
+def _split_that_removes_a_quotient(nest: Nest) -> dict[Axis, list[int]]:
+    """`i // 6` over 24 points is just the outer axis, once i is split into 4 by 6."""
     for index in nest.indices:
         for dividend, divisor in index.quotients():
             for axis in nest.axes:
@@ -100,7 +101,7 @@ def _regroup(nest: Nest, groups: Sequence[Sequence[Axis]]) -> Nest:
 
 
 def merge(first: Nest, second: Nest) -> Nest | None:
-    """One nest that does the work of both, if they can walk the same axes."""
+    """One nest that does the work of both, if their axes can be split to match."""
     pieces = refine(*([axis.extent for axis in nest.axes] for nest in (first, second)))
     if pieces is None:
         return None

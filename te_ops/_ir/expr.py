@@ -15,6 +15,7 @@ import ml_dtypes
 import numpy as np
 
 from te_ops._ir.index import Axis, Index
+from te_ops._ir.printable import Printable
 from te_ops._spec import ITEMSIZE, is_float
 
 
@@ -25,6 +26,10 @@ class Buffer:
     dtype: str
     size: int
 
+    def __str__(self) -> str:
+        # A subclass is a special kind of store, such as CUDA's Trap.
+        return f"{self.dtype}[{self.size}]" if type(self) is Buffer else type(self).__name__
+
     @property
     def itemsize(self) -> int:
         return ITEMSIZE[self.dtype]
@@ -34,8 +39,8 @@ class Buffer:
         return self.size * self.itemsize
 
 
-class Node:
-    """One operation. Make them with the functions below, and compare them with `is`.
+class Node(Printable):
+    """One scalar operation. Make nodes with the functions below, and compare them with `is`.
 
     Besides arithmetic, `op` is one of:
 
@@ -43,8 +48,8 @@ class Node:
     - `param`: operand number `attr` of a reducer.
     - `index`: the value of `index`.
     - `nonneg`: whether `index` is at least 0.
-    - `load`: element `index + args[1]` of the buffer `attr`. Where `args[0]` is false the
-      element may not exist, and the value is arbitrary.
+    - `load`: element `index + args[1]` of the buffer `attr`. `args[0]` is its mask: where
+      that is false the element may not exist, and the value is arbitrary.
     """
 
     __slots__ = ("__weakref__", "args", "attr", "axes", "depth", "dtype", "index", "op")
@@ -109,7 +114,7 @@ class Node:
 
 _NODES: WeakValueDictionary[tuple[Any, ...], Node] = WeakValueDictionary()
 _NO_INDEX = Index()
-_COMPARISONS = {"lt", "le", "eq"}
+COMPARISONS = {"lt", "le", "eq"}
 
 
 def node(
@@ -139,7 +144,7 @@ def _like(value: Node | float, other: Node) -> Node:
 def apply(op: str, first: Node, *rest: Node | float) -> Node:
     """An operation on operands of one dtype."""
     args = (first, *(_like(value, first) for value in rest))
-    return node(op, "bool" if op in _COMPARISONS else first.dtype, args)
+    return node(op, "bool" if op in COMPARISONS else first.dtype, args)
 
 
 def select(condition: Node, then: Node, otherwise: Node | float) -> Node:
@@ -181,7 +186,7 @@ def load(buffer: Buffer, offset: Index, mask: Node = TRUE, shift: Node = NO_SHIF
 
 
 def conjuncts(condition: Node) -> list[Node]:
-    """Conditions that all hold exactly when this one does."""
+    """The operands of a condition's `and`s, flattened."""
     parts, pending, seen = [], [condition], set()
     while pending:
         part = pending.pop()
@@ -243,7 +248,7 @@ def replace(roots: Sequence[Node], changes: Mapping[Node, Node]) -> list[Node]:
 
 
 def reindex(roots: Sequence[Node], mapping: Mapping[Axis, Index], mask: Node = TRUE) -> list[Node]:
-    """Evaluate at other indices, which need only be in range where the mask holds."""
+    """Substitute indices for axes. They need only be in range where the mask holds."""
 
     def move(old: Node, args: list[Node]) -> Node:
         match old.op:

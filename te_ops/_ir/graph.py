@@ -10,12 +10,13 @@ from tvm import tirx
 from te_ops._ir import expr
 from te_ops._ir.expr import Buffer, Node
 from te_ops._ir.nest import Stage
+from te_ops._ir.printable import Printable
 from te_ops._spec import Spec
 
 
-@dataclass(frozen=True)
-class Graph:
-    """An op's work for given inputs: stages in an order that they can run in."""
+@dataclass(frozen=True, repr=False)
+class Graph(Printable):
+    """An op lowered for fixed input specs. Its stages are in topological order."""
 
     inputs: tuple[Spec, ...]
     outputs: tuple[Spec, ...]
@@ -30,23 +31,25 @@ class Graph:
         numbers: dict[Any, int] = {buffer: i for i, buffer in enumerate(self.arguments)}
         digest = hashlib.sha256(repr((self.inputs, self.outputs)).encode())
 
-        def spell(item: Any) -> Any:
+        def encode(item: Any) -> Any:
             if isinstance(item, Buffer):
                 return numbers.setdefault(item, len(numbers)), item.dtype, item.size
             if isinstance(item, Node):
                 for new in expr.walk([item], enter=lambda node: node not in numbers):
                     if new not in numbers:
-                        parts = new.op, new.dtype, spell(new.attr), new.index
+                        parts = new.op, new.dtype, encode(new.attr), new.index.sort_key
                         digest.update(repr((parts, [numbers[a] for a in new.args])).encode())
                         numbers[new] = len(numbers)
                 return numbers[item]
             if isinstance(item, tirx.PrimFunc):
                 return tvm_ffi.structural_hash(item)
             if isinstance(item, tuple | frozenset):
-                return [spell(part) for part in (item if isinstance(item, tuple) else sorted(item))]
+                return [
+                    encode(part) for part in (item if isinstance(item, tuple) else sorted(item))
+                ]
             if hasattr(item, "__dataclass_fields__"):
-                return type(item).__name__, [spell(getattr(item, f.name)) for f in fields(item)]
+                return type(item).__name__, [encode(getattr(item, f.name)) for f in fields(item)]
             return item
 
-        digest.update(repr(spell((self.stages, tuple(self.faults)))).encode())
+        digest.update(repr(encode((self.stages, tuple(self.faults)))).encode())
         return digest.hexdigest()

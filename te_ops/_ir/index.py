@@ -15,17 +15,26 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from te_ops._ir.printable import Printable
+
 _MAX_POINTS_TRIED = 4096
 
 
 class Axis(NamedTuple):
-    """A loop over `range(extent)`. Axes are equal by value, so like loops share expressions."""
+    """A loop over `range(extent)`. Axes are equal by value, so like loops share expressions.
+
+    `position` is its place in its nest. It is negative for a loop that a rule puts outside a nest.
+    """
 
     position: int
     extent: int
 
+    @property
+    def name(self) -> str:
+        return f"i{self.position}" if self.position >= 0 else f"j{-self.position}"
+
     def __repr__(self) -> str:
-        return f"i{self.position}:{self.extent}"
+        return f"{self.name}:{self.extent}"
 
 
 class Quotient(NamedTuple):
@@ -38,23 +47,29 @@ class Quotient(NamedTuple):
 Atom = Axis | Quotient
 
 
-@dataclass(frozen=True)
-class Index:
+def _sort_key(atom: Atom) -> str:
+    """Orders the terms of an index, and so the emitted code. It is compared as text: i10 < i2."""
+    if isinstance(atom, Axis):
+        return f"i{atom.position}:{atom.extent}"
+    return f"Quotient(dividend={atom.dividend.sort_key}, divisor={atom.divisor})"
+
+
+@dataclass(frozen=True, repr=False)
+class Index(Printable):
     """`constant + Σ coefficient · atom`, in a normal form."""
 
     terms: tuple[tuple[Atom, int], ...] = ()
     constant: int = 0
 
-    # Both would otherwise go through every nested quotient, each time that terms are sorted.
-    def __repr__(self) -> str:
-        return self._text
-
     def __hash__(self) -> int:
         return self._hash
 
+    # Both are cached, or each sum would go through every nested quotient.
     @cached_property
-    def _text(self) -> str:
-        return f"Index(terms={self.terms}, constant={self.constant})"
+    def sort_key(self) -> str:
+        """Text that identifies the index, the same in every process."""
+        terms = ", ".join(f"({_sort_key(atom)}, {c})" for atom, c in self.terms)
+        return f"Index(terms=({terms}{',' * (len(self.terms) == 1)}), constant={self.constant})"
 
     @cached_property
     def _hash(self) -> int:
@@ -70,7 +85,7 @@ class Index:
         for atom, coefficient in terms:
             merged[atom] = merged.get(atom, 0) + coefficient
         kept = (term for term in merged.items() if term[1])
-        return Index(tuple(sorted(kept, key=lambda term: repr(term[0]))), constant)
+        return Index(tuple(sorted(kept, key=lambda term: _sort_key(term[0]))), constant)
 
     def __add__(self, other: Index | int) -> Index:
         if isinstance(other, int):
@@ -114,7 +129,7 @@ class Index:
 
     @cached_property
     def bounds(self) -> tuple[int, int]:
-        """Inclusive limits: tight without quotients, safe with them."""
+        """Inclusive bounds: tight without quotients, safe with them."""
         low = high = self.constant
         for atom, coefficient in self.terms:
             if isinstance(atom, Axis):
@@ -126,7 +141,7 @@ class Index:
         return low, high
 
     def highest(self) -> int:
-        """The upper limit, made tight by trying every point if there are few."""
+        """The upper bound, made tight by trying every point if there are few."""
         axes = list(self.axes)
         if math.prod(axis.extent for axis in axes) > _MAX_POINTS_TRIED:
             return self.bounds[1]
@@ -175,7 +190,7 @@ class Index:
         return Index.sum(terms, constant)
 
     def lower_bound(self, facts: Sequence[Index]) -> int:
-        """The best lower limit found, given that every fact is at least 0."""
+        """The best lower bound found, given that every fact is at least 0."""
         best = self.constant
         for atom, coefficient in self.terms:
             if isinstance(atom, Axis):
@@ -200,7 +215,7 @@ def dot(indices: Iterable[Index], strides: Iterable[int]) -> Index:
 
 
 def flatten(axes: Iterable[Axis]) -> Index:
-    """The number of a point when the axes are counted through in order, the last fastest."""
+    """The row-major offset of a point: the last axis is the fastest."""
     offset = Index()
     for axis in axes:
         offset = offset * axis.extent + Index.of(axis)

@@ -1,4 +1,4 @@
-"""The units of work that fusion produces and the schedule rules consume."""
+"""The stages of a lowered graph: loop nests, and externs for what a nest cannot express."""
 
 from __future__ import annotations
 
@@ -11,11 +11,12 @@ from typing import Any
 from te_ops._ir import expr
 from te_ops._ir.expr import Buffer, Node
 from te_ops._ir.index import Axis, Index
+from te_ops._ir.printable import Printable
 from te_ops._ir.reducer import Reducer
 
 
-@dataclass(frozen=True)
-class Write:
+@dataclass(frozen=True, repr=False)
+class Write(Printable):
     """`buffers[i][offset] = values[i]`, first reduced over the nest's reduced axes if need be."""
 
     buffers: tuple[Buffer, ...]
@@ -24,9 +25,9 @@ class Write:
     reducer: Reducer | None = None
 
 
-@dataclass(frozen=True, eq=False)
-class Nest:
-    """One sweep over `axes`, slowest first. Its writes do not read one another."""
+@dataclass(frozen=True, eq=False, repr=False)
+class Nest(Printable):
+    """A perfect loop nest over `axes`, outermost first. Its writes do not read one another."""
 
     axes: tuple[Axis, ...]
     writes: tuple[Write, ...]
@@ -107,9 +108,9 @@ class Nest:
         return Nest(tuple(axes), writes, reduced)
 
 
-@dataclass(frozen=True, eq=False)
-class Extern:
-    """Work on whole arrays in C order, which fusion does not look into."""
+@dataclass(frozen=True, eq=False, repr=False)
+class Extern(Printable):
+    """A stage that is not a loop nest. It takes whole arrays in C order, and is never fused."""
 
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
@@ -127,7 +128,7 @@ class Extern:
         return max(buffer.size for buffer in self.inputs + self.outputs)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class SelectLargest(Extern):
     """`(x) -> (values, positions)`: the `count` largest of each row of `width` elements."""
 
@@ -136,7 +137,7 @@ class SelectLargest(Extern):
     by_rank: bool
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class ScatterRows(Extern):
     """`(values, positions) -> (rows)`: rows of `width` zeros with `count` values put in each."""
 
@@ -144,7 +145,7 @@ class ScatterRows(Extern):
     count: int
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Opaque(Extern):
     """A TE stage that only TVM's own lowering understands."""
 
@@ -154,5 +155,5 @@ class Opaque(Extern):
 
 Stage = Nest | Extern
 
-#: How many stages ahead a pass looks for partners, so that its time is linear in their number.
+#: How many stages ahead a compiler pass looks for one to fuse with. It keeps the time linear.
 LOOKAHEAD = 64

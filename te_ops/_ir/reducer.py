@@ -1,4 +1,4 @@
-"""How a reduction combines values."""
+"""Reducers: the functions with which a reduction combines values."""
 
 import math
 from collections.abc import Sequence
@@ -8,11 +8,12 @@ import numpy as np
 
 from te_ops._ir import expr
 from te_ops._ir.expr import Node
+from te_ops._ir.printable import Printable
 from te_ops._spec import is_float
 
 
-@dataclass(frozen=True)
-class Reducer:
+@dataclass(frozen=True, repr=False)
+class Reducer(Printable):
     """A commutative, associative function of two tuples. `kind` is `custom` if it has no name."""
 
     kind: str
@@ -28,7 +29,7 @@ class Reducer:
         return expr.replace(self.results, dict(zip(first + second, [*left, *right], strict=True)))
 
     def combine_all(self, terms: Sequence[Sequence[Node]]) -> Sequence[Node]:
-        """In pairs, so that few steps wait for one another."""
+        """Combine as a balanced tree, which keeps the chains of dependent operations short."""
         while len(terms) > 1:
             terms = [*terms[2:], self.combine(terms[0], terms[1])]
         return terms[0]
