@@ -37,11 +37,11 @@ def _named(result: Node, identity: Node, left: Node, right: Node) -> Reducer | N
     if not _is_basic(result, left, right):
         return None
     found = reducer.named(result.op, reducer.accumulator_dtype(result.dtype))
-    return found if _stands_for(identity, found.identity[0].attr) else None
+    return found if _is_identity(identity, found.identity[0].attr) else None
 
 
-def _stands_for(identity: Node, true_identity: float) -> bool:
-    """TOPI starts a maximum at the lowest finite number, where NumPy starts at minus infinity."""
+def _is_identity(identity: Node, true_identity: float) -> bool:
+    """The lowest finite number counts as minus infinity, since TOPI starts a maximum there."""
     if identity.op != "const":
         return False
     if identity.attr == true_identity or not is_float(identity.dtype):

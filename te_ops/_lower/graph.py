@@ -11,26 +11,28 @@ from te_ops._ir.graph import Graph
 from te_ops._ir.nest import Stage
 from te_ops._lower import inline_limits
 from te_ops._lower.inliner import Inliner
-from te_ops._lower.tensors import Home, Tensor, key_of, spec_of
+from te_ops._lower.tensors import Storage, Tensor, key_of, spec_of
 from te_ops._lower.topi_checks import check_stage
 from te_ops._spec import Spec
 
 
 def read_graph(inputs: Sequence[tuple[Any, Spec]], outputs: Sequence[Any]) -> Graph:
-    """Read the TE tensors `outputs`, given the placeholders that they are computed from."""
+    """Lower the TE tensors `outputs`, given the placeholders that they are computed from."""
     input_specs = tuple(spec for _, spec in inputs)
     output_specs = tuple(_output_spec(tensor, input_specs) for tensor in outputs)
-    homes = [Home.of(spec) for spec in input_specs + output_specs]
-    output_homes = list(zip(outputs, homes[len(inputs) :], strict=True))
+    storages = [Storage.of(spec) for spec in input_specs + output_specs]
+    output_storages = list(zip(outputs, storages[len(inputs) :], strict=True))
 
-    largest = max((home.buffer.size for home in homes), default=0)
-    inliner = Inliner({key_of(tensor): home for tensor, home in reversed(output_homes)}, largest)
-    for (tensor, _), home in zip(inputs, homes, strict=False):
-        inliner.tensors[key_of(tensor)] = Tensor.stored_in(home)
+    largest = max((storage.buffer.size for storage in storages), default=0)
+    inliner = Inliner(
+        {key_of(tensor): storage for tensor, storage in reversed(output_storages)}, largest
+    )
+    for (tensor, _), storage in zip(inputs, storages, strict=False):
+        inliner.tensors[key_of(tensor)] = Tensor.stored_in(storage)
     ops = producers_first([tensor.op for tensor in outputs])
     uses = Counter(key_of(tensor) for sources in ops.values() for tensor in sources)
     uses.update(map(key_of, outputs))
-    sweeps, cuts = inline_limits.count_sweeps(ops, outputs), inline_limits.cuts(ops)
+    passes, cuts = inline_limits.count_passes(ops, outputs), inline_limits.cuts(ops)
     for op in ops:
         check_stage(op)
     for op in ops:
@@ -39,17 +41,17 @@ def read_graph(inputs: Sequence[tuple[Any, Spec]], outputs: Sequence[Any]) -> Gr
             if op in cuts:
                 inliner.cut(tensor)
             if uses[key_of(tensor)] > 1:
-                inliner.share(tensor, sweeps[op])
-    for tensor, home in output_homes:
-        inliner.store(inliner.tensors[key_of(tensor)], home)
+                inliner.share(tensor, passes[op])
+    for tensor, storage in output_storages:
+        inliner.store(inliner.tensors[key_of(tensor)], storage)
 
-    arguments = tuple(home.buffer for home in homes)
-    stages = _needed(inliner.stages, {*arguments[len(inputs) :], *inliner.faults})
+    arguments = tuple(storage.buffer for storage in storages)
+    stages = _without_dead_stages(inliner.stages, {*arguments[len(inputs) :], *inliner.faults})
     return Graph(input_specs, output_specs, arguments, stages, inliner.faults)
 
 
 def _output_spec(tensor: Any, inputs: Sequence[Spec]) -> Spec:
-    """An output lies as the first input of its shape does, or as the input that it pads."""
+    """An output has the memory order of the first input of its shape, or of the one it pads."""
     shape = spec_of(tensor).shape
     alike = [spec for spec in inputs if spec.shape == shape]
     largest = max(inputs, key=lambda spec: math.prod(spec.shape), default=None)
@@ -58,7 +60,7 @@ def _output_spec(tensor: Any, inputs: Sequence[Spec]) -> Spec:
     return spec_of(tensor, alike[0].order if alike else None)
 
 
-def _needed(stages: Sequence[Stage], wanted: set[Buffer]) -> tuple[Stage, ...]:
+def _without_dead_stages(stages: Sequence[Stage], wanted: set[Buffer]) -> tuple[Stage, ...]:
     kept = []
     for stage in reversed(stages):
         if stage.size and wanted.intersection(stage.written):

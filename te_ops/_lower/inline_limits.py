@@ -1,7 +1,8 @@
-"""When a tensor is stored, rather than computed anew by each of its readers.
+"""Limits on inlining: past them, a tensor is stored instead of recomputed.
 
 Inlining saves passes over memory, but copies expressions. These limits bound what is copied, and so
 keep the time to compile and to run in proportion to the graph. The catalogue stays under them.
+Each `why_not_` function gives the limit that is passed, for a remark, or None.
 """
 
 from collections.abc import Mapping, Sequence
@@ -28,17 +29,17 @@ _COPIED_WORK = 256
 _COPIED_NODES = 1024
 # A reshape of a transpose can double the quotients, and each load that has one is a gather.
 _COPIED_QUOTIENTS = 32
-# Operations per element that may be repeated in later sweeps, over all of them.
-_REPEATED_WORK = 192
-# Sweeps further off are likely to read a later tensor that is stored.
-_SWEEPS_IN_SIGHT = 12
+# Operations per element that may be recomputed in later passes, over all of them.
+_RECOMPUTED_WORK = 192
+# Passes further off are likely to read a later tensor that is stored.
+_PASSES_IN_SIGHT = 12
 # A tensor this many times smaller than the largest argument is cheap to store.
 _SMALL_RATIO = 64
 _SMALL_WORK = 24
 
 
 def cuts(ops: Ops) -> set[Any]:
-    """The stages whose results cross from one segment of the graph to the next."""
+    """The stages at which long chains are cut: their results cross into the next segment."""
     depths = depths_of(ops)
     return {
         source.op
@@ -48,28 +49,36 @@ def cuts(ops: Ops) -> set[Any]:
     }
 
 
-def is_long(element: Node) -> bool:
-    return element.depth > _LONG
+def why_not_across_cut(element: Node) -> str | None:
+    if element.depth > _LONG:
+        return f"it ends a chain of {element.depth} operations, and long chains are cut"
+    return None
 
 
-def may_be_extended(element: Node) -> bool:
-    """Whether a reader at the same indices may build on the expression, which copies nothing."""
-    return element.depth <= _TOO_LONG
+def why_not_extended(element: Node) -> str | None:
+    """For any reader. One at the same indices builds on the expression, and copies nothing."""
+    if element.depth > _TOO_LONG:
+        return f"it is {element.depth} operations deep, and the limit is {_TOO_LONG}"
+    return None
 
 
-def may_be_copied(element: Node) -> bool:
+def why_not_copied(element: Node) -> str | None:
+    """For a reader at other indices, which needs its own copy of the expression."""
     nodes = expr.walk([element])
-    return (
-        len(nodes) <= _COPIED_NODES
-        and sum(1 for node in nodes for _ in node.index.quotients()) <= _COPIED_QUOTIENTS
-        and _work(element) <= _COPIED_WORK
-    )
+    for count, limit, what in (
+        (len(nodes), _COPIED_NODES, "operations"),
+        (sum(1 for n in nodes for _ in n.index.quotients()), _COPIED_QUOTIENTS, "index divisions"),
+        (_work(element), _COPIED_WORK, "operations per element"),
+    ):
+        if count > limit:
+            return f"a reader at other indices would copy {count} {what}, and the limit is {limit}"
+    return None
 
 
-def count_sweeps(ops: Ops, outputs: Sequence[Any]) -> dict[Any, int]:
-    """In about how many sweeps each stage would be computed, if only reductions were stored.
+def count_passes(ops: Ops, outputs: Sequence[Any]) -> dict[Any, int]:
+    """In about how many passes each stage would be computed, if only reductions were stored.
 
-    Work that waits for equally many reductions in a row counts as one sweep.
+    Work that waits for equally many reductions in a row counts as one pass.
     """
     stored = {op for op in ops if not isinstance(op, te.ComputeOp) or len(op.reduce_axis)}
     levels: dict[Any, int] = {}
@@ -83,12 +92,14 @@ def count_sweeps(ops: Ops, outputs: Sequence[Any]) -> dict[Any, int]:
     return {op: bits.bit_count() for op, bits in wanted.items()}
 
 
-def may_be_repeated(element: Node, size: int, largest: int, sweeps: int) -> bool:
-    """For a tensor of `size` elements that has several readers, in so many sweeps."""
-    if size * _SMALL_RATIO <= largest and _work(element) > _SMALL_WORK:
-        return False
-    repeats = min(sweeps - 1, _SWEEPS_IN_SIGHT)
-    return not repeats or _work(element) * repeats <= _REPEATED_WORK
+def why_not_recomputed(element: Node, size: int, largest: int, passes: int) -> str | None:
+    """For a tensor of `size` elements that has several readers, in so many passes."""
+    if size * _SMALL_RATIO <= largest and (work := _work(element)) > _SMALL_WORK:
+        return f"it is small, and each of its readers would repeat {work} operations"
+    repeats = min(passes - 1, _PASSES_IN_SIGHT)
+    if repeats and (work := _work(element)) * repeats > _RECOMPUTED_WORK:
+        return f"its {work} operations per element would be computed in {passes} passes"
+    return None
 
 
 def _work(element: Node) -> int:

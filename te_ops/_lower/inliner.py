@@ -1,4 +1,4 @@
-"""Reads TE stages one by one, and stores only the tensors that must be stored."""
+"""Lowers TE stages one by one. A tensor is inlined into its readers unless it must be stored."""
 
 import functools
 import itertools
@@ -15,21 +15,22 @@ from te_ops._ir.axes import memory_order, normalise
 from te_ops._ir.expr import FALSE, TRUE, Buffer, Node
 from te_ops._ir.index import Axis, Index, make_axes
 from te_ops._ir.nest import Nest, Opaque, ScatterRows, SelectLargest, Stage, Write
+from te_ops._ir.remarks import decline
 from te_ops._lower import inline_limits, opaque
 from te_ops._lower.combiners import read_combiner, widen
 from te_ops._lower.reader import Reader, Unreadable, refuse_small_floats
-from te_ops._lower.tensors import Home, Tensor, key_of, spec_of
+from te_ops._lower.tensors import Storage, Tensor, key_of, spec_of
 
 # A reduction of so few terms is written out, and so inlined, if its result is full-size.
 _UNROLL_LIMIT = 9
 
 
 class Inliner:
-    def __init__(self, output_homes: dict[tuple[Any, int], Home], largest: int) -> None:
+    def __init__(self, output_storages: dict[tuple[Any, int], Storage], largest: int) -> None:
         self.tensors: dict[tuple[Any, int], Tensor] = {}
         self.stages: list[Stage] = []
         self.faults: dict[Buffer, str] = {}
-        self._output_homes = output_homes
+        self._output_storages = output_storages
         self._largest = largest
         self._reductions: dict[tuple[Any, ...], tuple[Buffer, ...]] = {}
 
@@ -41,60 +42,64 @@ class Inliner:
             try:
                 self._read_compute(op)
             except Unreadable as reason:
-                self._read_call(op, f"{op.name}: {reason}")
+                self._read_extern(op, f"{op.name}: {reason}")
         else:
-            self._read_call(op, f"{op.name} is a te.extern stage")
+            self._read_extern(op, f"{op.name} is a te.extern stage")
 
-    def store(self, tensor: Tensor, home: Home) -> None:
-        if tensor.home is not home:
-            write = Write((home.buffer,), home.offset, (tensor.element,))
+    def store(self, tensor: Tensor, storage: Storage) -> None:
+        if tensor.storage is not storage:
+            write = Write((storage.buffer,), storage.offset, (tensor.element,))
             self.stages.append(Nest(make_axes(tensor.shape), (write,)))
 
-    def share(self, source: Any, sweeps: int) -> None:
+    def share(self, source: Any, passes: int) -> None:
         """Store a tensor with several readers, if that is better than repeating its work."""
         tensor = self.tensors[key_of(source)]
         size = math.prod(tensor.shape)
-        if not (
-            tensor.home
-            or inline_limits.may_be_repeated(tensor.element, size, self._largest, sweeps)
+        if not tensor.storage and (
+            why := inline_limits.why_not_recomputed(tensor.element, size, self._largest, passes)
         ):
-            self._materialise(source)
+            self._materialise(source, why)
 
     def cut(self, source: Any) -> None:
         """Store a tensor, if it ends a long chain."""
         tensor = self.tensors[key_of(source)]
-        if not tensor.home and inline_limits.is_long(tensor.element):
-            self._materialise(source)
+        if not tensor.storage and (why := inline_limits.why_not_across_cut(tensor.element)):
+            self._materialise(source, why)
 
     def _fetch(self, source: Any, indices: Sequence[Index | Node], mask: Node) -> Node:
         tensor = self.tensors[key_of(source)]
-        axes = make_axes(tensor.shape)
-        if tensor.home is None and inline_limits.may_be_extended(tensor.element):
+        if tensor.storage:
+            return tensor.storage.load(indices, mask)
+        if not (why := inline_limits.why_not_extended(tensor.element)):
+            axes = make_axes(tensor.shape)
             if mask is TRUE and list(indices) == [Index.of(axis) for axis in axes]:
                 return tensor.element
             key = (*indices, mask)
             if key in tensor.copies:
                 return tensor.copies[key]
             mapping = {a: i for a, i in zip(axes, indices, strict=True) if isinstance(i, Index)}
-            if len(mapping) == len(axes) and inline_limits.may_be_copied(tensor.element):
+            if len(mapping) < len(axes):
+                why = "it is read at indices that are computed at run time"
+            elif not (why := inline_limits.why_not_copied(tensor.element)):
                 (tensor.copies[key],) = expr.reindex([tensor.element], mapping, mask)
                 return tensor.copies[key]
-        return (tensor.home or self._materialise(source)).load(indices, mask)
+        return self._materialise(source, why).load(indices, mask)
 
-    def _materialise(self, source: Any) -> Home:
+    def _materialise(self, source: Any, why: str) -> Storage:
         tensor = self.tensors[key_of(source)]
-        home = self._home_for(source, make_axes(tensor.shape), [tensor.element])
-        self.store(tensor, home)
-        tensor.home = home
-        return home
+        storage = self._storage_for(source, make_axes(tensor.shape), [tensor.element])
+        self.store(tensor, storage)
+        decline("inlining", self.stages[-1], f"{source.op.name} is stored: {why}")
+        tensor.storage = storage
+        return storage
 
-    def _home_for(self, tensor: Any, axes: tuple[Axis, ...], values: Sequence[Node]) -> Home:
+    def _storage_for(self, tensor: Any, axes: tuple[Axis, ...], values: Sequence[Node]) -> Storage:
         """An output's own array, or workspace laid out as the data that it is computed from."""
-        if key_of(tensor) in self._output_homes:
-            return self._output_homes[key_of(tensor)]
+        if key_of(tensor) in self._output_storages:
+            return self._output_storages[key_of(tensor)]
         probe = Nest(axes, (Write((Buffer("bool", 1),), Index(), tuple(values)),))
         order = [axis.position for axis in memory_order(probe) if axis.position < tensor.ndim]
-        return Home.of(spec_of(tensor, order))
+        return Storage.of(spec_of(tensor, order))
 
     def _read_compute(self, op: Any) -> None:
         shape = spec_of(op.output(0)).shape
@@ -135,21 +140,21 @@ class Inliner:
             if not empty:
                 terms = widen([reader.value(body.source[i], guard) for i in positions])
                 results = [expr.select(guard, *pair) for pair in zip(terms, results, strict=True)]
-            homes: Sequence[Home | None] = [None] * len(outputs)
+            storages: Sequence[Storage | None] = [None] * len(outputs)
             initial = widen([reader.value(body.init[i]) for i in positions if len(body.init)])
             if [value.attr for value in initial] == [value.attr for value in how.identity]:
                 initial = ()
             if not empty and self._is_small_window(kept, reduced):
                 results = _unroll(how, results, sorted(reduced))
             elif reduced and not empty:
-                homes = self._reduce(outputs, how, results, axes, reduced, final=not initial)
-                results = [Tensor.stored_in(home).element for home in homes]
+                storages = self._reduce(outputs, how, results, axes, reduced, final=not initial)
+                results = [Tensor.stored_in(storage).element for storage in storages]
             if initial:
-                results, homes = how.combine(initial, widen(results)), [None] * len(outputs)
-            for tensor, result, home in zip(outputs, results, homes, strict=True):
+                results, storages = how.combine(initial, widen(results)), [None] * len(outputs)
+            for tensor, result, storage in zip(outputs, results, storages, strict=True):
                 spec = spec_of(tensor)
                 self.tensors[key_of(tensor)] = Tensor(
-                    spec.shape, expr.cast(result, spec.dtype), home
+                    spec.shape, expr.cast(result, spec.dtype), storage
                 )
         if not empty:
             self._check_at_run_time(op, reader, axes)
@@ -167,13 +172,15 @@ class Inliner:
         reduced: frozenset[Axis],
         *,
         final: bool,
-    ) -> list[Home]:
+    ) -> list[Storage]:
         # The members of a tuple share one offset, and an initial value is added afterwards.
         if len(outputs) > 1 or not final:
-            homes = [Home.of(spec_of(tensor)) for tensor in outputs]
+            storages = [Storage.of(spec_of(tensor)) for tensor in outputs]
         else:
-            homes = [self._home_for(outputs[0], axes, terms)]
-        write = Write(tuple(home.buffer for home in homes), homes[0].offset, tuple(terms), how)
+            storages = [self._storage_for(outputs[0], axes, terms)]
+        write = Write(
+            tuple(storage.buffer for storage in storages), storages[0].offset, tuple(terms), how
+        )
         nest = normalise(Nest(axes, (write,), reduced))
         # A gradient often asks for the same sum twice, with and without keepdims.
         (write,) = nest.writes
@@ -183,16 +190,16 @@ class Inliner:
             write.offset,
             write.values,
             how,
-            *(h.spec.dtype for h in homes),
+            *(h.spec.dtype for h in storages),
         )
         if key in self._reductions:
             return [
-                Home(buffer, home.spec)
-                for buffer, home in zip(self._reductions[key], homes, strict=True)
+                Storage(buffer, storage.spec)
+                for buffer, storage in zip(self._reductions[key], storages, strict=True)
             ]
         self._reductions[key] = write.buffers
         self.stages.append(nest)
-        return homes
+        return storages
 
     def _check_at_run_time(self, op: Any, reader: Reader, axes: tuple[Axis, ...]) -> None:
         if reader.fault is FALSE:
@@ -205,15 +212,16 @@ class Inliner:
         )
         self.faults[flag] = op.name
 
-    def _read_call(self, op: Any, reason: str) -> None:
+    def _read_extern(self, op: Any, reason: str) -> None:
         refuse_small_floats(op)
         sources = list(op.input_tensors)
         inputs = tuple(self._in_c_order(source) for source in sources)
         results = [op.output(i) for i in range(op.num_outputs)]
-        homes = [
-            self._c_order_home(tensor, self._output_homes.get(key_of(tensor))) for tensor in results
+        storages = [
+            self._c_order_storage(tensor, self._output_storages.get(key_of(tensor)))
+            for tensor in results
         ]
-        outputs = tuple(home.buffer for home in homes)
+        outputs = tuple(storage.buffer for storage in storages)
         if op.tag in (markers.SELECT_LARGEST, markers.SCATTER_ROWS):
             given, made = int(sources[0].shape[-1]), int(results[0].shape[-1])
             if op.tag == markers.SELECT_LARGEST:
@@ -226,8 +234,9 @@ class Inliner:
             raise Unsupported(f"{reason}, and TVM gets those wrong in bfloat16; cast to float32")
         else:
             self.stages.append(Opaque(inputs, outputs, opaque.prim_func(op), reason))
-        for tensor, home in zip(results, homes, strict=True):
-            self.tensors[key_of(tensor)] = Tensor.stored_in(home)
+            decline("lowering", self.stages[-1], f"{reason}, so it is left to TVM")
+        for tensor, storage in zip(results, storages, strict=True):
+            self.tensors[key_of(tensor)] = Tensor.stored_in(storage)
 
     def _check_positions(self, op: Any, positions: Buffer, width: int) -> None:
         if positions.size:
@@ -238,13 +247,16 @@ class Inliner:
 
     def _in_c_order(self, source: Any) -> Buffer:
         tensor = self.tensors[key_of(source)]
-        home = self._c_order_home(source, tensor.home)
-        self.store(tensor, home)
-        return home.buffer
+        storage = self._c_order_storage(source, tensor.storage)
+        if tensor.storage is not storage:
+            self.store(tensor, storage)
+            why = "an extern reads it, and needs a whole array in C order"
+            decline("inlining", self.stages[-1], f"{source.op.name} is stored: {why}")
+        return storage.buffer
 
     @staticmethod
-    def _c_order_home(tensor: Any, preferred: Home | None) -> Home:
-        fresh = Home.of(spec_of(tensor))
+    def _c_order_storage(tensor: Any, preferred: Storage | None) -> Storage:
+        fresh = Storage.of(spec_of(tensor))
         return preferred if preferred and preferred.offset == fresh.offset else fresh
 
 

@@ -1,4 +1,4 @@
-"""Cuts one TE stage out of its graph, as a function for TVM to lower."""
+"""Extracts a TE stage that our IR cannot express, as a PrimFunc for TVM to lower."""
 
 import math
 from typing import Any
@@ -39,14 +39,14 @@ def _detached(op: Any) -> Any:
 
 
 def _for_tvm(reduction: Any) -> Any:
-    """TVM starts a result in its loop's first turn, so an empty range would leave it unwritten."""
+    """The reduction with no empty range: TVM initialises a result in the first iteration."""
     old, axes, holds = reduction.combiner, [], reduction.condition
     identity = list(map(_true_identity, old.result, old.identity_element))
     for axis in reduction.axis:
         if not isinstance(extent := axis.dom.extent, tirx.IntImm):
             holds = tirx.all(holds, extent > 0)
-            turns = ir.Range.from_min_extent(axis.dom.min, te.max(extent, 1))
-            axis = tirx.IterVar(turns, axis.var, axis.iter_type)
+            iterations = ir.Range.from_min_extent(axis.dom.min, te.max(extent, 1))
+            axis = tirx.IterVar(iterations, axis.var, axis.iter_type)
         axes.append(axis)
     pairs = zip(reduction.source, identity, strict=True)
     terms = [te.if_then_else(holds, term, neutral) for term, neutral in pairs]
@@ -55,7 +55,7 @@ def _for_tvm(reduction: Any) -> Any:
 
 
 def _true_identity(result: Any, identity: Any) -> Any:
-    """TOPI starts a maximum at the lowest finite number, which beats minus infinity."""
+    """Infinity for a finite limit: TOPI starts a maximum at a number above minus infinity."""
     for kind, limit in ((tirx.Max, tirx.min_value), (tirx.Min, tirx.max_value)):
         if isinstance(result, kind) and str(result.ty) in _FLOATS:
             end = limit(str(result.ty))
@@ -68,8 +68,8 @@ def _unmarked(body: Any) -> Any:
     return tvm_ffi.structural_map(body, (ir.Call, unmark))
 
 
-def _passing_nan(extreme: Any) -> Any:
-    """TVM's maximum and minimum give their second operand if either is NaN."""
+def _propagating_nan(extreme: Any) -> Any:
+    """A maximum or minimum that propagates NaN. TVM's gives its second operand."""
     if str(extreme.ty) not in _FLOATS:
         return extreme
     first = tirx.Var("first", extreme.ty)
@@ -78,4 +78,4 @@ def _passing_nan(extreme: Any) -> Any:
 
 
 _FLOATS = ("float16", "float32", "float64")
-_NAN_RULES = [((tirx.Max, tirx.Min), _passing_nan)]
+_NAN_RULES = [((tirx.Max, tirx.Min), _propagating_nan)]

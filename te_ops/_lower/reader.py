@@ -57,7 +57,7 @@ def dtype_of(value: Any) -> str:
 
 
 def refuse_small_floats(op: Any) -> None:
-    """For a stage that is left to TVM, which would drop such a cast instead of rounding."""
+    """Refuse a cast to float8 or less in a stage left to TVM, which would drop the cast."""
 
     def check(cast: Any) -> None:
         if re.match(r"float[468]_", str(cast.ty)):
@@ -82,12 +82,12 @@ class Reader:
         self._values: dict[tuple[Any, Node], Node] = {}
 
     def value(self, e: Any, guard: Node = TRUE) -> Node:
-        """Runs the readings on a stack of its own, since Python's is too short."""
-        stack = [self._remembered(e, guard)]
+        """The node for a TE expression. The stack is explicit, since Python's is too short."""
+        stack = [self._memoised(e, guard)]
         result: Any = None
         while stack:
             try:
-                stack.append(self._remembered(*stack[-1].send(result)))
+                stack.append(self._memoised(*stack[-1].send(result)))
                 result = None
             except StopIteration as finished:
                 stack.pop()
@@ -97,8 +97,8 @@ class Reader:
                 raise limits.too_large(found, limits.MAX_NESTING)
         return result
 
-    def _remembered(self, e: Any, guard: Node) -> Reading:
-        # Constants are not remembered: to TVM, the zeros of all dtypes are one key.
+    def _memoised(self, e: Any, guard: Node) -> Reading:
+        # Constants are not memoised: to TVM, the zeros of all dtypes are one key.
         if type(e) in (tirx.IntImm, tirx.FloatImm):
             return expr.const(e.value, dtype_of(e))
         if (e, guard) not in self._values:
@@ -234,7 +234,7 @@ def _inside(index: Index | Node, extent: int) -> Node:
 
 
 def _value_bounds(root: Node) -> tuple[float, float]:
-    """Limits of an integer that is clamped or wrapped, as `topi.take` does it."""
+    """Bounds of an integer that is clamped or wrapped, as `topi.take` does it."""
     bounds: dict[Node, tuple[float, float]] = {}
     for node in expr.walk([root], enter=lambda node: node.op in ("cast", "min", "max")):
         bounds[node] = -math.inf, math.inf

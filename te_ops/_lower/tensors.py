@@ -1,4 +1,4 @@
-"""A TE tensor as fusion sees it: an expression, and perhaps a place in memory."""
+"""A TE tensor during lowering: an expression for its elements, and its buffer if it is stored."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from te_ops._spec import ITEMSIZE, MAX_RANK, Spec, dense_strides
 
 
 def key_of(tensor: Any) -> tuple[Any, int]:
-    """Tensors overload `==`, so they cannot be keys themselves."""
+    """A dictionary key for a tensor, which overloads `==` and so cannot be one."""
     return tensor.op, tensor.value_index
 
 
@@ -32,15 +32,15 @@ def spec_of(tensor: Any, order: Sequence[int] | None = None) -> Spec:
 
 
 @dataclass(frozen=True)
-class Home:
-    """Where a tensor is stored."""
+class Storage:
+    """A stored tensor's buffer, and its layout there."""
 
     buffer: Buffer
     spec: Spec
 
     @staticmethod
-    def of(spec: Spec) -> "Home":
-        return Home(Buffer(spec.dtype, math.prod(spec.shape)), spec)
+    def of(spec: Spec) -> "Storage":
+        return Storage(Buffer(spec.dtype, math.prod(spec.shape)), spec)
 
     @property
     def offset(self) -> Index:
@@ -64,9 +64,9 @@ class Tensor:
 
     shape: tuple[int, ...]
     element: Node
-    home: Home | None = None
+    storage: Storage | None = None
     copies: dict[tuple[Any, ...], Node] = field(default_factory=dict)
 
     @staticmethod
-    def stored_in(home: Home) -> "Tensor":
-        return Tensor(home.spec.shape, expr.load(home.buffer, home.offset), home)
+    def stored_in(storage: Storage) -> "Tensor":
+        return Tensor(storage.spec.shape, expr.load(storage.buffer, storage.offset), storage)

@@ -18,13 +18,13 @@ from tests.programs.trials import check_gradients, check_values
 
 def misread(op, wrong):
     """Make the compiler read each `op` in a stage as `wrong(node)`."""
-    remembered = reader.Reader._remembered
+    memoised = reader.Reader._memoised
 
     def reading(*arguments):
-        node = yield from remembered(*arguments)
+        node = yield from memoised(*arguments)
         return wrong(node) if node.op == op and node.args[0].op != "param" else node
 
-    return mock.patch.object(reader.Reader, "_remembered", reading)
+    return mock.patch.object(reader.Reader, "_memoised", reading)
 
 
 def unrounded(cast):
