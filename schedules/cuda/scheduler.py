@@ -44,9 +44,11 @@ def fused_stages(graph: Graph) -> list[Stage]:
     return fuse(with_traps(graph), lambda nest: [nest])
 
 
-def plan(graph: Graph, config: Config, tuned: Tuned | None = None) -> list[Step]:
-    """The launches, in order. A group has `config`, with its changes in `tuned`."""
-    inputs, stages = graph.arguments[: len(graph.inputs)], fused_stages(graph)
+def plan(
+    graph: Graph, stages: Sequence[Stage], config: Config, tuned: Tuned | None = None
+) -> list[Step]:
+    """The launches for the `fused_stages`. A group has `config`, with its changes in `tuned`."""
+    inputs = graph.arguments[: len(graph.inputs)]
     recomputed = Recomputed(stages, graph)
 
     def hoist(nest: Nest, config: Config) -> list[Nest]:

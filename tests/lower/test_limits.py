@@ -83,7 +83,8 @@ def test_planning_takes_work_in_proportion():
         op = repeated(LINKS["chain of reductions"], count)
         graph = graph_of(op, shape=(300, 350))
         on_cpu = calls_made(lambda: cpu.plan(cpu.fused_stages(graph), Machine(8, False, False)))
-        return np.array([on_cpu, calls_made(lambda: cuda.plan(graph, DEFAULT))])
+        on_gpu = calls_made(lambda: cuda.plan(graph, cuda.fused_stages(graph), DEFAULT))
+        return np.array([on_cpu, on_gpu])
 
     assert np.all(work(240) < 2.6 * work(120))
 
