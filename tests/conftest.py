@@ -41,6 +41,23 @@ def _session_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _verified_ir():
+    """Runs the IR's verifier after every compiler pass in this process."""
+    from te_ops import Error
+    from te_ops._pipeline.observers import observing
+
+    def verify(snapshot):
+        try:
+            snapshot.verify()
+        except Error as error:
+            # Not an Exception, which the compiler or a test might take for a refusal.
+            pytest.fail(str(error))
+
+    with observing(verify):
+        yield
+
+
 @pytest.fixture
 def cache_dir(tmp_path, monkeypatch):
     """A cache folder for this test alone. It does not exist yet."""

@@ -1,4 +1,4 @@
-"""Keeps the compiler and the program that it runs in from disturbing each other."""
+"""Isolates a compilation from its process: one at a time, in the default float mode, and quiet."""
 
 import contextlib
 import ctypes
@@ -42,7 +42,7 @@ def isolated() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _default_float_mode() -> Iterator[None]:
-    """Under flush-to-zero a tiny constant would become 0, in a kernel that other processes load."""
+    """Turn flush-to-zero off. It would make a tiny constant 0, in a kernel that is then cached."""
     callers, default = ctypes.create_string_buffer(_ROOM_BYTES), c_void_p(-1)  # FE_DFL_ENV
     _symbols().fegetenv(callers)
     try:
@@ -54,18 +54,19 @@ def _default_float_mode() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _without_tvm_warnings() -> Iterator[None]:
-    """They are about TVM's own lowering: one says that `take` may segfault, which ours cannot.
+    """Send TVM's warnings to the log instead of stderr.
 
-    TVM writes them to std::cerr and has no switch. That stream alone is held back, and not the
-    file descriptor, so Python's output and the last words of a crash still come at once.
+    They are about TVM's own lowering: one says that `take` may segfault, which ours cannot.
+    TVM writes them to std::cerr and has no switch. That stream alone is captured, and not the
+    file descriptor, so Python's output and the message of a crash still come at once.
     """
-    held = _held_output()
-    usual = _swap_cerr_buffer(held.buffer)
+    captured = _captured_output()
+    usual = _swap_cerr_buffer(captured.buffer)
     try:
         yield
     finally:
         _swap_cerr_buffer(usual)
-        text = held.take()
+        text = captured.take()
         for message in _WARNING.findall(text):
             _LOG.debug("TVM: %s", message.decode(errors="replace").strip())
         if others := _WARNING.sub(b"", text):
@@ -86,7 +87,7 @@ def _without_topi_warnings() -> Iterator[None]:
         logging.getLogger("topi").removeFilter(demote)
 
 
-class _HeldOutput:
+class _CapturedOutput:
     """A streambuf that collects what any thread writes to it."""
 
     def __init__(self) -> None:
@@ -111,7 +112,7 @@ class _HeldOutput:
 
 
 # Never freed, since another thread may still be in the middle of a write.
-_held_output = functools.cache(_HeldOutput)
+_captured_output = functools.cache(_CapturedOutput)
 
 
 def _swap_cerr_buffer(buffer: int) -> int:
@@ -122,6 +123,6 @@ def _swap_cerr_buffer(buffer: int) -> int:
 
 @functools.cache
 def _symbols() -> ctypes.CDLL:
-    """The process's, as TVM finds them. Its runtime brings libm and libstdc++."""
+    """The process's global symbols. Loading TVM's runtime adds libm and libstdc++."""
     _libraries.load_library("tvm_runtime")
     return ctypes.CDLL(None)

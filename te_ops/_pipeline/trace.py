@@ -1,6 +1,6 @@
-"""Runs an op's function on placeholders, and reads the graph that it builds."""
+"""The first two compiler passes: trace an op's function to a TE graph, and lower that."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -15,20 +15,27 @@ from te_ops._frontend.scope import tracing
 from te_ops._frontend.tape import apply, outputs_of
 from te_ops._frontend.topi_repairs.routing import culprit
 from te_ops._ir.graph import Graph
-from te_ops._jit.guards.recorder import Follow
 from te_ops._lower.graph import read_graph
 from te_ops._pipeline.isolation import isolated
+from te_ops._pipeline.observers import Pass, Reporter, Snapshot
 from te_ops._runtime.artifact import Signature
 from te_ops._spec import Spec
+
+#: Calls the function that it is given, and returns its result. The guards record it meanwhile.
+Follow = Callable[[Callable[[], Any]], Any]
 
 
 @dataclass(frozen=True)
 class Traced:
-    """The graph has only the inputs and outputs of the signature that are not None."""
+    """A traced and lowered op. The graph leaves out the inputs and outputs that are None."""
 
     signature: Signature
     graph: Graph
     named_tuple: type | None
+
+    @property
+    def argument_names(self) -> list[str]:
+        return [name for name, _ in self.signature.arrays()]
 
 
 def trace(
@@ -37,18 +44,18 @@ def trace(
     attributes: Mapping[str, Any],
     follow: Follow = lambda run: run(),
 ) -> Traced:
-    names = definition.tensor_names(len(specs))
+    reporter, names = Reporter(definition.name), definition.tensor_names(len(specs))
     inputs = [spec and _placeholder(name, spec) for name, spec in zip(names, specs, strict=True)]
     with as_our_error("tracing", _hint(definition, names, specs)), tracing({}):
         result = follow(lambda: apply(definition, inputs, attributes))
     outputs = outputs_of(result)
     if all(output is None for output in outputs):
         raise BadType(f"the function must return at least one TE tensor, got {result!r}")
+    given = [(tensor, spec) for tensor, spec in zip(inputs, specs, strict=True) if spec]
+    returned = [output for output in outputs if output is not None]
+    reporter.report(Snapshot(Pass.TRACED, ([tensor for tensor, _ in given], returned)))
     with as_our_error("reading the graph"):
-        graph = read_graph(
-            [(tensor, spec) for tensor, spec in zip(inputs, specs, strict=True) if spec],
-            [output for output in outputs if output is not None],
-        )
+        graph = read_graph(given, returned)
 
     named_tuple = type(result) if hasattr(result, "_fields") else None
     if named_tuple:
@@ -67,7 +74,9 @@ def trace(
         outputs=tuple(None if output is None else next(remaining) for output in outputs),
         result=form,
     )
-    return Traced(signature, graph, named_tuple)
+    traced = Traced(signature, graph, named_tuple)
+    reporter.report(Snapshot(Pass.LOWERED, graph.stages, graph, traced.argument_names))
+    return traced
 
 
 def _placeholder(name: str, spec: Spec) -> te.Tensor:
@@ -76,7 +85,7 @@ def _placeholder(name: str, spec: Spec) -> te.Tensor:
 
 
 def _hint(definition: Definition, names: Sequence[str], specs: Sequence[Spec | None]) -> str:
-    """What came, and the likely cause if a function with no `*` fails on a scalar or a None."""
+    """For an error message: the inputs, and the likely cause if one is a scalar or None."""
     given = list(zip(names, specs, strict=True))
     hint = f" (inputs: {', '.join(f'{name}: {spec}' for name, spec in given) or 'none'})"
     if nones := [name for name, spec in given[: definition.required] if spec is None]:

@@ -7,10 +7,9 @@ import pytest
 from tvm import te, tirx, topi
 
 from te_ops import Spec
-from te_ops._codegen.cpu.generate import explain_graph
-from te_ops._codegen.cpu.llvm_target import tvm_target
 from te_ops._lower.graph import read_graph
 from te_ops._runtime.target import parse_target
+from tests.explanations import explain_graph
 
 X = Spec((32, 56, 56, 64), "float32")
 C = Spec((64,), "float32")
@@ -26,9 +25,7 @@ def graph_of(function, *specs):
 
 def explain(function, *specs):
     graph = graph_of(function, *specs)
-    target = tvm_target(
-        parse_target({"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "skylake-avx512"})
-    )
+    target = parse_target({"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "skylake-avx512"})
     names = [f"in{i}" for i in range(len(specs))], [f"out{i}" for i in range(len(graph.outputs))]
     return explain_graph(graph, target, *names)
 

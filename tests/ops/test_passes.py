@@ -7,12 +7,11 @@ import re
 
 import pytest
 
-from te_ops._codegen.cpu.generate import explain_graph
-from te_ops._codegen.cpu.llvm_target import tvm_target
 from te_ops._pipeline.trace import trace
 from te_ops._runtime.target import HOST
 from te_ops._spec import Spec
 from te_ops.ops._core.record import RECORDS
+from tests.explanations import explain_graph
 
 
 def spec_of(array):
@@ -25,7 +24,7 @@ def explain(record, workload):
     specs = [spec_of(array) for array in case.inputs]
     traced = trace(record.op._definition, specs, {**record.defaults, **case.attributes})
     names = traced.signature.input_names, traced.signature.output_names
-    return explain_graph(traced.graph, tvm_target(HOST), *names)
+    return explain_graph(traced.graph, HOST, *names)
 
 
 @pytest.mark.parametrize("record", RECORDS.values(), ids=RECORDS)

@@ -1,1 +1,1 @@
-"""Object code for a CPU, and the glue in LLVM IR that calls it."""
+"""The CPU backend: object code from LLVM, and the glue in LLVM IR that calls it."""

@@ -43,7 +43,7 @@ def required_features(target: tvm.target.Target) -> tuple[str, ...]:
 
 
 def host_options() -> dict[str, object]:
-    """This CPU, less what its model has and a virtual machine or the system withholds."""
+    """TVM's target options for this CPU, without the features that a VM or the OS disables."""
     options = {"kind": "llvm", "mcpu": codegen.llvm_get_system_cpu()}
     implied = codegen.llvm_get_cpu_features(tvm.target.Target(options))
     detected = tvm_ffi.get_global_func("tvm.codegen.llvm.GetHostCPUFeatures")()

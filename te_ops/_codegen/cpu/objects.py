@@ -20,7 +20,7 @@ _HEADERS_BYTES = 64 * 1024
 
 
 def object_code(module: Any, source: str) -> bytes:
-    """Of a TVM module of kind `llvm`, whose IR is `source`."""
+    """The object code of a TVM module of kind `llvm`, whose IR is `source`."""
     with _scratch(len(source) + _HEADERS_BYTES) as path:
         module.write_to_file(str(path), "o")
         return path.read_bytes()

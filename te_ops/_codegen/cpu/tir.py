@@ -17,7 +17,7 @@ _GATHER = "te_ops_gather"
 
 
 def with_main(module: Any, signature: Signature) -> Any:
-    """`module` is what the code generator was given."""
+    """The module that the code generator was given, with a `main` that takes tensors."""
     arrays, target = signature.arrays(), module[SYMBOL].attrs["target"]
     functions = {name.name_hint: f for name, f in module.functions_items()}
     functions[_GATHER] = _gather(len(arrays))
@@ -57,18 +57,18 @@ def _gather(count: int) -> Any:
 
 
 def _call(name: str, *arguments: Any) -> Any:
-    """Passes on the error of a function that fails."""
+    """A call that propagates the callee's error."""
     failed = tirx.call_extern("int32", name, *arguments) != 0
     return tirx.IfThenElse(failed, tirx.Evaluate(tirx.tvm_throw_last_error()), None)
 
 
 def _pipeline() -> tuple[Any, Any, Any]:
-    """TVM's default, for every function but ours."""
+    """TVM's default pipeline, for every function but those that are lowered already."""
     lower, finalize_host, finalize_device = tirx.get_tir_pipeline("default")
-    return _sparing_ours(lower), lambda: _sparing_ours(finalize_host()), finalize_device
+    return _skipping_lowered(lower), lambda: _skipping_lowered(finalize_host()), finalize_device
 
 
-def _sparing_ours(passes: Any) -> Any:
+def _skipping_lowered(passes: Any) -> Any:
     def transform(module: Any, _: Any) -> Any:
         ours = {name: f for name, f in module.functions_items() if LOWERED in f.attrs}
         others = {name: f for name, f in module.functions_items() if name not in ours}

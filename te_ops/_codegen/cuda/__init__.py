@@ -1,1 +1,1 @@
-"""CUDA C++, and the launches that run it."""
+"""The CUDA backend: CUDA C++, and the launches that run it."""

@@ -5,7 +5,7 @@ from importlib import resources
 
 from tvm import tirx
 
-from te_ops._codegen.cuda import generate
+from te_ops._codegen.cuda import source
 from te_ops._ir.expr import Buffer
 from te_ops._ir.graph import Graph
 from te_ops._runtime.cuda.foreach import CHUNK, KERNEL, THREADS, rows_per_launch
@@ -31,8 +31,8 @@ def compile_foreach(graph: Graph) -> str:
     for buffer in graph.arguments:
         thread.arrays.pointer(buffer)
     foreach.emit(thread, foreach.only_nest(fused_stages(graph)), THREADS, *map(register, extra))
-    function = generate.function_of(thread, arrays + scalars, *extra)
-    body = generate.print_function(function, "chunk", "sm_80").partition(" chunk(")[2]
+    function = source.function_of(thread, arrays + scalars, *extra)
+    body = source.print_function(function, "chunk", "sm_80").partition(" chunk(")[2]
 
     pointers = [
         f"({_c_type(buffer)}*)table.rows[row].addresses[{column}] + start"
@@ -51,7 +51,7 @@ def compile_foreach(graph: Graph) -> str:
         scalars="".join(f", {kind} {name}" for kind, name in passed),
         arguments=", ".join(pointers + [name for _, name in passed]),
     )
-    return f"{generate.prelude()}\n__device__ inline void chunk({body}{kernel}"
+    return f"{source.prelude()}\n__device__ inline void chunk({body}{kernel}"
 
 
 def _c_type(buffer: Buffer) -> str:

@@ -5,9 +5,11 @@ from dataclasses import replace
 import numpy as np
 
 import te_ops
-from te_ops._codegen.cuda.generate import compile_graph
+from te_ops._codegen import backend_for
+from te_ops._pipeline.passes import run_passes
 from te_ops._pipeline.trace import trace
 from te_ops._runtime.arrays import read
+from te_ops._runtime.target import Target
 from te_ops.schedules.cuda.config import DEFAULT
 from te_ops.schedules.cuda.scheduler import fused_stages
 from te_ops.schedules.groups import keys
@@ -35,8 +37,10 @@ class Built:
         outputs = [f"y{i}" for i in range(len(self.graph.outputs))]
         leaders = dict.fromkeys(keys(fused_stages(self.graph)).values())
         tuned = dict(zip(leaders, groups, strict=False))
-        self.code = compile_graph(self.graph, "sm_90", names, outputs, config=config, tuned=tuned)
-        self.source, self.explanation = self.code.source, self.code.explanation
+        backend = backend_for(Target("cuda", "sm_90"), config)
+        compiled = run_passes(definition.name, self.graph, names + outputs, backend, tuned)
+        self.code, self.explanation = compiled.code, compiled.explanation
+        self.source = self.code.source
         self.launches = self.code.program.launches
 
     def __call__(self, *arrays, overwriting=None):

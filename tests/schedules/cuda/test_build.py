@@ -5,7 +5,10 @@ import os
 import tvm_ffi
 
 from te_ops import Spec
-from te_ops._codegen.cuda.generate import compile_graph, explain_graph
+from te_ops._codegen import backend_for
+from te_ops._pipeline.passes import run_passes
+from te_ops._runtime.target import Target
+from tests.explanations import explain_graph
 from tests.schedules.cuda.harness import Built
 
 SPEC = Spec((1_000, 3), "float32")
@@ -29,10 +32,11 @@ def test_tvm_compiles_nothing_even_where_it_has_a_driver():
 def test_the_source_is_the_same_every_time_and_explained_without_it():
     first, second = (Built(lambda x: x + x, SPEC) for _ in range(2))
     assert first.source == second.source
-    assert explain_graph(first.graph, "sm_90", ["x0"], ["y0"]) == first.explanation
+    assert explain_graph(first.graph, Target("cuda", "sm_90"), ["x0"], ["y0"]) == first.explanation
 
 
 def test_any_name_of_an_argument_makes_a_valid_parameter():
     graph = Built(lambda a, b: a + b, SPEC, SPEC).graph
-    source = compile_graph(graph, "sm_80", ["float", "xs[0]"], ["größe"]).source
+    backend = backend_for(Target("cuda", "sm_80"))
+    source = run_passes("op", graph, ["float", "xs[0]", "größe"], backend).code.source
     assert "(float* float_p, float* xs_0__p, float* gr__e_p)" in source

@@ -1,0 +1,94 @@
+"""The CPU backend: compiles a graph to an object file, through TIR and LLVM."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import tvm
+
+from te_ops import _libraries
+from te_ops._codegen.backend import Backend, Code
+from te_ops._codegen.cpu import llvm_target, objects
+from te_ops._codegen.cpu.glue import glue
+from te_ops._codegen.cpu.tir import with_main
+from te_ops._ir.graph import Graph
+from te_ops._ir.nest import Stage
+from te_ops._runtime.artifact import Requirements, Signature
+from te_ops._runtime.cpu import loader
+from te_ops.schedules.aliasing import in_place_pairs
+from te_ops.schedules.cpu import entry, fallback, lone_lanes, scheduler
+from te_ops.schedules.cpu.config import DEFAULT, OPTIONS
+from te_ops.schedules.cpu.machine import Machine
+from te_ops.schedules.cpu.slow_paths import slow_parts
+from te_ops.schedules.explain import explain
+from te_ops.schedules.groups import Tuned
+from te_ops.schedules.step import Schedule, Step
+
+
+class CpuBackend(Backend):
+    default_config, options = DEFAULT, OPTIONS
+
+    def fuse(self, graph: Graph) -> list[Stage]:
+        return scheduler.fused_stages(graph)
+
+    def schedule(self, graph: Graph, fused: Sequence[Stage], tuned: Tuned | None) -> list[Step]:
+        return scheduler.plan(fused, self._machine, self.config, tuned)
+
+    def choices(self, rule: Schedule) -> Sequence[str]:
+        return scheduler.choices(rule)
+
+    def explain(self, graph: Graph, steps: Sequence[Step], names: Sequence[str]) -> str:
+        return explain(graph, steps, names, slow_parts)
+
+    def generate(self, graph: Graph, steps: Sequence[Step], names: Sequence[str]) -> Code:
+        """The objects are the kernel's and the glue's.
+
+        The kernel is `int32 te_ops_kernel(void** arrays)`, on the inputs and then the outputs. It
+        returns 0, or -1 with a tvm-ffi error raised.
+        """
+        # The rules have vectorised and unrolled already. Higher levels unroll more, and are slow.
+        target = tvm.target.Target({"opt-level": 2, **self._tvm_target.export()})
+        target = target.with_host(target)
+        tir = self._tir(graph, steps, target)
+        module = tvm.get_global_func("target.build.llvm")(tir, target)
+
+        optimised = module.inspect_source("ll")
+        source = lone_lanes.as_scalar_stores(optimised)
+        is_same = source == optimised
+        kernel = objects.object_code(module, source) if is_same else objects.assemble(source)
+        requirements = self._requirements(source)
+        linked = kernel, glue(requirements.triple)
+        return Code(source, tir, linked, requirements, in_place_pairs(graph, steps))
+
+    def public_tir(self, code: Code, signature: Signature) -> Any:
+        return with_main(code.tir, signature)
+
+    @property
+    def _tvm_target(self) -> Any:
+        return llvm_target.tvm_target(self.target)
+
+    @cached_property
+    def _machine(self) -> Machine:
+        return Machine.of(self._tvm_target)
+
+    def _tir(self, graph: Graph, steps: Sequence[Step], target: Any) -> Any:
+        kernel, callees = entry.functions(graph, steps, self._machine)
+        # The kernel is already in the form that the code generator takes. TVM's lowering passes are
+        # kept away from it, because their simplifier changes floating-point results.
+        functions = {entry.SYMBOL: kernel} | {
+            name: f if entry.LOWERED in f.attrs else fallback.lower(f, target)
+            for name, f in callees.items()
+        }
+        return tvm.IRModule(
+            {n: f.with_attr({"global_symbol": n, "target": target}) for n, f in functions.items()}
+        )
+
+    def _requirements(self, source: str) -> Requirements:
+        return Requirements(
+            device=self.target.device,
+            triple=llvm_target.triple(self._tvm_target),
+            features=llvm_target.required_features(self._tvm_target),
+            abi=loader.ABI,
+            versions={name: _libraries.version(name) for name in loader.RUNTIME},
+            libraries=("tvm_runtime_extra",) if "tvm.contrib." in source else (),
+        )
