@@ -74,7 +74,7 @@ succeed:
 @functools.cache
 def build(triple=None):
     tvm = _libraries.import_compiler()
-    from te_ops._pipeline.package import glue
+    from te_ops._codegen.cpu.glue import glue
 
     triple = triple or tvm.target.codegen.llvm_get_system_triple()
     with tempfile.TemporaryDirectory() as folder:
