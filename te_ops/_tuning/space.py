@@ -5,16 +5,11 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from te_ops._codegen.cpu.llvm_target import tvm_target
+from te_ops._codegen import backend_for
 from te_ops._ir.graph import Graph
 from te_ops._ir.nest import Extern, Nest
 from te_ops._runtime.target import Target
-from te_ops.schedules.cpu import config as cpu_config
-from te_ops.schedules.cpu import scheduler as cpu_plan
-from te_ops.schedules.cpu.machine import Machine
-from te_ops.schedules.cuda import config as cuda_config
-from te_ops.schedules.cuda import scheduler as cuda_plan
-from te_ops.schedules.groups import Changes, Options, Tuned
+from te_ops.schedules.groups import Changes, Tuned
 from te_ops.schedules.step import Step
 
 #: For each field of a Space, the position of its value in `values`. 0 is the default's.
@@ -25,17 +20,11 @@ class Planner:
     """A target's rules, applied to one graph. Planning costs far less than generating code."""
 
     def __init__(self, graph: Graph, target: Target) -> None:
-        self.default: Any
-        self.options: Options
-        if target.device == "cuda":
-            self.default, self.options = cuda_config.DEFAULT, cuda_config.OPTIONS
-            self._choices = cuda_plan.choices
-            self.steps = lambda tuned: cuda_plan.plan(graph, self.default, tuned)
-        else:
-            stages, machine = cpu_plan.fused_stages(graph), Machine.of(tvm_target(target))
-            self.default, self.options = cpu_config.DEFAULT, cpu_config.OPTIONS
-            self._choices = cpu_plan.choices
-            self.steps = lambda tuned: cpu_plan.plan(stages, machine, self.default, tuned)
+        backend = backend_for(target)
+        fused = backend.fuse(graph)
+        self.default, self.options = backend.default_config, backend.options
+        self._choices = backend.choices
+        self.steps = lambda tuned: backend.schedule(graph, fused, tuned)
 
     def choices(self, steps: Sequence[Step]) -> dict[str, set[str]]:
         """The fields that each group's rules read. A group inside another's step has no rule."""
