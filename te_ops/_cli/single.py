@@ -2,14 +2,18 @@
 
 import inspect
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from te_ops import _export
+from te_ops import _export, _libraries
+from te_ops._bench.subjects import Subject
 from te_ops._cli import flags, lookup
 from te_ops._cli.request import Request
+from te_ops._errors import BadValue
+from te_ops._pipeline.observers import Pass
 
 
 def list_ops(
@@ -36,11 +40,41 @@ def explain(
     grad: flags.Grad = False,
     target: flags.Target = "cpu",
     source: Annotated[bool, typer.Option("--source", help="Print the code instead.")] = False,
+    ir: Annotated[
+        bool, typer.Option("--ir", help="Print the IR after each compiler pass instead.")
+    ] = False,
+    ir_after: Annotated[
+        list[Pass] | None,
+        typer.Option("--ir-after", help="As --ir, for this compiler pass only. May be repeated."),
+    ] = None,
 ) -> None:
     """Show an op's passes over memory and how each is scheduled."""
+    if source and (ir or ir_after):
+        raise BadValue(f"give --source or {'--ir' if ir else '--ir-after'}, not both")
     request = Request.of_one(shape, layout, dtype, inputs, attributes, target)
-    kernel = request.one(op, grad=grad).compile()
-    print(kernel.source() if source else kernel.explain())
+    subject = request.one(op, grad=grad)
+    if ir or ir_after:
+        _print_ir(subject, ir_after or list(Pass))
+    else:
+        kernel = subject.compile()
+        print(kernel.source() if source else kernel.explain())
+
+
+def _print_ir(subject: Subject, passes: Collection[Pass]) -> None:
+    """If a compiler pass fails, those before it are still printed."""
+    _libraries.import_compiler()
+    from te_ops._pipeline.listing import Listing
+
+    listing = Listing()
+    try:
+        with listing.recording():
+            kernel = subject.compile()
+            if not listing.is_complete:
+                # It came from a cache. This compiles it again, with the same tuning records.
+                kernel.tir()
+    finally:
+        for section in listing.sections(passes):
+            print(section, end="\n\n")
 
 
 def export(
