@@ -28,6 +28,7 @@ def serve():
     """Run the scenario that each line of input names, and print its exit status."""
     _libraries.import_compiler()
     importlib.import_module("te_ops._pipeline.package")
+    importlib.import_module("te_ops._codegen.cpu.backend")
     for line in sys.stdin:
         print(status_of(start(_run_scenario, *json.loads(line))), flush=True)
 
