@@ -45,7 +45,11 @@ def explain(
     ] = False,
     ir_after: Annotated[
         list[Pass] | None,
-        typer.Option("--ir-after", help="As --ir, for this compiler pass only. May be repeated."),
+        typer.Option(
+            "--ir-after",
+            metavar="PASS",
+            help="As --ir, but only traced, lowered, fused, scheduled or tir. May be repeated.",
+        ),
     ] = None,
 ) -> None:
     """Show an op's passes over memory and how each is scheduled."""

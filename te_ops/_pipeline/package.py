@@ -6,7 +6,7 @@ from typing import Any
 
 from te_ops._codegen import backend_for
 from te_ops._pipeline.observers import Pass
-from te_ops._pipeline.passes import Compiled, run_passes
+from te_ops._pipeline.passes import PassResults, run_passes
 from te_ops._pipeline.trace import Traced, as_our_error
 from te_ops._runtime.artifact import Artifact
 from te_ops._runtime.target import Target
@@ -47,9 +47,9 @@ def _compile(
     config: Any = None,
     tuned: groups.Tuned | None = None,
     until: Pass = Pass.TIR,
-) -> Compiled:
-    op, backend = traced.signature.op, backend_for(target, config)
+) -> PassResults:
     with as_our_error("compiling"):
+        op, backend = traced.signature.op, backend_for(target, config)
         return run_passes(op, traced.graph, traced.argument_names, backend, tuned, until=until)
 
 

@@ -12,7 +12,7 @@ from te_ops.schedules.step import Step
 
 
 @dataclass
-class Compiled:
+class PassResults:
     """The results of the passes that have run."""
 
     fused: list[Stage] = field(init=False)
@@ -29,9 +29,9 @@ def run_passes(
     tuned: Tuned | None = None,
     *,
     until: Pass = Pass.TIR,
-) -> Compiled:
+) -> PassResults:
     """`names` are those of the graph's arguments. The op's name is for the log."""
-    result, reporter = Compiled(), Reporter(op)
+    result, reporter = PassResults(), Reporter(op)
 
     result.fused = backend.fuse(graph)
     reporter.report(Snapshot(Pass.FUSED, result.fused, graph, names))
