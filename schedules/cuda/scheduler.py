@@ -46,9 +46,11 @@ def fused_stages(graph: Graph) -> list[Stage]:
     return fuse(with_traps(graph))
 
 
-def plan(graph: Graph, config: Config, tuned: Tuned | None = None) -> list[Step]:
-    """Schedule a graph as launches. Each group takes `config`, with its changes in `tuned`."""
-    inputs, stages = graph.arguments[: len(graph.inputs)], fused_stages(graph)
+def plan(
+    graph: Graph, stages: Sequence[Stage], config: Config, tuned: Tuned | None = None
+) -> list[Step]:
+    """Schedule the `fused_stages`. Each group takes `config`, with its changes in `tuned`."""
+    inputs = graph.arguments[: len(graph.inputs)]
     recomputed = RecomputedTables(stages, graph)
 
     def hoist(nest: Nest, config: Config) -> list[Nest]:
