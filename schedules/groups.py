@@ -53,14 +53,14 @@ def assign_settings(
     for stage in stages:
         setting = Setting(config, groups.get(stage))
         changes = (tuned or {}).get(setting.group or "")
-        if changes and are_offered(changes, options):
+        if changes and are_valid_options(changes, options):
             setting = Setting(replace(config, **changes), setting.group, changes)
         *tables, rest = hoist(stage, setting.config) if isinstance(stage, Nest) else [stage]
         settings |= {**dict.fromkeys(tables, Setting(config)), rest: setting}
     return settings
 
 
-def are_offered(changes: Changes, options: Options) -> bool:
+def are_valid_options(changes: Changes, options: Options) -> bool:
     """Whether every change is among the options.
 
     A record from another release may have others. It is then ignored whole: the rest was not timed.

@@ -22,20 +22,20 @@ def fused_stages(graph: Graph) -> list[Stage]:
     return fuse(graph)
 
 
-def plan(
+def schedule(
     stages: Sequence[Stage], machine: Machine, config: Config = DEFAULT, tuned: Tuned | None = None
 ) -> list[Step]:
     """Schedule the `fused_stages`. Each group takes `config`, with its changes in `tuned`."""
     settings = assign_settings(stages, lambda nest, _: hoist(nest), config, OPTIONS, tuned)
 
-    def schedule(pending: list[Stage]) -> list[Step]:
+    def in_order(pending: list[Stage]) -> list[Step]:
         steps: list[Step] = []
         while pending:
             setting = settings.get(pending[0], Setting(config))
             if found := blocked.match(pending, setting.config):
                 chain, slices = found
                 step, finishes = blocked.apply(chain, slices, machine, setting.config)
-                steps += schedule(chain.before)
+                steps += in_order(chain.before)
                 made, pending = [step], [*finishes, *chain.after]
             else:
                 made, pending = _schedule(pending[0], machine, setting.config), pending[1:]
@@ -44,10 +44,10 @@ def plan(
             steps += setting.mark(made)
         return steps
 
-    return schedule(list(settings))
+    return in_order(list(settings))
 
 
-def choices(rule: Schedule) -> Sequence[str]:
+def tunable_fields(rule: Schedule) -> Sequence[str]:
     """The fields of the configuration that a rule reads."""
     return getattr(rule, "CHOICES", ())
 

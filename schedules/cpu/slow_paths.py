@@ -9,7 +9,7 @@ from te_ops.schedules.cpu.memory import SHUFFLE_REACH
 from te_ops.schedules.cpu.vectors import library_calls
 
 
-def slow_parts(nest: Nest, names: Mapping[Buffer, str]) -> Iterator[str]:
+def slow_paths(nest: Nest, names: Mapping[Buffer, str]) -> Iterator[str]:
     fastest = nest.axes[-1]
     for load in nest.loads:
         divided = any(fastest in quotient.dividend.axes for quotient in load.index.quotients())

@@ -34,7 +34,7 @@ class Config:
 
 DEFAULT = Config()
 
-#: What tuning may try. `scheduler.choices` names the fields that each rule reads.
+#: What tuning may try. `scheduler.tunable_fields` names the fields that each rule reads.
 OPTIONS: dict[str, tuple[int, ...]] = {
     "threads": (64, 128, 256, 512),
     "in_flight": (2, 4, 8),

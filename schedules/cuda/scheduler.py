@@ -46,7 +46,7 @@ def fused_stages(graph: Graph) -> list[Stage]:
     return fuse(with_traps(graph))
 
 
-def plan(
+def schedule(
     graph: Graph, stages: Sequence[Stage], config: Config, tuned: Tuned | None = None
 ) -> list[Step]:
     """Schedule the `fused_stages`. Each group takes `config`, with its changes in `tuned`."""
@@ -63,7 +63,7 @@ def plan(
     return _alternate_directions(steps)
 
 
-def choices(rule: Schedule) -> Sequence[str]:
+def tunable_fields(rule: Schedule) -> Sequence[str]:
     """The fields of the configuration that shape a rule's launch."""
     return _CHOICES[type(rule)]
 

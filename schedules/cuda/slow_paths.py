@@ -11,7 +11,7 @@ from te_ops.schedules.cuda.transposing import Transposing
 _NEAR = 4
 
 
-def slow_parts(nest: Nest, names: Mapping[Buffer, str]) -> Iterator[str]:
+def slow_paths(nest: Nest, names: Mapping[Buffer, str]) -> Iterator[str]:
     fastest = nest.axes[-1]
     transposing = not nest.reduced and Transposing.match(nest, DEFAULT)
     directions = [fastest, transposing.across.axis] if transposing else [fastest]

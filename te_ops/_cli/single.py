@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from te_ops import _export, _libraries
-from te_ops._bench.subjects import Subject
+from te_ops._bench.op_cases import OpCase
 from te_ops._cli import flags, lookup
 from te_ops._cli.request import Request
 from te_ops._errors import BadValue
@@ -56,15 +56,15 @@ def explain(
     if source and (ir or ir_after):
         raise BadValue(f"give --source or {'--ir' if ir else '--ir-after'}, not both")
     request = Request.of_one(shape, layout, dtype, inputs, attributes, target)
-    subject = request.one(op, grad=grad)
+    op_case = request.one(op, grad=grad)
     if ir or ir_after:
-        _print_ir(subject, ir_after or list(Pass))
+        _print_ir(op_case, ir_after or list(Pass))
     else:
-        kernel = subject.compile()
+        kernel = op_case.compile()
         print(kernel.source() if source else kernel.explain())
 
 
-def _print_ir(subject: Subject, passes: Collection[Pass]) -> None:
+def _print_ir(op_case: OpCase, passes: Collection[Pass]) -> None:
     """If a compiler pass fails, those before it are still printed."""
     _libraries.import_compiler()
     from te_ops._pipeline.listing import Listing
@@ -72,7 +72,7 @@ def _print_ir(subject: Subject, passes: Collection[Pass]) -> None:
     listing = Listing()
     try:
         with listing.recording():
-            kernel = subject.compile()
+            kernel = op_case.compile()
             if not listing.is_complete:
                 # It came from a cache. This compiles it again, with the same tuning records.
                 kernel.tir()
@@ -100,8 +100,8 @@ def export(
 ) -> None:
     """Write a kernel that Python or C runs without the compiler."""
     request = Request.of_one(shape, layout, dtype, inputs, attributes, target)
-    subject = request.one(op, grad=grad)
-    kernel = subject.compile()
+    op_case = request.one(op, grad=grad)
+    kernel = op_case.compile()
     if name is None:
-        name = re.sub(r"\W+", "_", subject.name, flags=re.ASCII).strip("_") or "op"
+        name = re.sub(r"\W+", "_", op_case.name, flags=re.ASCII).strip("_") or "op"
     print(kernel._signature, *_export.export(kernel, output, name), sep="\n  ")

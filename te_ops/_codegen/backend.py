@@ -48,7 +48,7 @@ class Backend(ABC):
         """Hoist, and apply a rule to each stage. `tuned` has each group's changes to `config`."""
 
     @abstractmethod
-    def choices(self, rule: Schedule) -> Sequence[str]:
+    def tunable_fields(self, rule: Schedule) -> Sequence[str]:
         """The fields of the configuration that a rule reads."""
 
     @abstractmethod

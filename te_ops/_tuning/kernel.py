@@ -18,7 +18,7 @@ from te_ops._tuning.report import NOT_REACHED, KernelReport
 from te_ops._tuning.runners import RunnerPool
 from te_ops._tuning.space import Planner, Space
 from te_ops._tuning.trials import Trials
-from te_ops.schedules.groups import Tuned, are_offered
+from te_ops.schedules.groups import Tuned, are_valid_options
 
 _CLOSING_ROUNDS = 9
 
@@ -41,7 +41,7 @@ def tune(
     tuned: Tuned = {
         key: record.config
         for key, record in verdicts.items()
-        if record and record.config and are_offered(record.config, planner.options)
+        if record and record.config and are_valid_options(record.config, planner.options)
     }
     report = untouched(job, pool)
     with (

@@ -23,7 +23,7 @@ class Planner:
         backend = backend_for(target)
         fused = backend.fuse(graph)
         self.default, self.options = backend.default_config, backend.options
-        self._choices = backend.choices
+        self._choices = backend.tunable_fields
         self.steps = lambda tuned: backend.schedule(graph, fused, tuned)
 
     def choices(self, steps: Sequence[Step]) -> dict[str, set[str]]:

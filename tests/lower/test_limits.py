@@ -82,8 +82,8 @@ def test_planning_takes_work_in_proportion():
     def work(count):
         op = repeated(LINKS["chain of reductions"], count)
         graph = graph_of(op, shape=(300, 350))
-        on_cpu = calls_made(lambda: cpu.plan(cpu.fused_stages(graph), Machine(8, False, False)))
-        on_gpu = calls_made(lambda: cuda.plan(graph, cuda.fused_stages(graph), DEFAULT))
+        on_cpu = calls_made(lambda: cpu.schedule(cpu.fused_stages(graph), Machine(8, False, False)))
+        on_gpu = calls_made(lambda: cuda.schedule(graph, cuda.fused_stages(graph), DEFAULT))
         return np.array([on_cpu, on_gpu])
 
     assert np.all(work(240) < 2.6 * work(120))

@@ -60,7 +60,7 @@ def test_tvms_warnings_go_to_the_debug_log(capfd, caplog, function, second, warn
     with caplog.at_level(logging.DEBUG, "te_ops"):
         te_ops.op(function)(ramp(1, 2, 3), second)
     assert capfd.readouterr() == ("", "")
-    tvms = [r for r in caplog.records if r.name not in ("te_ops.compile", "te_ops.remarks")]
+    tvms = [record for record in caplog.records if not record.name.startswith("te_ops.")]
     assert {(record.name, record.levelname) for record in tvms} == {("te_ops", "DEBUG")}
     assert warning in caplog.text
 

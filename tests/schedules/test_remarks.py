@@ -19,11 +19,12 @@ from te_ops.schedules.cuda import scheduler as cuda_scheduler
 
 def cpu(nontemporal=True, **changes):
     machine, config = Machine(8, False, nontemporal), replace(cpu_config.DEFAULT, **changes)
-    return lambda graph: cpu_scheduler.plan(cpu_scheduler.fused_stages(graph), machine, config)
+    return lambda graph: cpu_scheduler.schedule(cpu_scheduler.fused_stages(graph), machine, config)
 
 
 def cuda(**changes):
-    return lambda graph: cuda_scheduler.plan(graph, replace(cuda_config.DEFAULT, **changes))
+    config = replace(cuda_config.DEFAULT, **changes)
+    return lambda graph: cuda_scheduler.schedule(graph, cuda_scheduler.fused_stages(graph), config)
 
 
 def collect(schedule, function, *shapes):

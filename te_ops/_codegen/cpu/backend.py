@@ -16,10 +16,10 @@ from te_ops._ir.nest import Stage
 from te_ops._runtime.artifact import Requirements, Signature
 from te_ops._runtime.cpu import loader
 from te_ops.schedules.aliasing import in_place_pairs
-from te_ops.schedules.cpu import entry, fallback, lone_lanes, scheduler
+from te_ops.schedules.cpu import entry, fallback, scheduler, single_lane_stores
 from te_ops.schedules.cpu.config import DEFAULT, OPTIONS
 from te_ops.schedules.cpu.machine import Machine
-from te_ops.schedules.cpu.slow_paths import slow_parts
+from te_ops.schedules.cpu.slow_paths import slow_paths
 from te_ops.schedules.explain import explain
 from te_ops.schedules.groups import Tuned
 from te_ops.schedules.step import Schedule, Step
@@ -32,13 +32,13 @@ class CpuBackend(Backend):
         return scheduler.fused_stages(graph)
 
     def schedule(self, graph: Graph, fused: Sequence[Stage], tuned: Tuned | None) -> list[Step]:
-        return scheduler.plan(fused, self._machine, self.config, tuned)
+        return scheduler.schedule(fused, self._machine, self.config, tuned)
 
-    def choices(self, rule: Schedule) -> Sequence[str]:
-        return scheduler.choices(rule)
+    def tunable_fields(self, rule: Schedule) -> Sequence[str]:
+        return scheduler.tunable_fields(rule)
 
     def explain(self, graph: Graph, steps: Sequence[Step], names: Sequence[str]) -> str:
-        return explain(graph, steps, names, slow_parts)
+        return explain(graph, steps, names, slow_paths)
 
     def generate(self, graph: Graph, steps: Sequence[Step], names: Sequence[str]) -> Code:
         """The objects are the kernel's and the glue's.
@@ -53,7 +53,7 @@ class CpuBackend(Backend):
         module = tvm.get_global_func("target.build.llvm")(tir, target)
 
         optimised = module.inspect_source("ll")
-        source = lone_lanes.as_scalar_stores(optimised)
+        source = single_lane_stores.as_scalar_stores(optimised)
         is_same = source == optimised
         kernel = objects.object_code(module, source) if is_same else objects.assemble(source)
         requirements = self._requirements(source)

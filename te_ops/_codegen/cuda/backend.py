@@ -18,7 +18,7 @@ from te_ops._runtime.cuda import binary
 from te_ops._runtime.cuda.program import Launch, Program
 from te_ops.schedules.cuda import checks, scheduler
 from te_ops.schedules.cuda.config import DEFAULT, OPTIONS, SHARED_BYTES
-from te_ops.schedules.cuda.slow_paths import slow_parts
+from te_ops.schedules.cuda.slow_paths import slow_paths
 from te_ops.schedules.cuda.thread import Thread
 from te_ops.schedules.explain import explain
 from te_ops.schedules.groups import Tuned
@@ -40,14 +40,14 @@ class CudaBackend(Backend):
         return scheduler.fused_stages(graph)
 
     def schedule(self, graph: Graph, fused: Sequence[Stage], tuned: Tuned | None) -> list[Step]:
-        return scheduler.plan(graph, fused, self.config, tuned)
+        return scheduler.schedule(graph, fused, self.config, tuned)
 
-    def choices(self, rule: Schedule) -> Sequence[str]:
-        return scheduler.choices(rule)
+    def tunable_fields(self, rule: Schedule) -> Sequence[str]:
+        return scheduler.tunable_fields(rule)
 
     def explain(self, graph: Graph, steps: Sequence[Step], names: Sequence[str]) -> str:
         text = explain(
-            graph, steps, names, slow_parts, task="block", configuration=self.config.name
+            graph, steps, names, slow_paths, task="block", configuration=self.config.name
         )
         return "\n".join([text, *checks.describe(graph)])
 
