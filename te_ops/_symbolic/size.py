@@ -1,0 +1,405 @@
+"""Symbolic integers: polynomials in run-time extents, and in quotients and maxima of those.
+
+Arithmetic on a `Size` is exact, and gives a plain int where the result is constant. So code that
+was written for ints works on sizes, and is right for all of them:
+
+- `==` and `hash` compare formulas. Two sizes that are not `==` may still have one value.
+- `<`, `>=` and `bool` are proved if they can be. Otherwise they answer for the call that is being
+  compiled, and the answer becomes a condition of the kernel (see `assumptions.py`).
+- `int`, `range` and `/` fix the extents at their values in that call.
+
+Conditions and fixed extents cost further kernels. A choice that bears only on speed should go by
+`hint`, and an optional rewrite by `is_nonnegative` or `divides`, which assume nothing.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, TypeAlias
+
+
+class Symbol(NamedTuple):
+    """A named extent, which is at least `least`. An empty axis has a kernel of its own."""
+
+    name: str
+    least: int = 1
+
+
+# Not named tuples, which would equal one another.
+@dataclass(frozen=True)
+class FloorDiv:
+    """The divisor is positive."""
+
+    left: Int
+    right: Int
+
+
+@dataclass(frozen=True)
+class Max:
+    left: Int
+    right: Int
+
+
+Atom: TypeAlias = Symbol | FloorDiv | Max
+#: A product of atoms, sorted by their text. The empty product is 1.
+Monomial: TypeAlias = tuple[Atom, ...]
+
+
+class Oracle(Protocol):
+    """Answers what cannot be proved, for the call that is being compiled."""
+
+    @property
+    def values(self) -> Mapping[str, int]: ...
+
+    def is_nonnegative(self, size: Size) -> bool: ...
+
+    def is_zero(self, size: Size) -> bool: ...
+
+    def fix(self, size: Size, reason: str | None) -> int: ...
+
+
+ORACLE: ContextVar[Oracle] = ContextVar("oracle")
+
+
+class Size:
+    """`Σ coefficient · monomial`, highest degree first. It is never constant."""
+
+    __slots__ = ("_hash", "_text", "terms")
+
+    def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
+        self.terms = terms
+        self._hash, self._text = hash(terms), _spell(terms)
+
+    def __repr__(self) -> str:
+        return self._text
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Size, (self.terms,)  # A string's hash differs between processes.
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Size) and self.terms == other.terms
+
+    def __add__(self, other: Int) -> Int:
+        if not isinstance(other, int | Size):
+            return NotImplemented
+        return polynomial([*self.terms, *_terms(other)]) if other != 0 else self
+
+    def __mul__(self, other: Int) -> Int:
+        if not isinstance(other, int | Size):
+            return NotImplemented
+        return _product(self, other) if other != 1 else self
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> Int:
+        return self * -1
+
+    def __sub__(self, other: Int) -> Int:
+        return self + -other if isinstance(other, int | Size) else NotImplemented
+
+    def __rsub__(self, other: int) -> Int:
+        return -self + other
+
+    def __abs__(self) -> Int:
+        return maximum(self, -self)
+
+    def __floordiv__(self, other: Int) -> Int:
+        return _quotient(self, other) if isinstance(other, int | Size) else NotImplemented
+
+    def __rfloordiv__(self, other: int) -> Int:
+        return _quotient(other, self) if isinstance(other, int) else NotImplemented
+
+    def __mod__(self, other: Int) -> Int:
+        return self - self // other * other
+
+    def __rmod__(self, other: int) -> Int:
+        return other - other // self * self
+
+    def __divmod__(self, other: Int) -> tuple[Int, Int]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: int) -> tuple[Int, Int]:
+        return other // self, other % self
+
+    def __ge__(self, other: Int) -> bool:
+        return _decide(self - other)
+
+    def __gt__(self, other: Int) -> bool:
+        return _decide(self - other - 1)
+
+    def __le__(self, other: Int) -> bool:
+        return not self > other
+
+    def __lt__(self, other: Int) -> bool:
+        return not self >= other
+
+    def __bool__(self) -> bool:
+        return not equal(self, 0)
+
+    def __index__(self) -> int:
+        return fix(self)
+
+    def __float__(self) -> float:
+        return float(fix(self))
+
+    def __truediv__(self, other: float) -> float:
+        return fix(self) / other
+
+    def __rtruediv__(self, other: float) -> float:
+        return other / fix(self)
+
+
+Int: TypeAlias = int | Size
+
+
+def symbol(name: str, least: int = 1) -> Size:
+    return _of(Symbol(name, least))
+
+
+def as_symbol(size: Int) -> Symbol | None:
+    """The symbol that the size is, if it is nothing more."""
+    match _terms(size):
+        case [((Symbol() as only,), 1)]:
+            return only
+    return None
+
+
+def symbols(size: Int) -> set[Symbol]:
+    found: set[Symbol] = set()
+    for atom in _atoms(size):
+        found |= {atom} if isinstance(atom, Symbol) else symbols(atom.left) | symbols(atom.right)
+    return found
+
+
+def product(sizes: Iterable[Int]) -> Int:
+    return math.prod(sizes)  # type: ignore[type-var, return-value]
+
+
+def ceil_div(dividend: Int, divisor: Int) -> Int:
+    return (dividend + divisor - 1) // divisor
+
+
+def maximum(left: Int, right: Int) -> Int:
+    """Unlike `max`, it assumes nothing."""
+    if is_nonnegative(left - right):
+        return left
+    if is_nonnegative(right - left):
+        return right
+    return _of(Max(*sorted((left, right), key=repr)))
+
+
+def minimum(left: Int, right: Int) -> Int:
+    return left + right - maximum(left, right)
+
+
+def substitute(size: Int, values: Mapping[str, Int]) -> Int:
+    """The size with some extents replaced, by their names."""
+
+    def value(atom: Atom) -> Int:
+        if isinstance(atom, Symbol):
+            return values[atom.name] if atom.name in values else _of(atom)
+        left, right = substitute(atom.left, values), substitute(atom.right, values)
+        return floor_divide(left, right) if isinstance(atom, FloorDiv) else maximum(left, right)
+
+    if isinstance(size, int):
+        return size
+    return sum(factor * product(map(value, monomial)) for monomial, factor in size.terms)
+
+
+def evaluate(size: Int, values: Mapping[str, int]) -> int:
+    result = substitute(size, values)
+    assert isinstance(result, int), f"{size} needs more than {values}"
+    return result
+
+
+def hint(size: Int) -> int:
+    """The value in the call that is being compiled, for a choice that bears only on speed."""
+    return size if isinstance(size, int) else evaluate(size, ORACLE.get().values)
+
+
+def fix(size: Int, reason: str | None = None) -> int:
+    """The value in that call, at which the size's extents are then fixed. `reason` is a clause."""
+    return size if isinstance(size, int) else ORACLE.get().fix(size, reason)
+
+
+def equal(left: Int, right: Int) -> bool:
+    """Whether the values are equal: proved, or else assumed."""
+    difference = left - right
+    if isinstance(difference, int):
+        return difference == 0
+    if is_nonnegative(difference - 1) or is_nonnegative(-difference - 1):
+        return False
+    return ORACLE.get().is_zero(difference)
+
+
+def divides(divisor: Int, size: Int) -> bool:
+    """Whether that is proved, for a positive divisor."""
+    if isinstance(divisor, int) and isinstance(size, int):
+        return size % divisor == 0
+    return _divide(size, divisor)[1] == 0
+
+
+def gcd(left: Int, right: Int) -> Int:
+    """A common divisor: the greatest of two ints, and of two products of extents."""
+    if isinstance(left, int) and isinstance(right, int):
+        return math.gcd(left, right)
+    for divisor, other in ((left, right), (right, left)):
+        if is_nonnegative(divisor - 1) and divides(divisor, other):
+            return divisor
+    terms = [*_terms(left), *_terms(right)]
+    common: Int = math.gcd(*(factor for _, factor in terms))
+    for atom in terms[0][0]:
+        more = common * _of(atom)
+        if is_nonnegative(more - 1) and divides(more, left) and divides(more, right):
+            common = more
+    return common
+
+
+def is_nonnegative(size: Int) -> bool:
+    """Whether that is proved for all values of the extents."""
+    return size >= 0 if isinstance(size, int) else _prove(size)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _prove(size: Size) -> bool:
+    """Eliminates quotients and maxima, outermost first, by bounds on them."""
+    compound = [atom for atom in _atoms(size) if not isinstance(atom, Symbol)]
+    if not compound:
+        # With each symbol counted from its least value, it is enough that no term is negative.
+        shifted = {s.name: symbol(s.name, 0) + s.least for s in symbols(size)}
+        return all(factor >= 0 for _, factor in _terms(substitute(size, shifted)))
+    atom = max(compound, key=lambda atom: (len(_spell_atom(atom)), _spell_atom(atom)))
+    factor, rest = _divide(size, _of(atom))
+    if isinstance(atom, Max):
+        cases = (is_nonnegative(rest + factor * side) for side in (atom.left, atom.right))
+        return any(cases) if is_nonnegative(factor) else all(cases)
+    dividend, divisor = atom.left, atom.right
+    if is_nonnegative(factor):
+        lows = [low for low in (1, 0, -1) if is_nonnegative(dividend - low * divisor)]
+        if lows and is_nonnegative(rest + factor * lows[0]):
+            return True
+        dividend = dividend - divisor + 1
+    elif not is_nonnegative(-factor):
+        return False
+    # An integer is at least 0 if it is more than −1.
+    return is_nonnegative(rest * divisor + factor * dividend + divisor - 1)
+
+
+def _decide(size: Int) -> bool:
+    """Whether it is at least 0: proved, or else assumed."""
+    if is_nonnegative(size):
+        return True
+    if isinstance(size, int) or is_nonnegative(-size - 1):
+        return False
+    return ORACLE.get().is_nonnegative(size)
+
+
+def _quotient(dividend: Int, divisor: Int) -> Int:
+    if divisor > 0:
+        return floor_divide(dividend, divisor)
+    if not divisor:
+        raise ZeroDivisionError("integer division or modulo by zero")
+    return floor_divide(-dividend, -divisor)
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def floor_divide(dividend: Int, divisor: Int) -> Int:
+    """For a divisor that the caller knows to be positive. Unlike `//`, it assumes nothing."""
+    if isinstance(dividend, int) and isinstance(divisor, int):
+        return dividend // divisor
+    whole, rest = _divide(dividend, divisor)
+    if rest == 0:
+        return whole
+    for carry in (0, -1):
+        remainder = rest - carry * divisor
+        if is_nonnegative(remainder) and is_nonnegative(divisor - 1 - remainder):
+            return whole + carry
+    common = math.gcd(*(factor for _, factor in (*_terms(rest), *_terms(divisor))))
+    return whole + _of(FloorDiv(_divide(rest, common)[0], _divide(divisor, common)[0]))
+
+
+def _divide(dividend: Int, divisor: Int) -> tuple[Int, Int]:
+    """Polynomial division: a quotient and a rest, with `dividend == quotient * divisor + rest`."""
+    (leading, scale), *_ = _terms(divisor)
+    quotient: Int = 0
+    rest: Int = 0
+    while dividend != 0:
+        (monomial, factor), *_ = _terms(dividend)
+        others = _without(monomial, leading)
+        if others is None or (monomial and factor % scale):
+            term = polynomial([(monomial, factor)])
+            dividend, rest = dividend - term, rest + term
+        else:
+            term = polynomial([(others, factor // scale)])
+            left = 0 if monomial else factor % scale
+            dividend, quotient, rest = (
+                dividend - term * divisor - left,
+                quotient + term,
+                rest + left,
+            )
+    return quotient, rest
+
+
+def _without(monomial: Monomial, divisor: Monomial) -> Monomial | None:
+    atoms = list(monomial)
+    for atom in divisor:
+        if atom not in atoms:
+            return None
+        atoms.remove(atom)
+    return tuple(atoms)
+
+
+def _of(atom: Atom) -> Size:
+    return Size((((atom,), 1),))
+
+
+def _terms(size: Int) -> tuple[tuple[Monomial, int], ...]:
+    return size.terms if isinstance(size, Size) else (((), size),) if size else ()
+
+
+def _atoms(size: Int) -> Iterator[Atom]:
+    return (atom for monomial, _ in _terms(size) for atom in monomial)
+
+
+def polynomial(terms: Iterable[tuple[Monomial, int]]) -> Int:
+    merged: dict[Monomial, int] = {}
+    for monomial, factor in terms:
+        merged[monomial] = merged.get(monomial, 0) + factor
+    kept = [term for term in merged.items() if term[1]]
+    if not any(monomial for monomial, _ in kept):
+        return merged.get((), 0)
+    return Size(tuple(sorted(kept, key=lambda term: (-len(term[0]), *map(_spell_atom, term[0])))))
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _product(left: Int, right: Int) -> Int:
+    pairs = ((a, b) for a in _terms(left) for b in _terms(right))
+    return polynomial((tuple(sorted(a + b, key=_spell_atom)), x * y) for (a, x), (b, y) in pairs)
+
+
+def _spell(terms: Iterable[tuple[Monomial, int]]) -> str:
+    text = ""
+    for monomial, factor in terms:
+        number = [str(abs(factor))] if abs(factor) != 1 or not monomial else []
+        sign = (" - " if factor < 0 else " + ") if text else "-" * (factor < 0)
+        text += sign + "*".join([*number, *map(_spell_atom, monomial)])
+    return text
+
+
+def _spell_atom(atom: Atom) -> str:
+    if isinstance(atom, Symbol):
+        return atom.name
+    if isinstance(atom, Max):
+        return f"max({atom.left}, {atom.right})"
+    left, right = (
+        side if isinstance(side, int) or as_symbol(side) else f"({side})"
+        for side in (atom.left, atom.right)
+    )
+    return f"({left} // {right})"
