@@ -71,11 +71,11 @@ def are_valid_options(changes: Changes, options: Options) -> bool:
 
 def keys(stages: Sequence[Stage]) -> dict[Stage, str]:
     """The key of the group that each large stage starts, given the stages before hoisting."""
-    least = _LEAST_SHARE * max((stage.size for stage in stages), default=0)
+    least = _LEAST_SHARE * max((stage.size_hint for stage in stages), default=0)
     return {
         stage: _key([stage, *(s for s in stages[i + 1 : i + LOOKAHEAD] if share_data(stage, s))])
         for i, stage in enumerate(stages)
-        if stage.size >= least
+        if stage.size_hint >= least
     }
 
 
@@ -84,7 +84,9 @@ def keys(stages: Sequence[Stage]) -> dict[Stage, str]:
 
 
 def _key(stages: Sequence[Stage]) -> str:
-    return hashlib.sha256(json.dumps(list(map(_outline, stages))).encode()).hexdigest()[:24]
+    return hashlib.sha256(
+        json.dumps(list(map(_outline, stages)), default=str).encode()
+    ).hexdigest()[:24]
 
 
 def _outline(stage: Stage) -> Any:

@@ -3,7 +3,7 @@
 import math
 import operator
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from te_ops._errors import BadType, BadValue
 from te_ops._spelling import suggestion
+from te_ops._symbolic.size import Size, Symbol, substitute, symbol, symbols
 
 ITEMSIZE = {
     "bool": 1,
@@ -108,6 +109,9 @@ def parse_shape(text: str, name: str = "`shape`") -> tuple[int, ...]:
 class Spec:
     """The shape, dtype and memory order of a dense array.
 
+    An extent may be a name, such as "n", which stands for any size. The same name is the same
+    extent in every argument of a kernel.
+
     `order` lists the axes from slowest to fastest; the default is C order. Specs of the same
     memory are equal: an axis of size 1 keeps its own place, and an empty array is in C order.
     """
@@ -117,13 +121,13 @@ class Spec:
     order: tuple[int, ...]
 
     def __init__(
-        self, shape: Iterable[int] | str, dtype: Any, *, order: Iterable[int] | None = None
+        self, shape: Iterable[int | str] | str, dtype: Any, *, order: Iterable[int] | None = None
     ) -> None:
-        shape = parse_shape(shape) if isinstance(shape, str) else _integers("shape", shape)
-        dtype = dtype_name(dtype)
-        if len(shape) > MAX_RANK or min(shape, default=0) < 0:
+        shape = parse_shape(shape) if isinstance(shape, str) else _extents(shape)
+        dtype, fixed = dtype_name(dtype), [n for n in shape if not isinstance(n, Size)]
+        if len(shape) > MAX_RANK or min(fixed, default=0) < 0:
             raise BadValue(f"`shape` must be at most {MAX_RANK} sizes of 0 or more, got {shape}")
-        if math.prod(filter(None, shape)) * ITEMSIZE[dtype] >= 2**63:
+        if math.prod(filter(None, fixed)) * ITEMSIZE[dtype] >= 2**63:
             raise BadValue(f"`shape` {shape} is too large to address")
         axes = tuple(range(len(shape)))
         order = axes if order is None else _integers("order", order)
@@ -135,11 +139,26 @@ class Spec:
 
     def __repr__(self) -> str:
         order = "" if is_c_order(self) else f", order={self.order}"
-        return f"Spec({self.shape}, {self.dtype!r}{order})"
+        shape = tuple(str(n) if isinstance(n, Size) else n for n in self.shape)
+        return f"Spec({shape}, {self.dtype!r}{order})"
 
     def __str__(self) -> str:
         order = "" if is_c_order(self) else f" in order {self.order}"
         return f"{self.dtype}[{','.join(map(str, self.shape))}]{order}"
+
+
+def _extents(shape: Any) -> tuple[int, ...]:
+    def extent(n: Any) -> int:
+        if isinstance(n, str) and n.isidentifier():
+            return symbol(n)
+        return n if isinstance(n, Size) else operator.index(n)
+
+    try:
+        return tuple(map(extent, shape))
+    except TypeError:
+        raise BadType(
+            f'`shape` must be a sequence of integers, or of names such as "n", got {shape!r}'
+        ) from None
 
 
 def _integers(name: str, values: Iterable[int]) -> tuple[int, ...]:
@@ -152,6 +171,21 @@ def _integers(name: str, values: Iterable[int]) -> tuple[int, ...]:
 def _canonical(shape: tuple[int, ...], order: tuple[int, ...]) -> tuple[int, ...]:
     moving = (axis for axis in order if shape[axis] != 1)
     return tuple(axis if extent == 1 else next(moving) for axis, extent in enumerate(shape))
+
+
+def is_fixed(spec: Spec) -> bool:
+    """Whether it has no run-time extent."""
+    return Size not in map(type, spec.shape)
+
+
+def symbols_of(specs: Iterable[Spec | None]) -> list[Symbol]:
+    """Their run-time extents, in the order in which a kernel takes them."""
+    return sorted({s for spec in specs if spec for n in spec.shape for s in symbols(n)})
+
+
+def with_extents(spec: Spec, values: Mapping[str, int]) -> Spec:
+    """The spec with numbers, or other formulas, in place of some run-time extents."""
+    return Spec([substitute(n, values) for n in spec.shape], spec.dtype, order=spec.order)
 
 
 def is_c_order(spec: Spec) -> bool:

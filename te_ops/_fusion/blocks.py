@@ -15,6 +15,7 @@ from te_ops._ir.index import Axis, Index, flatten, make_axes
 from te_ops._ir.nest import LOOKAHEAD, Nest, Stage, Write
 from te_ops._ir.remarks import decline
 from te_ops._spec import ITEMSIZE
+from te_ops._symbolic.size import divides, hint, is_nonnegative
 
 _NO_CHAIN = "no axis cuts it and a later pass over the same data into independent slices"
 
@@ -39,13 +40,13 @@ class Chain:
     def slice_bytes(self) -> int:
         """The bytes of one slice, summed over the arrays that the passes stream."""
         buffers = {buffer for nest in self.passes for buffer, _ in nest.streams}
-        return sum(b.itemsize for b in buffers) * self.passes[0].size // self.slices
+        return sum(b.itemsize for b in buffers) * hint(self.passes[0].size // self.slices)
 
     @property
     def run_bytes(self) -> int:
         """The contiguous bytes of a slice, in the array where they are fewest."""
         return min(
-            abs(_slice_stride(offset, self.members[nest], self.slices)) * buffer.itemsize
+            abs(hint(_slice_stride(offset, self.members[nest], self.slices))) * buffer.itemsize
             for nest in self.passes
             for buffer, offset in nest.streams
         )
@@ -87,11 +88,13 @@ def _chains(stages: Sequence[Stage]) -> Iterator[Chain]:
     if not isinstance(first, Nest) or not first.streams:
         return
     near, far = stages[:LOOKAHEAD], stages[LOOKAHEAD:]
-    extents = {
+    extents = dict.fromkeys(
         a.extent for s in near if isinstance(s, Nest) and s.size == first.size for a in s.axes
-    }
+    )
     for axis in first.axes:
-        for slices in sorted((n for n in extents if axis.extent % n == 0), reverse=True):
+        for slices in sorted(
+            (n for n in extents if divides(n, axis.extent)), key=hint, reverse=True
+        ):
             chain = _grow(first, axis, slices, near[1:])
             if len(chain.passes) > 1:
                 chain.after.extend(far)
@@ -105,7 +108,7 @@ def _slice_stride(offset: Index, axis: Axis, slices: int) -> int:
 def own_stride(offset: Index, axis: Axis, slices: int) -> int | None:
     """The s for which slice i touches only elements `i·s` to `i·s + s − 1`, if there is one."""
     stride = _slice_stride(offset, axis, slices)
-    if stride <= 0 or any(offset.quotients()):
+    if not is_nonnegative(stride - 1) or any(offset.quotients()):
         return None
     first_slice = offset.substitute({axis: Index.of(Axis(axis.position, axis.extent // slices))})
     return stride if first_slice.within(stride) else None
@@ -118,7 +121,7 @@ def _grow(first: Nest, axis: Axis, slices: int, rest: Sequence[Stage]) -> Chain:
     made: dict[Buffer, int | None] = {}
 
     def fits(nest: Nest, axis: Axis) -> bool:
-        if axis.extent % slices or nest.size > first.size:
+        if not divides(slices, axis.extent) or nest.size_hint > first.size_hint:
             return False
         if nest.size == first.size:
             strides = {(b, _slice_stride(offset, axis, slices)) for b, offset in nest.streams}
@@ -140,7 +143,7 @@ def _grow(first: Nest, axis: Axis, slices: int, rest: Sequence[Stage]) -> Chain:
 
     join(first, axis)
     for stage in rest:
-        if stage.size < first.size and not made.keys() & stage.reads:
+        if stage.size_hint < first.size_hint and not made.keys() & stage.reads:
             chain.before.append(stage)
         elif isinstance(stage, Nest) and (along := [a for a in stage.axes if fits(stage, a)]):
             join(stage, along[0])
@@ -166,7 +169,7 @@ def _release_unneeded(chain: Chain) -> None:
 def partial_bytes(chain: Chain) -> int:
     """The workspace that each block needs for the reductions that run across blocks."""
     return sum(
-        nest.points(frozenset(nest.kept)) * ITEMSIZE[dtype]
+        hint(nest.points(frozenset(nest.kept))) * ITEMSIZE[dtype]
         for nest, axis in chain.members.items()
         for write in nest.writes
         if write.reducer and axis in nest.reduced

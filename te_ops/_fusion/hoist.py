@@ -8,6 +8,7 @@ from te_ops._ir import axes, expr
 from te_ops._ir.expr import Buffer, Node
 from te_ops._ir.index import Axis, flatten
 from te_ops._ir.nest import Nest, Write
+from te_ops._symbolic.size import hint
 
 # A table must save this many evaluations per entry, which also keeps it small.
 _MIN_REUSE = 16
@@ -17,7 +18,7 @@ def hoist(nest: Nest) -> list[Nest]:
     """The nests that fill the tables, then the nest that reads them."""
 
     def is_reused(node: Node) -> bool:
-        return nest.points(node.axes) * _MIN_REUSE <= nest.size
+        return hint(nest.points(node.axes)) * _MIN_REUSE <= nest.size_hint
 
     tables: dict[frozenset[Axis], list[Write]] = {}
     lookups: dict[Node, Node] = {}

@@ -7,7 +7,7 @@ _MIN_POINTS = 4096
 
 
 def is_worth_a_remark(stage: Stage) -> bool:
-    return stage.size >= _MIN_POINTS
+    return stage.size_hint >= _MIN_POINTS
 
 
 def in_bytes(count: int) -> str:

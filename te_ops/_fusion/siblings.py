@@ -42,16 +42,16 @@ def merge_siblings(stages: Sequence[Stage]) -> list[Stage]:
 
 def _remark_on_unmerged(stages: Sequence[Stage]) -> None:
     """Say why each large nest is apart from the last one of its size."""
-    least = _REMARK_SHARE * max((stage.size for stage in stages), default=0)
+    least = _REMARK_SHARE * max((stage.size_hint for stage in stages), default=0)
     last: dict[int, tuple[int, Nest]] = {}
     for place, nest in enumerate(stages):
-        if isinstance(nest, Nest) and nest.size >= least and is_worth_a_remark(nest):
-            start, earlier = last.get(nest.size, (place, nest))
+        if isinstance(nest, Nest) and nest.size_hint >= least and is_worth_a_remark(nest):
+            start, earlier = last.get(nest.size_hint, (place, nest))
             if 0 < place - start <= LOOKAHEAD and (
                 reason := _why_apart(earlier, stages[start + 1 : place], nest)
             ):
                 decline("sibling fusion", nest, reason)
-            last[nest.size] = place, nest
+            last[nest.size_hint] = place, nest
 
 
 def _why_apart(earlier: Nest, between: Sequence[Stage], nest: Nest) -> str | None:
@@ -77,7 +77,7 @@ def _why_apart(earlier: Nest, between: Sequence[Stage], nest: Nest) -> str | Non
 
 
 def _priority(stage: Stage) -> tuple[int, bool]:
-    return stage.size, not (isinstance(stage, Nest) and stage.reduced)
+    return stage.size_hint, not (isinstance(stage, Nest) and stage.reduced)
 
 
 def _dependencies(stages: Sequence[Stage]) -> dict[Stage, set[Stage]]:
@@ -90,11 +90,11 @@ def _postpone_to_shared_reads(needs: dict[Stage, set[Stage]]) -> None:
 
     In batch norm's gradient, Σdy could run beside Σx, but it is free beside Σdy·(x − mean).
     """
-    size = max((stage.size for stage in needs), default=0)
+    size = max((stage.size_hint for stage in needs), default=0)
     level: dict[Stage, int] = {}
     for stage, sources in needs.items():
-        level[stage] = max((level[s] for s in sources), default=0) + (stage.size == size)
-    big = [stage for stage in needs if isinstance(stage, Nest) and stage.size == size]
+        level[stage] = max((level[s] for s in sources), default=0) + (stage.size_hint == size)
+    big = [stage for stage in needs if isinstance(stage, Nest) and stage.size_hint == size]
     places = {nest: place for place, nest in enumerate(big)}
     data = {nest: {b for b, _ in nest.streams if b in nest.reads} for nest in big}
 
@@ -109,4 +109,4 @@ def _postpone_to_shared_reads(needs: dict[Stage, set[Stage]]) -> None:
                     break
             latest[stage] = level[stage]
         for source in needs[stage]:
-            latest[source] = min(latest[source], latest[stage] - (stage.size == size))
+            latest[source] = min(latest[source], latest[stage] - (stage.size_hint == size))

@@ -15,6 +15,7 @@ from itertools import pairwise
 
 from te_ops._ir.index import Axis, Index, flatten, make_axes
 from te_ops._ir.nest import Nest
+from te_ops._symbolic.size import divides, gcd, hint
 
 
 def normalise(nest: Nest) -> Nest:
@@ -26,7 +27,7 @@ def normalise(nest: Nest) -> Nest:
 
 def split(nest: Nest, factors: Mapping[Axis, Sequence[int]]) -> Nest:
     """Split the given axes into factors, slowest first, and drop the axes of extent 1."""
-    parts = [[n for n in factors.get(axis, [axis.extent]) if n > 1] for axis in nest.axes]
+    parts = [[n for n in factors.get(axis, [axis.extent]) if n not in (0, 1)] for axis in nest.axes]
     axes = make_axes(extent for part in parts for extent in part)
     if axes == nest.axes:
         return nest
@@ -40,8 +41,8 @@ def _split_that_removes_a_quotient(nest: Nest) -> dict[Axis, list[int]]:
     for index in nest.indices:
         for dividend, divisor in index.quotients():
             for axis in nest.axes:
-                inner = divisor // math.gcd(dividend.coefficient(axis), divisor)
-                if 1 < inner < axis.extent and axis.extent % inner == 0:
+                inner = divisor // gcd(dividend.coefficient(axis), divisor)
+                if inner not in (1, axis.extent) and divides(inner, axis.extent):
                     return {axis: [axis.extent // inner, inner]}
     return {}
 
@@ -55,9 +56,9 @@ def memory_order(nest: Nest) -> list[Axis]:
     for offset, weight in accesses:
         moving = sorted(
             (axis for axis in nest.axes if axis in offset.axes),
-            key=lambda axis: -abs(offset.stride(axis)) or -math.inf,
+            key=lambda axis: -abs(hint(offset.stride(axis))) or -math.inf,
         )
-        votes[tuple(moving)] += weight * nest.points(offset.axes)
+        votes[tuple(moving)] += weight * hint(nest.points(offset.axes))
     order: list[Axis] = []
     for ranked in [*(ranked for ranked, _ in votes.most_common()), nest.axes]:
         _insert_missing(order, ranked)
@@ -118,10 +119,11 @@ def refine(*shapes: Sequence[int]) -> list[list[list[int]]] | None:
     (6, 4) and (2, 12) both become (2, 3, 4).
     """
     spans = [[math.prod(shape[i:]) for i in range(len(shape) + 1)] for shape in shapes]
-    cuts = sorted({span for row in spans for span in row}, reverse=True)
-    if any(row[0] != cuts[0] for row in spans) or any(a % b for a, b in pairwise(cuts)):
+    cuts = sorted(dict.fromkeys(span for row in spans for span in row), key=hint, reverse=True)
+    if any(row[0] != cuts[0] for row in spans) or not all(divides(b, a) for a, b in pairwise(cuts)):
         return None
+    factors = [a // b for a, b in pairwise(cuts)]
     return [
-        [[a // b for a, b in pairwise(cuts) if low < a <= high] for high, low in pairwise(row)]
+        [factors[cuts.index(high) : cuts.index(low)] for high, low in pairwise(row)]
         for row in spans
     ]

@@ -17,6 +17,7 @@ import numpy as np
 from te_ops._ir.index import Axis, Index
 from te_ops._ir.printable import Printable
 from te_ops._spec import ITEMSIZE, is_float
+from te_ops._symbolic.size import is_nonnegative
 
 
 @dataclass(frozen=True, eq=False)
@@ -169,13 +170,15 @@ def isnan(value: Node) -> Node:
 
 
 def index_value(index: Index) -> Node:
-    return node("index", "int64", index=index) if index.terms else const(index.constant, "int64")
+    return (
+        const(index.constant, "int64") if index.is_constant else node("index", "int64", index=index)
+    )
 
 
 def nonneg(index: Index) -> Node:
     low, high = index.bounds
-    if low >= 0 or high < 0:
-        return const(low >= 0, "bool")
+    if (holds := is_nonnegative(low)) or is_nonnegative(-high - 1):
+        return const(holds, "bool")
     return node("nonneg", "bool", index=index)
 
 

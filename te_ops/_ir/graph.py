@@ -11,12 +11,13 @@ from te_ops._ir import expr
 from te_ops._ir.expr import Buffer, Node
 from te_ops._ir.nest import Stage
 from te_ops._ir.printable import Printable
-from te_ops._spec import Spec
+from te_ops._spec import Spec, symbols_of
+from te_ops._symbolic.size import Symbol
 
 
 @dataclass(frozen=True, repr=False)
 class Graph(Printable):
-    """An op lowered for fixed input specs. Its stages are in topological order."""
+    """An op lowered for some input specs. Its stages are in topological order."""
 
     inputs: tuple[Spec, ...]
     outputs: tuple[Spec, ...]
@@ -26,10 +27,15 @@ class Graph(Printable):
     #: Booleans that the stages set when an index is out of bounds, each with its stage's name.
     faults: dict[Buffer, str]
 
+    @property
+    def symbols(self) -> list[Symbol]:
+        """The run-time extents, in the order in which a kernel takes them."""
+        return symbols_of(self.inputs)
+
     def fingerprint(self) -> str:
         """A digest of everything but names, the same in every process."""
         numbers: dict[Any, int] = {buffer: i for i, buffer in enumerate(self.arguments)}
-        digest = hashlib.sha256(repr((self.inputs, self.outputs)).encode())
+        digest = hashlib.sha256(repr((self.inputs, self.outputs, self.symbols)).encode())
 
         def encode(item: Any) -> Any:
             if isinstance(item, Buffer):

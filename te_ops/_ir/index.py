@@ -4,6 +4,9 @@ An index is a linear sum of axes and of quotients by constants. A remainder is w
 `x - d * (x // d)`, so the two halves of a reshape cancel by plain addition:
 
     6 * (i // 6) + i % 6  ->  6 * (i // 6) + i - 6 * (i // 6)  ->  i
+
+Any extent, coefficient, divisor or constant may be a `Size`, which is known only at run time. An
+axis then still has at least one point. Nothing here assumes more of a size than can be proved.
 """
 
 from __future__ import annotations
@@ -12,10 +15,21 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import NamedTuple
 
 from te_ops._ir.printable import Printable
+from te_ops._symbolic.size import (
+    Size,
+    are_constant,
+    divide,
+    divides,
+    floor_divide,
+    hint,
+    is_nonnegative,
+    maximum,
+    minimum,
+)
 
 _MAX_POINTS_TRIED = 4096
 
@@ -77,18 +91,18 @@ class Index(Printable):
 
     @staticmethod
     def of(axis: Axis) -> Index:
-        return Index(((axis, 1),)) if axis.extent > 1 else Index()
+        return Index(((axis, 1),)) if axis.extent not in (0, 1) else Index()
 
     @staticmethod
     def sum(terms: Iterable[tuple[Atom, int]], constant: int = 0) -> Index:
         merged: dict[Atom, int] = {}
         for atom, coefficient in terms:
             merged[atom] = merged.get(atom, 0) + coefficient
-        kept = (term for term in merged.items() if term[1])
+        kept = (term for term in merged.items() if term[1] != 0)
         return Index(tuple(sorted(kept, key=lambda term: _sort_key(term[0]))), constant)
 
     def __add__(self, other: Index | int) -> Index:
-        if isinstance(other, int):
+        if not isinstance(other, Index):
             return Index(self.terms, self.constant + other)
         return Index.sum(self.terms + other.terms, self.constant + other.constant)
 
@@ -103,28 +117,34 @@ class Index(Printable):
     def __floordiv__(self, divisor: int) -> Index:
         if divisor < 0:
             return self * -1 // -divisor
-        carry, constant = divmod(self.constant, divisor)
-        whole = Index(tuple((a, c // divisor) for a, c in self.terms if c % divisor == 0), carry)
-        rest = Index(tuple((a, c) for a, c in self.terms if c % divisor), constant)
+        whole, rest = self._split(divisor)
         return whole + rest._quotient(divisor)
 
     def __mod__(self, divisor: int) -> Index:
         return self - self // divisor * divisor
 
+    def _split(self, divisor: int) -> tuple[Index, Index]:
+        """The quotient of the terms that are multiples of the divisor, and the other terms."""
+        carry, constant = divide(self.constant, divisor)
+        whole = tuple((a, floor_divide(c, divisor)) for a, c in self.terms if divides(divisor, c))
+        rest = tuple((a, c) for a, c in self.terms if not divides(divisor, c))
+        return Index(whole, carry), Index(rest, constant)
+
     def _quotient(self, divisor: int) -> Index:
-        low, high = self.bounds
-        if low // divisor == high // divisor:
-            return Index((), low // divisor)
+        low, high = (floor_divide(end, divisor) for end in self.bounds)
+        if low == high:
+            return Index((), low)
         for atom, coefficient in self.terms:
             # (x // a + y) // b is (x + a y) // (a b).
             if isinstance(atom, Quotient) and coefficient == 1:
                 others = self - Index(((atom, 1),))
                 return (atom.dividend + others * atom.divisor) // (atom.divisor * divisor)
-        for factor in sorted({abs(c) for _, c in self.terms}, reverse=True):
+        for factor in sorted(dict.fromkeys(abs(c) for _, c in self.terms), key=hint, reverse=True):
             # (f x + y) // (f b) is x // b while 0 <= y < f.
-            fine = Index(tuple((a, c) for a, c in self.terms if c % factor), self.constant % factor)
-            if factor > 1 and divisor % factor == 0 and fine.within(factor):
-                return (self - fine) // factor // (divisor // factor)
+            if factor != 1 and is_nonnegative(factor - 1) and divides(factor, divisor):
+                coarse, fine = self._split(factor)
+                if fine.within(factor):
+                    return coarse // (divisor // factor)
         return Index(((Quotient(self, divisor), 1),))
 
     @cached_property
@@ -135,21 +155,31 @@ class Index(Printable):
             if isinstance(atom, Axis):
                 ends = [0, atom.extent - 1]
             else:
-                ends = [end // atom.divisor for end in atom.dividend.bounds]
-            low += min(end * coefficient for end in ends)
-            high += max(end * coefficient for end in ends)
+                ends = [floor_divide(end, atom.divisor) for end in atom.dividend.bounds]
+            first, last = (end * coefficient for end in ends)
+            if is_nonnegative(coefficient):
+                low, high = low + first, high + last
+            else:
+                low, high = low + minimum(first, last), high + maximum(first, last)
         return low, high
 
     def highest(self) -> int:
         """The upper bound, made tight by trying every point if there are few."""
         axes = list(self.axes)
-        if math.prod(axis.extent for axis in axes) > _MAX_POINTS_TRIED:
+        count = math.prod(axis.extent for axis in axes)
+        if isinstance(count, Size) or count > _MAX_POINTS_TRIED:
             return self.bounds[1]
         points = itertools.product(*(range(axis.extent) for axis in axes))
-        return max(self.at(dict(zip(axes, point, strict=True))) for point in points)
+        return reduce(maximum, (self.at(dict(zip(axes, point, strict=True))) for point in points))
 
     def within(self, extent: int) -> bool:
-        return self.bounds[0] >= 0 and self.bounds[1] < extent
+        """Whether it is proved to lie in `range(extent)`."""
+        return is_nonnegative(self.bounds[0]) and is_nonnegative(extent - 1 - self.bounds[1])
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether it is a number, which depends on no axis and no run-time extent."""
+        return not self.terms and are_constant(self.constant)
 
     @cached_property
     def axes(self) -> frozenset[Axis]:
@@ -194,15 +224,15 @@ class Index(Printable):
         best = self.constant
         for atom, coefficient in self.terms:
             if isinstance(atom, Axis):
-                best += min(0, coefficient * (atom.extent - 1))
+                best += minimum(0, coefficient * (atom.extent - 1))
             elif coefficient > 0:
                 best += coefficient * (atom.dividend.lower_bound(facts) // atom.divisor)
             else:
                 best += coefficient * (-(atom.dividend * -1).lower_bound(facts) // atom.divisor)
         for fact in facts:
-            for times in {self.coefficient(atom) // c for atom, c in fact.terms}:
-                if times > 0:
-                    best = max(best, (self - fact * times).bounds[0])
+            for times in {divide(self.coefficient(atom), c)[0] for atom, c in fact.terms}:
+                if times != 0 and is_nonnegative(times):
+                    best = maximum(best, (self - fact * times).bounds[0])
         return best
 
 

@@ -13,6 +13,7 @@ from te_ops._ir.expr import Buffer, Node
 from te_ops._ir.index import Axis, Index
 from te_ops._ir.printable import Printable
 from te_ops._ir.reducer import Reducer
+from te_ops._symbolic.size import hint
 
 
 @dataclass(frozen=True, repr=False)
@@ -36,6 +37,10 @@ class Nest(Printable):
     @cached_property
     def size(self) -> int:
         return math.prod(axis.extent for axis in self.axes)
+
+    @cached_property
+    def size_hint(self) -> int:
+        return hint(self.size)
 
     @property
     def kept(self) -> tuple[Axis, ...]:
@@ -61,16 +66,18 @@ class Nest(Printable):
 
     @cached_property
     def reads(self) -> dict[Buffer, int]:
-        """The bytes read from each buffer, counting an element once."""
+        """The bytes read from each buffer, counting an element once. Like `written`, a hint."""
         total: dict[Buffer, int] = {}
         for load in self.loads:
-            touched = total.get(load.attr, 0) + self.points(load.axes) * load.attr.itemsize
-            total[load.attr] = min(touched, load.attr.nbytes)
+            touched = total.get(load.attr, 0) + hint(self.points(load.axes)) * load.attr.itemsize
+            total[load.attr] = min(touched, hint(load.attr.nbytes))
         return total
 
     @cached_property
     def written(self) -> dict[Buffer, int]:
-        return {b: self.points(w.offset.axes) * b.itemsize for w in self.writes for b in w.buffers}
+        return {
+            b: hint(self.points(w.offset.axes)) * b.itemsize for w in self.writes for b in w.buffers
+        }
 
     @property
     def traffic(self) -> int:
@@ -117,15 +124,19 @@ class Extern(Printable):
 
     @property
     def reads(self) -> dict[Buffer, int]:
-        return {buffer: buffer.nbytes for buffer in self.inputs}
+        return {buffer: hint(buffer.nbytes) for buffer in self.inputs}
 
     @property
     def written(self) -> dict[Buffer, int]:
-        return {buffer: buffer.nbytes for buffer in self.outputs}
+        return {buffer: hint(buffer.nbytes) for buffer in self.outputs}
 
     @property
     def size(self) -> int:
-        return max(buffer.size for buffer in self.inputs + self.outputs)
+        return max((buffer.size for buffer in self.inputs + self.outputs), key=hint)
+
+    @property
+    def size_hint(self) -> int:
+        return hint(self.size)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -20,6 +20,7 @@ from te_ops._ir.index import Axis, Index, Quotient
 from te_ops._ir.nest import Extern, Nest, Stage, Write
 from te_ops._ir.reducer import Reducer
 from te_ops._spec import is_float
+from te_ops._symbolic.size import Size, evaluate, symbols
 
 # A longer operand gets a line of its own, which also keeps printing linear in a deep expression.
 _MAX_OPERAND_LENGTH = 56
@@ -204,7 +205,7 @@ class Printer:
 
     def _extern(self, stage: Extern) -> str:
         values = {field.name: getattr(stage, field.name) for field in fields(stage)}
-        options = [f"{name}={v!r}" for name, v in values.items() if isinstance(v, int | str)]
+        options = [f"{name}={v!r}" for name, v in values.items() if isinstance(v, int | Size | str)]
         arguments = ", ".join([*map(self.name, stage.inputs), *options])
         return f"{', '.join(map(self.name, stage.outputs))} = {type(stage).__name__}({arguments})"
 
@@ -258,7 +259,9 @@ def _constant(node: Node) -> _Text:
 def _inequality(index: Index) -> str:
     """`index >= 0`, with the constant on the right."""
     left = index - index.constant
-    if all(coefficient < 0 for _, coefficient in left.terms):
+    if not left.terms:
+        return f"{index.constant} >= 0"
+    if all(_typical(coefficient) < 0 for _, coefficient in left.terms):
         return f"{left * -1} < {index.constant + 1}"
     return f"{left} >= {-index.constant}"
 
@@ -268,14 +271,14 @@ def _index(index: Index) -> _Text:
     for atom, coefficient in rest.terms:
         text = _Text(atom.name) if isinstance(atom, Axis) else _division(atom, "//")
         terms.append((text, coefficient))
-    terms.sort(key=lambda term: (term[1] < 0, -abs(term[1])))
+    terms.sort(key=lambda term: (_typical(term[1]) < 0, -abs(_typical(term[1]))))
     signed = [
-        (factor < 0, text if abs(factor) == 1 else _times(abs(factor), text))
+        (_typical(factor) < 0, text if factor in (1, -1) else _times(_magnitude(factor), text))
         for text, factor in terms
     ]
-    if rest.constant or not terms:
-        is_first = rest.constant > 0 and all(factor < 0 for _, factor in terms)
-        constant = rest.constant < 0, _Text(str(abs(rest.constant)))
+    if rest.constant != 0 or not terms:
+        is_first = _typical(rest.constant) > 0 and all(negative for negative, _ in signed)
+        constant = _typical(rest.constant) < 0, _Text(_magnitude(rest.constant))
         signed.insert(0 if is_first else len(signed), constant)
     (is_negative, first), *others = signed
     if is_negative:
@@ -286,13 +289,25 @@ def _index(index: Index) -> _Text:
     return _Text(first.text + tail, _Precedence.SUM) if others else first
 
 
-def _times(factor: int, text: _Text) -> _Text:
+def _typical(number: int) -> int:
+    """For the order and signs of terms. Printing must assume nothing of a run-time extent."""
+    return evaluate(number, {symbol.name: symbol.least + 1000 for symbol in symbols(number)})
+
+
+def _magnitude(number: int) -> str:
+    number = -number if _typical(number) < 0 else number
+    return f"({number})" if isinstance(number, Size) and len(number.terms) > 1 else str(number)
+
+
+def _times(factor: str, text: _Text) -> _Text:
     return _Text(f"{factor}*{text.operand(_Precedence.ATOM)}", _Precedence.PRODUCT)
 
 
 def _division(quotient: Quotient, symbol: str) -> _Text:
     dividend = _index(quotient.dividend).operand(_Precedence.PRODUCT)
-    return _Text(f"{dividend} {symbol} {quotient.divisor}", _Precedence.PRODUCT)
+    divisor = str(quotient.divisor)
+    divisor = divisor if divisor.isidentifier() or divisor.isdecimal() else f"({divisor})"
+    return _Text(f"{dividend} {symbol} {divisor}", _Precedence.PRODUCT)
 
 
 def _remainders(index: Index) -> tuple[list[tuple[_Text, int]], Index]:
@@ -301,18 +316,20 @@ def _remainders(index: Index) -> tuple[list[tuple[_Text, int]], Index]:
     `x % d` is stored as `x - d*(x // d)`, and `x // a % d` as `x // a - d*(x // (a*d))`.
     """
     quotients = sorted(
-        (a for a, _ in index.terms if isinstance(a, Quotient)), key=lambda q: q.divisor
+        (a for a, _ in index.terms if isinstance(a, Quotient)), key=lambda q: _typical(q.divisor)
     )
     found = []
     for quotient in quotients:
         for inner in dict.fromkeys([1, *(other.divisor for other in quotients)]):
             modulus, excess = divmod(quotient.divisor, inner)
-            if excess or modulus < 2 or not (x := quotient.dividend // inner).terms:
+            if excess != 0 or modulus == 1 or not (x := quotient.dividend // inner).terms:
                 continue
             factor = index.coefficient(x.terms[0][0]) // x.terms[0][1]
             rest = index - (x - Index(((quotient, modulus),))) * factor
-            is_smaller = abs(rest.coefficient(quotient)) < abs(index.coefficient(quotient))
-            if is_smaller and not any(rest.coefficient(atom) for atom, _ in x.terms):
+            is_smaller = abs(_typical(rest.coefficient(quotient))) < abs(
+                _typical(index.coefficient(quotient))
+            )
+            if is_smaller and all(rest.coefficient(atom) == 0 for atom, _ in x.terms):
                 found.append((_division(Quotient(x, modulus), "%"), factor))
                 index = rest
                 break

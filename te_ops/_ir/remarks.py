@@ -26,7 +26,7 @@ _collected: ContextVar[list[Remark] | None] = ContextVar("remarks", default=None
 
 def decline(rule: str, stage: Stage, reason: str) -> None:
     """Say why `rule` does not apply to a stage. `reason` is a clause: "no block fits in cache"."""
-    _LOG.debug("%s declined a stage of %d points: %s", rule, stage.size, reason)
+    _LOG.debug("%s declined a stage of %s points: %s", rule, stage.size, reason)
     if (collected := _collected.get()) is not None:
         collected.append(Remark(rule, stage, reason))
 

@@ -9,6 +9,7 @@ from te_ops._ir.graph import Graph
 from te_ops._ir.index import Index
 from te_ops._ir.nest import Nest, Stage, Write
 from te_ops._spec import ITEMSIZE
+from te_ops._symbolic.size import example
 
 
 class InvalidIR(Error):
@@ -25,7 +26,7 @@ def verify(graph: Graph, stages: Sequence[Stage], *, normalised: bool) -> None:
             raise InvalidIR(f"{problems[0]}, in\n{stage}")
         written.update(stage.written)
     for number, buffer in enumerate(graph.arguments[len(graph.inputs) :]):
-        if buffer.size and buffer not in written:
+        if buffer.size != 0 and buffer not in written:
             raise InvalidIR(f"output {number} is never written")
 
 
@@ -33,7 +34,7 @@ def _dataflow_problems(stage: Stage, inputs: set[Buffer], written: set[Buffer]) 
     for buffer in stage.reads:
         if buffer in stage.written:
             yield "a stage reads a buffer that it writes"
-        elif buffer.size and buffer not in inputs and buffer not in written:
+        elif buffer.size != 0 and buffer not in inputs and buffer not in written:
             yield "a buffer is read before it is written"
     stores = (
         [b for w in stage.writes for b in w.buffers] if isinstance(stage, Nest) else stage.outputs
@@ -50,7 +51,7 @@ def _nest_problems(nest: Nest, normalised: bool) -> Iterator[str]:
     has_gaps = normalised and positions != list(range(len(positions)))
     if has_gaps or any(a >= b for a, b in pairwise(positions)):
         yield "the axes are not numbered in order"
-    if any(axis.extent < (2 if normalised else 1) for axis in axes):
+    if any(example(a.extent) < 1 or (normalised and a.extent == 1) for a in axes):
         yield "an axis has too few points"
     if not nest.reduced <= axes:
         yield "a reduced axis is not one of the nest's"
@@ -95,11 +96,11 @@ def _is_out_of_bounds(index: Index, buffer: Buffer) -> bool:
     if index.within(buffer.size):
         return False
     if not any(index.quotients()):
-        return True
+        return example(index.bounds[0]) < 0 or example(index.bounds[1] - buffer.size) >= 0
     # With quotients the bounds are not tight, so only the values at actual points count.
     last = {axis: axis.extent - 1 for axis in index.axes}
     corners = [{}, last, *({axis: end} for axis, end in last.items())]
-    return not all(0 <= index.at(corner) < buffer.size for corner in corners)
+    return not all(0 <= example(index.at(corner)) < example(buffer.size) for corner in corners)
 
 
 def _value_problems(write: Write, nest: Nest) -> Iterator[str]:
@@ -120,9 +121,9 @@ def _store_problems(write: Write, nest: Nest) -> Iterator[str]:
     """A write stores each element of its buffers exactly once: its offset is a dense layout."""
     offset = write.offset
     # An empty buffer is a CUDA trap, which stores nothing.
-    if not (buffers := [buffer for buffer in write.buffers if buffer.size]):
+    if not (buffers := [buffer for buffer in write.buffers if buffer.size != 0]):
         return
-    axes = [a for a in (nest.kept if write.reducer else nest.axes) if a.extent > 1]
+    axes = [a for a in (nest.kept if write.reducer else nest.axes) if a.extent != 1]
     if write.reducer:
         # An outside axis numbers the partial results of a split reduction.
         axes += (axis for axis in offset.axes if axis.position < 0)
@@ -131,9 +132,10 @@ def _store_problems(write: Write, nest: Nest) -> Iterator[str]:
     if any(_is_out_of_bounds(offset, buffer) for buffer in buffers):
         yield f"the store at {offset} is out of bounds"
     span = 1
-    for axis in sorted(axes, key=lambda axis: abs(offset.coefficient(axis))):
-        if abs(offset.coefficient(axis)) < span:
+    steps = {a: abs(example(offset.coefficient(a))) for a in axes if example(a.extent) > 1}
+    for axis in sorted(steps, key=steps.__getitem__):
+        if steps[axis] < span:
             yield f"the stores at {offset} collide along {axis.name}"
-        span *= axis.extent
-    if any(span < buffer.size for buffer in buffers):
+        span *= example(axis.extent)
+    if any(span < example(buffer.size) for buffer in buffers):
         yield f"the stores at {offset} leave elements unwritten"

@@ -1,6 +1,7 @@
 """Lowers an op's TE graph to our IR."""
 
 import math
+import operator
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from te_ops._lower.inliner import Inliner
 from te_ops._lower.tensors import Storage, Tensor, key_of, spec_of
 from te_ops._lower.topi_checks import check_stage
 from te_ops._spec import Spec
+from te_ops._symbolic.size import hint, is_nonnegative
 
 
 def read_graph(inputs: Sequence[tuple[Any, Spec]], outputs: Sequence[Any]) -> Graph:
@@ -23,7 +25,7 @@ def read_graph(inputs: Sequence[tuple[Any, Spec]], outputs: Sequence[Any]) -> Gr
     storages = [Storage.of(spec) for spec in input_specs + output_specs]
     output_storages = list(zip(outputs, storages[len(inputs) :], strict=True))
 
-    largest = max((storage.buffer.size for storage in storages), default=0)
+    largest = max((hint(storage.buffer.size) for storage in storages), default=0)
     inliner = Inliner(
         {key_of(tensor): storage for tensor, storage in reversed(output_storages)}, largest
     )
@@ -54,16 +56,17 @@ def _output_spec(tensor: Any, inputs: Sequence[Spec]) -> Spec:
     """An output has the memory order of the first input of its shape, or of the one it pads."""
     shape = spec_of(tensor).shape
     alike = [spec for spec in inputs if spec.shape == shape]
-    largest = max(inputs, key=lambda spec: math.prod(spec.shape), default=None)
-    if largest and len(largest.shape) == len(shape) and all(map(int.__ge__, shape, largest.shape)):
-        alike.append(largest)
+    largest = max(inputs, key=lambda spec: hint(math.prod(spec.shape)), default=None)
+    if largest and len(largest.shape) == len(shape):
+        growth = map(operator.sub, shape, largest.shape)
+        alike += [largest] * all(map(is_nonnegative, growth))
     return spec_of(tensor, alike[0].order if alike else None)
 
 
 def _without_dead_stages(stages: Sequence[Stage], wanted: set[Buffer]) -> tuple[Stage, ...]:
     kept = []
     for stage in reversed(stages):
-        if stage.size and wanted.intersection(stage.written):
+        if stage.size != 0 and wanted.intersection(stage.written):
             wanted.update(stage.reads)
             kept.append(stage)
     return tuple(reversed(kept))

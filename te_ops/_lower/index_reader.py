@@ -4,7 +4,9 @@ from typing import Any
 
 from tvm import ir, tirx
 
+from te_ops._frontend.extents import size_of
 from te_ops._ir.index import Index
+from te_ops._symbolic.size import assume_nonnegative, is_nonnegative, maximum, minimum
 
 BINARY = {
     tirx.Add: "add",
@@ -20,6 +22,7 @@ BINARY = {
     tirx.RShift: "shr",
     tirx.BitwiseXor: "xor",
 }
+_DIVISIONS = ("floordiv", "floormod", "div", "mod")
 
 
 class IndexReader:
@@ -49,12 +52,12 @@ class IndexReader:
         if kind is tirx.IntImm:
             return Index((), e.value)
         if kind is ir.Var:
-            return self.axes.get(e)
+            return self.axes.get(e) if (size := size_of(e)) is None else Index((), size)
         if kind is tirx.Select:
             return self._read_rounding_up(e)
         if kind is tirx.Cast:
             inner = self.read(e.value)
-            fits = inner and (str(e.ty.dtype) == "int64" or (inner + 2**31).within(2**32))
+            fits = inner and (str(e.ty.dtype) == "int64" or _fits_int32(inner))
             return inner if fits else None
         if kind not in BINARY or not (a := self.read(e.a)) or not (b := self.read(e.b)):
             return None
@@ -65,11 +68,14 @@ class IndexReader:
             return a * b.constant if a.terms else b * a.constant
         if op in ("min", "max"):
             low, high = (a - b).bounds
-            if low >= 0 or high <= 0:
-                return a if (low >= 0) == (op == "max") else b
-        if b.terms or b.constant <= 0:
+            if (is_larger := is_nonnegative(low)) or is_nonnegative(-high):
+                return a if is_larger == (op == "max") else b
+            if not (a.terms or b.terms):
+                return Index((), (maximum if op == "max" else minimum)(a.constant, b.constant))
             return None
-        rounds_down = op in ("floordiv", "floormod") or a.lower_bound(self.facts) >= 0
+        if op not in _DIVISIONS or b.terms or not assume_nonnegative(b.constant - 1):
+            return None
+        rounds_down = op in ("floordiv", "floormod") or is_nonnegative(a.lower_bound(self.facts))
         if op in ("floordiv", "div") and rounds_down:
             return a // b.constant
         if op in ("floormod", "mod") and rounds_down:
@@ -91,6 +97,11 @@ class IndexReader:
         if (then, otherwise) != (a // n.constant, a // n.constant + 1):
             return None
         return (a + (n.constant - 1)) // n.constant
+
+
+def _fits_int32(index: Index) -> bool:
+    low, high = index.bounds
+    return assume_nonnegative(low + 2**31) and assume_nonnegative(2**31 - 1 - high)
 
 
 def _is_integer(e: Any) -> bool:

@@ -19,7 +19,8 @@ from te_ops._ir.remarks import decline
 from te_ops._lower import inline_limits, opaque
 from te_ops._lower.combiners import read_combiner, widen
 from te_ops._lower.reader import Reader, Unreadable, refuse_small_floats
-from te_ops._lower.tensors import Storage, Tensor, key_of, spec_of
+from te_ops._lower.tensors import Storage, Tensor, key_of, nonempty_or_zero, spec_of
+from te_ops._symbolic.size import are_constant, fix, hint
 
 # A reduction of so few terms is written out, and so inlined, if its result is full-size.
 _UNROLL_LIMIT = 9
@@ -54,7 +55,7 @@ class Inliner:
     def share(self, source: Any, passes: int) -> None:
         """Store a tensor with several readers, if that is better than repeating its work."""
         tensor = self.tensors[key_of(source)]
-        size = math.prod(tensor.shape)
+        size = hint(math.prod(tensor.shape))
         if not tensor.storage and (
             why := inline_limits.why_not_recomputed(tensor.element, size, self._largest, passes)
         ):
@@ -125,11 +126,11 @@ class Inliner:
             start, extent = map(reader.indices.read, (variable.dom.min, variable.dom.extent))
             if start is None or extent is None:
                 raise Unreadable("the range of its reduction is not fixed")
-            axes += (Axis(len(axes), max(extent.highest(), 0)),)
+            axes += (Axis(len(axes), nonempty_or_zero(extent.highest())),)
             reader.indices.axes[variable.var] = start + Index.of(axes[-1])
             guard &= expr.nonneg(extent - 1 - Index.of(axes[-1]))
         guard &= reader.value(body.condition, guard)
-        reduced = frozenset(axis for axis in axes[len(kept) :] if axis.extent > 1)
+        reduced = frozenset(axis for axis in axes[len(kept) :] if axis.extent not in (0, 1))
         empty = any(axis.extent == 0 for axis in axes)
 
         for how, positions in read_combiner(body.combiner, reader):
@@ -161,7 +162,7 @@ class Inliner:
 
     def _is_small_window(self, kept: tuple[Axis, ...], reduced: frozenset[Axis]) -> bool:
         size, terms = (math.prod(axis.extent for axis in axes) for axes in (kept, reduced))
-        return terms <= _UNROLL_LIMIT and 2 * size > self._largest
+        return are_constant(terms) and terms <= _UNROLL_LIMIT and 2 * hint(size) > self._largest
 
     def _reduce(
         self,
@@ -223,7 +224,10 @@ class Inliner:
         ]
         outputs = tuple(storage.buffer for storage in storages)
         if op.tag in (markers.SELECT_LARGEST, markers.SCATTER_ROWS):
-            given, made = int(sources[0].shape[-1]), int(results[0].shape[-1])
+            widths = (spec_of(tensor).shape[-1] for tensor in (sources[0], results[0]))
+            given, made = (
+                fix(n, "top-k and its gradient need rows of a fixed length") for n in widths
+            )
             if op.tag == markers.SELECT_LARGEST:
                 by_rank = bool(op.attrs["by_rank"])
                 self.stages.append(SelectLargest(inputs, outputs, given, made, by_rank))
@@ -233,6 +237,8 @@ class Inliner:
         elif any(buffer.dtype == "bfloat16" for buffer in inputs + outputs):
             raise Unsupported(f"{reason}, and TVM gets those wrong in bfloat16; cast to float32")
         else:
+            for buffer in inputs + outputs:
+                fix(buffer.size, f"{reason}, so it is left to TVM")
             self.stages.append(Opaque(inputs, outputs, opaque.prim_func(op), reason))
             decline("lowering", self.stages[-1], f"{reason}, so it is left to TVM")
         for tensor, storage in zip(results, storages, strict=True):

@@ -11,11 +11,13 @@ from tvm import ir, tirx
 
 from te_ops._errors import BadType, BadValue, Unsupported
 from te_ops._frontend import limits, markers
+from te_ops._frontend.extents import size_of
 from te_ops._ir import expr
 from te_ops._ir.expr import FALSE, TRUE, Node
 from te_ops._ir.index import Index
 from te_ops._lower.index_reader import BINARY, IndexReader
 from te_ops._spec import ITEMSIZE, is_float
+from te_ops._symbolic.size import assume_nonnegative, is_nonnegative
 
 #: Gives an element of a tensor. Its indices are in range wherever the mask holds.
 Fetch = Callable[[Any, Sequence[Index | Node], Node], Node]
@@ -131,6 +133,8 @@ class Reader:
             raise Unreadable(f"it contains {kind.__name__}")
         if e in self.indices.axes:
             return expr.cast(expr.index_value(self.indices.axes[e]), dtype)
+        if (size := size_of(e)) is not None:
+            return expr.index_value(Index((), size))
         if e not in self.variables:
             raise BadValue(
                 f"stage {self._stage!r} uses the variable {e.name!r}, which has no value"
@@ -185,13 +189,15 @@ class Reader:
         indices: list[Index | Node] = []
         mask = TRUE
         for axis, subscript in enumerate(subscripts):
-            extent = int(tensor.shape[axis])
+            extent = _extent(tensor, axis)
             index = self.indices.read(subscript) or expr.cast((yield subscript, guard), "int64")
             indices.append(index)
             if self._proves(index, extent, TRUE):
                 continue
             mask &= _inside(index, extent)
-            if self._proves(index, extent, guard):
+            if self._proves(index, extent, guard) or self._proves(
+                index, extent, guard, assume_nonnegative
+            ):
                 continue
             if guard is TRUE and isinstance(index, Index) and not any(index.quotients()):
                 raise BadValue(
@@ -201,15 +207,29 @@ class Reader:
             self.fault |= guard & ~_inside(index, extent)
         return self._fetch(tensor, indices, mask)
 
-    def _proves(self, index: Index | Node, extent: int, guard: Node) -> bool:
+    def _proves(
+        self,
+        index: Index | Node,
+        extent: int,
+        guard: Node,
+        holds: Callable[[int], bool] = is_nonnegative,
+    ) -> bool:
+        """Whether the index is in range wherever the guard holds."""
         if isinstance(index, Node):
             low, high = _value_bounds(index)
-            return low >= 0 and high < extent
+            return low >= 0 and high < math.inf and holds(extent - 1 - int(high))
         facts = [part.index for part in expr.conjuncts(guard) if part.op == "nonneg"]
         facts += self.indices.facts
         return index.within(extent) or (
-            index.lower_bound(facts) >= 0 and (index * -1).lower_bound(facts) > -extent
+            holds(index.lower_bound(facts)) and holds((index * -1).lower_bound(facts) + extent - 1)
         )
+
+
+def _extent(tensor: Any, axis: int) -> int:
+    """It has passed `spec_of`, since a tensor is lowered before its readers."""
+    extent = size_of(tensor.shape[axis])
+    assert extent is not None
+    return extent
 
 
 def _branches(e: Any) -> tuple[Any, ...]:
@@ -222,14 +242,17 @@ def _branches(e: Any) -> tuple[Any, ...]:
 def _narrowed(guard: Node, test: Node) -> Node:
     """Both conditions. `i < 3` replaces `i < 6`, or a long concatenation would pile them up."""
     rest, last = guard.args if guard.op == "and" else (TRUE, guard)
-    if last.op == test.op == "nonneg" and last.index.terms == test.index.terms:
-        return rest & min(last, test, key=lambda condition: condition.index.constant)
+    if last.op == test.op == "nonneg" and not (slack := last.index - test.index).terms:
+        if is_nonnegative(-slack.constant):
+            return rest & last
+        if is_nonnegative(slack.constant):
+            return rest & test
     return guard & test
 
 
 def _inside(index: Index | Node, extent: int) -> Node:
     if isinstance(index, Node):
-        return (index >= 0) & (index < extent)
+        return (index >= 0) & (index < expr.index_value(Index((), extent)))
     return expr.nonneg(index) & ~expr.nonneg(index - extent)
 
 

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tvm import tirx
-
 from te_ops._errors import BadValue, Unsupported
+from te_ops._frontend.extents import size_of
 from te_ops._ir import expr
 from te_ops._ir.expr import NO_SHIFT, Buffer, Node
 from te_ops._ir.index import Index, dot, make_axes
 from te_ops._spec import ITEMSIZE, MAX_RANK, Spec, dense_strides
+from te_ops._symbolic.size import Size, fix
 
 
 def key_of(tensor: Any) -> tuple[Any, int]:
@@ -26,9 +26,17 @@ def spec_of(tensor: Any, order: Sequence[int] | None = None) -> Spec:
         raise BadValue(
             f"tensor {tensor.name!r} has {tensor.ndim} axes, and the limit is {MAX_RANK}"
         )
-    if not all(isinstance(n, tirx.IntImm) and n.value >= 0 for n in tensor.shape):
+    shape = [n for n in map(size_of, tensor.shape) if n is not None and n >= 0]
+    if len(shape) < tensor.ndim:
         raise BadValue(f"tensor {tensor.name!r} needs fixed sizes of 0 or more, got {tensor.shape}")
-    return Spec(tuple(n.value for n in tensor.shape), str(tensor.dtype), order=order)
+    return Spec(map(nonempty_or_zero, shape), str(tensor.dtype), order=order)
+
+
+def nonempty_or_zero(extent: int) -> int:
+    """An axis of a run-time extent has at least one point. An empty one is fixed."""
+    if isinstance(extent, Size) and extent < 1:
+        return max(fix(extent, "it leaves an axis empty"), 0)
+    return max(extent, 0) if not isinstance(extent, Size) else extent
 
 
 @dataclass(frozen=True)
@@ -54,7 +62,7 @@ class Storage:
             if isinstance(index, Index):
                 offset += index * stride
             else:
-                shift += index * stride
+                shift += index * expr.index_value(Index((), stride))
         return expr.load(self.buffer, offset, mask, shift)
 
 

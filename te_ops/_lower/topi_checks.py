@@ -11,7 +11,9 @@ import tvm_ffi
 from tvm import ir, te, tirx
 
 from te_ops._errors import BadValue, Unsupported
+from te_ops._frontend.extents import size_of
 from te_ops._lower.tensors import spec_of
+from te_ops._symbolic.size import equal
 
 Shape = tuple[int, ...]
 
@@ -30,7 +32,7 @@ def check_stage(op: Any) -> None:
 
 
 def _reshapes(op: Any, shapes: list[Shape], result: Shape) -> bool:
-    return math.prod(shapes[0]) == math.prod(result)
+    return equal(math.prod(shapes[0]), math.prod(result))
 
 
 def _concatenates(op: Any, shapes: list[Shape], result: Shape) -> bool:
@@ -39,7 +41,7 @@ def _concatenates(op: Any, shapes: list[Shape], result: Shape) -> bool:
 
 
 def _stacks(op: Any, shapes: list[Shape], result: Shape) -> bool:
-    return len(set(shapes)) == 1
+    return all(len(s) == len(shapes[0]) and all(map(equal, s, shapes[0])) for s in shapes)
 
 
 def _contracts(op: Any, shapes: list[Shape], result: Shape) -> bool:
@@ -49,13 +51,18 @@ def _contracts(op: Any, shapes: list[Shape], result: Shape) -> bool:
     loads: list[Any] = []
     tvm_ffi.structural_walk(op.body[0].source, (ir.Call, loads.append))
     return all(
-        int(extent) == int(axis.dom.extent)
+        _are_equal(extent, axis.dom.extent)
         for load in loads
         if load.op.name == "te.tensor_load"
         for extent, index in zip(load.args[0].shape, load.args[1:], strict=True)
         for axis in op.reduce_axis
         if index.same_as(axis.var)
     )
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    left, right = size_of(first), size_of(second)
+    return left is not None and right is not None and equal(left, right)
 
 
 _CONVOLUTION = re.compile(r"(group_)?conv\dd_([ncdhw]{3,5}|transpose_nc[dhw]+)")

@@ -5,11 +5,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from tvm import te, tirx
+from tvm import te
 
 from te_ops._errors import BadType, BadValue, Error
 from te_ops._frontend import attribute_values
 from te_ops._frontend.definition import Definition, star_hint
+from te_ops._frontend.extents import to_tir
 from te_ops._frontend.results import is_sequence
 from te_ops._frontend.scope import tracing
 from te_ops._frontend.tape import apply, outputs_of
@@ -80,8 +81,7 @@ def trace(
 
 
 def _placeholder(name: str, spec: Spec) -> te.Tensor:
-    # With Python's integers TVM would index in 32 bits.
-    return te.placeholder([tirx.IntImm("int64", n) for n in spec.shape], spec.dtype, name)
+    return te.placeholder([*map(to_tir, spec.shape)], spec.dtype, name)
 
 
 def _hint(definition: Definition, names: Sequence[str], specs: Sequence[Spec | None]) -> str:

@@ -4,11 +4,12 @@ import hashlib
 import json
 import struct
 import zlib
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from te_ops._errors import BadValue
-from te_ops._spec import Spec
+from te_ops._spec import Spec, with_extents
 
 FORMAT_VERSION = 1
 
@@ -36,6 +37,13 @@ class Signature:
         """Those that the code takes, by name: the inputs, then the outputs."""
         named = zip(self.input_names + self.output_names, self.inputs + self.outputs, strict=True)
         return [(name, spec) for name, spec in named if spec]
+
+    def at(self, extents: Mapping[str, int]) -> "Signature":
+        inputs, outputs = (
+            tuple(spec and with_extents(spec, extents) for spec in specs)
+            for specs in (self.inputs, self.outputs)
+        )
+        return replace(self, inputs=inputs, outputs=outputs)
 
     def __str__(self) -> str:
         inputs = [f"{name}: {s}" for name, s in zip(self.input_names, self.inputs, strict=True)]

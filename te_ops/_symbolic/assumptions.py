@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Literal, NamedTuple
 
 from te_ops._symbolic import size as sizes
-from te_ops._symbolic.size import Int, Size
+from te_ops._symbolic.size import Size
 
 
 class Condition(NamedTuple):
@@ -33,43 +33,50 @@ class Condition(NamedTuple):
 class Assumptions:
     """Those of one compile, for the extents `values`."""
 
-    def __init__(self, values: Mapping[str, int]) -> None:
+    def __init__(self, values: Mapping[str, int], hints: Mapping[str, int] | None = None) -> None:
         self.values = values
+        #: The extents to be fast at. At 1, an axis would look like none at all.
+        self.hints = hints or {name: max(value, 2) for name, value in values.items()}
         #: Each with the place that asked. The kernel is right where all hold.
         self.conditions: dict[Condition, str] = {}
         #: For a name, a formula that the conditions imply: a number, a formula of other extents,
         #: or the same symbol with a higher least value. Compiling again with these in the
         #: arguments' shapes needs fewer conditions, and gives better code.
-        self.refinements: dict[str, Int] = {}
+        self.refinements: dict[str, int] = {}
         #: Why each extent that is refined to a number had to be, as a clause.
         self.reasons: dict[str, str] = {}
 
     def is_nonnegative(self, size: Size) -> bool:
         holds = sizes.evaluate(size, self.values) >= 0
         size = _not_constant(size if holds else -size - 1)
-        self.conditions.setdefault(Condition(size, ">="), _asker())
+        self._add(Condition(size, ">="))
         self._raise_least(size)
         return holds
 
     def is_zero(self, size: Size) -> bool:
         if sizes.evaluate(size, self.values) == 0:
-            self.conditions.setdefault(Condition(size, "=="), _asker())
+            self._add(Condition(size, "=="))
             self._solve(size)
             return True
         for signed in (size, -size):
             if sizes.is_nonnegative(signed):
                 return not self.is_nonnegative(_not_constant(signed - 1))
-        self.conditions.setdefault(Condition(size, "!="), _asker())
+        self._add(Condition(size, "!="))
         return False
 
     def fix(self, size: Size, reason: str | None) -> int:
         for symbol in sorted(sizes.symbols(size)):
             value = self.values[symbol.name]
             difference = _not_constant(sizes.symbol(*symbol) - value)
-            self.conditions.setdefault(Condition(difference, "=="), _asker())
+            self._add(Condition(difference, "=="))
             self.refinements[symbol.name] = value
             self.reasons.setdefault(symbol.name, reason or f"{_asker()} needs its value")
         return sizes.evaluate(size, self.values)
+
+    def _add(self, condition: Condition) -> None:
+        self.conditions.setdefault(condition, _asker())
+        if not condition.holds(self.hints):  # An extent might then be negative there.
+            self.hints = self.values
 
     def _raise_least(self, size: Size) -> None:
         """From `size >= 0`, where the size rises with its only extent."""
@@ -104,9 +111,11 @@ class Assumptions:
 
 
 @contextlib.contextmanager
-def assuming(values: Mapping[str, int]) -> Iterator[Assumptions]:
+def assuming(
+    values: Mapping[str, int], hints: Mapping[str, int] | None = None
+) -> Iterator[Assumptions]:
     """Compile for these values of the extents inside the block."""
-    assumptions = Assumptions(values)
+    assumptions = Assumptions(values, hints)
     token = sizes.ORACLE.set(assumptions)
     try:
         yield assumptions
@@ -114,11 +123,11 @@ def assuming(values: Mapping[str, int]) -> Iterator[Assumptions]:
         sizes.ORACLE.reset(token)
 
 
-def _at(size: Size, symbol: sizes.Symbol, step: int) -> Int:
+def _at(size: Size, symbol: sizes.Symbol, step: int) -> int:
     return sizes.substitute(size, {symbol.name: sizes.symbol(*symbol) + step})
 
 
-def _not_constant(size: Int) -> Size:
+def _not_constant(size: int) -> Size:
     assert isinstance(size, Size)
     return size
 

@@ -4,14 +4,15 @@ An int stands for itself. A size is a list of terms, each `[coefficient, atom, .
 `["symbol", name, least]`, `["floordiv", left, right]` or `["max", left, right]`.
 """
 
+import math
 from typing import Any
 
 from te_ops._symbolic import size as sizes
-from te_ops._symbolic.size import Atom, FloorDiv, Int, Symbol
+from te_ops._symbolic.size import Atom, FloorDiv, Size, Symbol
 
 
-def encode(size: Int) -> Any:
-    if isinstance(size, int):
+def encode(size: int) -> Any:
+    if not isinstance(size, Size):
         return size
     return [[factor, *map(_encode_atom, monomial)] for monomial, factor in size.terms]
 
@@ -23,13 +24,13 @@ def _encode_atom(atom: Atom) -> list[Any]:
     return [kind, encode(atom.left), encode(atom.right)]
 
 
-def decode(data: Any) -> Int:
+def decode(data: Any) -> int:
     if isinstance(data, int):
         return data
-    return sum(factor * sizes.product(map(_decode_atom, atoms)) for factor, *atoms in data)
+    return sum(factor * math.prod(map(_decode_atom, atoms)) for factor, *atoms in data)
 
 
-def _decode_atom(data: Any) -> Int:
+def _decode_atom(data: Any) -> int:
     match data:
         case ["symbol", str(name), int(least)]:
             return sizes.symbol(name, least)

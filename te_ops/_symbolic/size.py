@@ -19,7 +19,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 
 
 class Symbol(NamedTuple):
@@ -34,14 +34,14 @@ class Symbol(NamedTuple):
 class FloorDiv:
     """The divisor is positive."""
 
-    left: Int
-    right: Int
+    left: int
+    right: int
 
 
 @dataclass(frozen=True)
 class Max:
-    left: Int
-    right: Int
+    left: int
+    right: int
 
 
 Atom: TypeAlias = Symbol | FloorDiv | Max
@@ -55,6 +55,9 @@ class Oracle(Protocol):
     @property
     def values(self) -> Mapping[str, int]: ...
 
+    @property
+    def hints(self) -> Mapping[str, int]: ...
+
     def is_nonnegative(self, size: Size) -> bool: ...
 
     def is_zero(self, size: Size) -> bool: ...
@@ -64,15 +67,22 @@ class Oracle(Protocol):
 
 ORACLE: ContextVar[Oracle] = ContextVar("oracle")
 
+# To a type checker a size is an int, since it may stand wherever one does.
+if TYPE_CHECKING:
+    _Int = int
+else:
+    _Int = object
 
-class Size:
+
+class Size(_Int):
     """`Σ coefficient · monomial`, highest degree first. It is never constant."""
 
     __slots__ = ("_hash", "_text", "terms")
 
     def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
         self.terms = terms
-        self._hash, self._text = hash(terms), _spell(terms)
+        self._text = _spell(terms)
+        self._hash = hash(self._text)
 
     def __repr__(self) -> str:
         return self._text
@@ -84,60 +94,62 @@ class Size:
         return Size, (self.terms,)  # A string's hash differs between processes.
 
     def __eq__(self, other: object) -> bool:
+        if isinstance(other, str):  # So that a Spec's shape equals the one that it was given.
+            return self._text == other
         return isinstance(other, Size) and self.terms == other.terms
 
-    def __add__(self, other: Int) -> Int:
+    def __add__(self, other: int) -> int:
         if not isinstance(other, int | Size):
             return NotImplemented
         return polynomial([*self.terms, *_terms(other)]) if other != 0 else self
 
-    def __mul__(self, other: Int) -> Int:
+    def __mul__(self, other: int) -> int:
         if not isinstance(other, int | Size):
             return NotImplemented
         return _product(self, other) if other != 1 else self
 
     __radd__, __rmul__ = __add__, __mul__
 
-    def __neg__(self) -> Int:
+    def __neg__(self) -> int:
         return self * -1
 
-    def __sub__(self, other: Int) -> Int:
+    def __sub__(self, other: int) -> int:
         return self + -other if isinstance(other, int | Size) else NotImplemented
 
-    def __rsub__(self, other: int) -> Int:
+    def __rsub__(self, other: int) -> int:
         return -self + other
 
-    def __abs__(self) -> Int:
+    def __abs__(self) -> int:
         return maximum(self, -self)
 
-    def __floordiv__(self, other: Int) -> Int:
+    def __floordiv__(self, other: int) -> int:
         return _quotient(self, other) if isinstance(other, int | Size) else NotImplemented
 
-    def __rfloordiv__(self, other: int) -> Int:
+    def __rfloordiv__(self, other: int) -> int:
         return _quotient(other, self) if isinstance(other, int) else NotImplemented
 
-    def __mod__(self, other: Int) -> Int:
+    def __mod__(self, other: int) -> int:
         return self - self // other * other
 
-    def __rmod__(self, other: int) -> Int:
+    def __rmod__(self, other: int) -> int:
         return other - other // self * self
 
-    def __divmod__(self, other: Int) -> tuple[Int, Int]:
+    def __divmod__(self, other: int) -> tuple[int, int]:
         return self // other, self % other
 
-    def __rdivmod__(self, other: int) -> tuple[Int, Int]:
+    def __rdivmod__(self, other: int) -> tuple[int, int]:
         return other // self, other % self
 
-    def __ge__(self, other: Int) -> bool:
+    def __ge__(self, other: int) -> bool:
         return _decide(self - other)
 
-    def __gt__(self, other: Int) -> bool:
+    def __gt__(self, other: int) -> bool:
         return _decide(self - other - 1)
 
-    def __le__(self, other: Int) -> bool:
+    def __le__(self, other: int) -> bool:
         return not self > other
 
-    def __lt__(self, other: Int) -> bool:
+    def __lt__(self, other: int) -> bool:
         return not self >= other
 
     def __bool__(self) -> bool:
@@ -156,14 +168,11 @@ class Size:
         return other / fix(self)
 
 
-Int: TypeAlias = int | Size
-
-
 def symbol(name: str, least: int = 1) -> Size:
     return _of(Symbol(name, least))
 
 
-def as_symbol(size: Int) -> Symbol | None:
+def as_symbol(size: int) -> Symbol | None:
     """The symbol that the size is, if it is nothing more."""
     match _terms(size):
         case [((Symbol() as only,), 1)]:
@@ -171,22 +180,22 @@ def as_symbol(size: Int) -> Symbol | None:
     return None
 
 
-def symbols(size: Int) -> set[Symbol]:
+def symbols(size: int) -> set[Symbol]:
     found: set[Symbol] = set()
     for atom in _atoms(size):
         found |= {atom} if isinstance(atom, Symbol) else symbols(atom.left) | symbols(atom.right)
     return found
 
 
-def product(sizes: Iterable[Int]) -> Int:
-    return math.prod(sizes)  # type: ignore[type-var, return-value]
+def are_constant(*sizes: int) -> bool:
+    return Size not in map(type, sizes)
 
 
-def ceil_div(dividend: Int, divisor: Int) -> Int:
+def ceil_div(dividend: int, divisor: int) -> int:
     return (dividend + divisor - 1) // divisor
 
 
-def maximum(left: Int, right: Int) -> Int:
+def maximum(left: int, right: int) -> int:
     """Unlike `max`, it assumes nothing."""
     if is_nonnegative(left - right):
         return left
@@ -195,66 +204,74 @@ def maximum(left: Int, right: Int) -> Int:
     return _of(Max(*sorted((left, right), key=repr)))
 
 
-def minimum(left: Int, right: Int) -> Int:
-    return left + right - maximum(left, right)
+def minimum(left: int, right: int) -> int:
+    return left if is_nonnegative(right - left) else left + right - maximum(left, right)
 
 
-def substitute(size: Int, values: Mapping[str, Int]) -> Int:
+def substitute(size: int, values: Mapping[str, int]) -> int:
     """The size with some extents replaced, by their names."""
 
-    def value(atom: Atom) -> Int:
+    def value(atom: Atom) -> int:
         if isinstance(atom, Symbol):
             return values[atom.name] if atom.name in values else _of(atom)
         left, right = substitute(atom.left, values), substitute(atom.right, values)
         return floor_divide(left, right) if isinstance(atom, FloorDiv) else maximum(left, right)
 
-    if isinstance(size, int):
+    if not isinstance(size, Size):
         return size
-    return sum(factor * product(map(value, monomial)) for monomial, factor in size.terms)
+    return sum(factor * math.prod(map(value, monomial)) for monomial, factor in size.terms)
 
 
-def evaluate(size: Int, values: Mapping[str, int]) -> int:
+def evaluate(size: int, values: Mapping[str, int]) -> int:
     result = substitute(size, values)
     assert isinstance(result, int), f"{size} needs more than {values}"
     return result
 
 
-def hint(size: Int) -> int:
-    """The value in the call that is being compiled, for a choice that bears only on speed."""
-    return size if isinstance(size, int) else evaluate(size, ORACLE.get().values)
+def hint(size: int) -> int:
+    """A typical value, for a choice that bears only on speed."""
+    return evaluate(size, ORACLE.get().hints) if isinstance(size, Size) else size
 
 
-def fix(size: Int, reason: str | None = None) -> int:
+def example(size: int) -> int:
+    """The value in the call that is being compiled, for a message or a check of the compiler."""
+    return evaluate(size, ORACLE.get().values) if isinstance(size, Size) else size
+
+
+def assume_nonnegative(size: int) -> bool:
+    """Like `size >= 0`, but False makes no condition: for a caller that is then right anyway."""
+    return example(size) >= 0 and size >= 0
+
+
+def fix(size: int, reason: str | None = None) -> int:
     """The value in that call, at which the size's extents are then fixed. `reason` is a clause."""
-    return size if isinstance(size, int) else ORACLE.get().fix(size, reason)
+    return size if not isinstance(size, Size) else ORACLE.get().fix(size, reason)
 
 
-def equal(left: Int, right: Int) -> bool:
+def equal(left: int, right: int) -> bool:
     """Whether the values are equal: proved, or else assumed."""
     difference = left - right
-    if isinstance(difference, int):
+    if not isinstance(difference, Size):
         return difference == 0
     if is_nonnegative(difference - 1) or is_nonnegative(-difference - 1):
         return False
     return ORACLE.get().is_zero(difference)
 
 
-def divides(divisor: Int, size: Int) -> bool:
+def divides(divisor: int, size: int) -> bool:
     """Whether that is proved, for a positive divisor."""
-    if isinstance(divisor, int) and isinstance(size, int):
-        return size % divisor == 0
-    return _divide(size, divisor)[1] == 0
+    return divide(size, divisor)[1] == 0
 
 
-def gcd(left: Int, right: Int) -> Int:
+def gcd(left: int, right: int) -> int:
     """A common divisor: the greatest of two ints, and of two products of extents."""
-    if isinstance(left, int) and isinstance(right, int):
+    if are_constant(left, right):
         return math.gcd(left, right)
     for divisor, other in ((left, right), (right, left)):
         if is_nonnegative(divisor - 1) and divides(divisor, other):
             return divisor
     terms = [*_terms(left), *_terms(right)]
-    common: Int = math.gcd(*(factor for _, factor in terms))
+    common: int = math.gcd(*(factor for _, factor in terms))
     for atom in terms[0][0]:
         more = common * _of(atom)
         if is_nonnegative(more - 1) and divides(more, left) and divides(more, right):
@@ -262,9 +279,9 @@ def gcd(left: Int, right: Int) -> Int:
     return common
 
 
-def is_nonnegative(size: Int) -> bool:
+def is_nonnegative(size: int) -> bool:
     """Whether that is proved for all values of the extents."""
-    return size >= 0 if isinstance(size, int) else _prove(size)
+    return size >= 0 if not isinstance(size, Size) else _prove(size)
 
 
 @functools.lru_cache(maxsize=1 << 14)
@@ -276,7 +293,7 @@ def _prove(size: Size) -> bool:
         shifted = {s.name: symbol(s.name, 0) + s.least for s in symbols(size)}
         return all(factor >= 0 for _, factor in _terms(substitute(size, shifted)))
     atom = max(compound, key=lambda atom: (len(_spell_atom(atom)), _spell_atom(atom)))
-    factor, rest = _divide(size, _of(atom))
+    factor, rest = divide(size, _of(atom))
     if isinstance(atom, Max):
         cases = (is_nonnegative(rest + factor * side) for side in (atom.left, atom.right))
         return any(cases) if is_nonnegative(factor) else all(cases)
@@ -292,16 +309,16 @@ def _prove(size: Size) -> bool:
     return is_nonnegative(rest * divisor + factor * dividend + divisor - 1)
 
 
-def _decide(size: Int) -> bool:
+def _decide(size: int) -> bool:
     """Whether it is at least 0: proved, or else assumed."""
     if is_nonnegative(size):
         return True
-    if isinstance(size, int) or is_nonnegative(-size - 1):
+    if not isinstance(size, Size) or is_nonnegative(-size - 1):
         return False
     return ORACLE.get().is_nonnegative(size)
 
 
-def _quotient(dividend: Int, divisor: Int) -> Int:
+def _quotient(dividend: int, divisor: int) -> int:
     if divisor > 0:
         return floor_divide(dividend, divisor)
     if not divisor:
@@ -310,11 +327,11 @@ def _quotient(dividend: Int, divisor: Int) -> Int:
 
 
 @functools.lru_cache(maxsize=1 << 12)
-def floor_divide(dividend: Int, divisor: Int) -> Int:
+def floor_divide(dividend: int, divisor: int) -> int:
     """For a divisor that the caller knows to be positive. Unlike `//`, it assumes nothing."""
-    if isinstance(dividend, int) and isinstance(divisor, int):
+    if are_constant(dividend, divisor):
         return dividend // divisor
-    whole, rest = _divide(dividend, divisor)
+    whole, rest = divide(dividend, divisor)
     if rest == 0:
         return whole
     for carry in (0, -1):
@@ -322,14 +339,16 @@ def floor_divide(dividend: Int, divisor: Int) -> Int:
         if is_nonnegative(remainder) and is_nonnegative(divisor - 1 - remainder):
             return whole + carry
     common = math.gcd(*(factor for _, factor in (*_terms(rest), *_terms(divisor))))
-    return whole + _of(FloorDiv(_divide(rest, common)[0], _divide(divisor, common)[0]))
+    return whole + _of(FloorDiv(divide(rest, common)[0], divide(divisor, common)[0]))
 
 
-def _divide(dividend: Int, divisor: Int) -> tuple[Int, Int]:
-    """Polynomial division: a quotient and a rest, with `dividend == quotient * divisor + rest`."""
+def divide(dividend: int, divisor: int) -> tuple[int, int]:
+    """Polynomial division, which leaves in the rest all that is no multiple of the divisor."""
+    if are_constant(dividend, divisor):
+        return divmod(dividend, divisor)
     (leading, scale), *_ = _terms(divisor)
-    quotient: Int = 0
-    rest: Int = 0
+    quotient: int = 0
+    rest: int = 0
     while dividend != 0:
         (monomial, factor), *_ = _terms(dividend)
         others = _without(monomial, leading)
@@ -360,15 +379,15 @@ def _of(atom: Atom) -> Size:
     return Size((((atom,), 1),))
 
 
-def _terms(size: Int) -> tuple[tuple[Monomial, int], ...]:
+def _terms(size: int) -> tuple[tuple[Monomial, int], ...]:
     return size.terms if isinstance(size, Size) else (((), size),) if size else ()
 
 
-def _atoms(size: Int) -> Iterator[Atom]:
+def _atoms(size: int) -> Iterator[Atom]:
     return (atom for monomial, _ in _terms(size) for atom in monomial)
 
 
-def polynomial(terms: Iterable[tuple[Monomial, int]]) -> Int:
+def polynomial(terms: Iterable[tuple[Monomial, int]]) -> int:
     merged: dict[Monomial, int] = {}
     for monomial, factor in terms:
         merged[monomial] = merged.get(monomial, 0) + factor
@@ -379,7 +398,7 @@ def polynomial(terms: Iterable[tuple[Monomial, int]]) -> Int:
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def _product(left: Int, right: Int) -> Int:
+def _product(left: int, right: int) -> int:
     pairs = ((a, b) for a in _terms(left) for b in _terms(right))
     return polynomial((tuple(sorted(a + b, key=_spell_atom)), x * y) for (a, x), (b, y) in pairs)
 
@@ -399,7 +418,7 @@ def _spell_atom(atom: Atom) -> str:
     if isinstance(atom, Max):
         return f"max({atom.left}, {atom.right})"
     left, right = (
-        side if isinstance(side, int) or as_symbol(side) else f"({side})"
+        side if not isinstance(side, Size) or as_symbol(side) else f"({side})"
         for side in (atom.left, atom.right)
     )
     return f"({left} // {right})"

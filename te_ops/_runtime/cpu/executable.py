@@ -1,5 +1,6 @@
 """The general call on the CPU: copies the arrays that it must, and allocates the outputs."""
 
+import functools
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -18,13 +19,12 @@ from te_ops._spec import Spec
 class CpuExecutable(Executable):
     def __init__(self, artifact: Artifact, named_tuple: type | None = None) -> None:
         super().__init__(artifact, named_tuple)
-        self._entries: loader.Entries | None = None
+        # The copies that `at` makes share it.
+        self._link = functools.cache(lambda: loader.link(artifact))
 
     @property
     def entries(self) -> loader.Entries:
-        if self._entries is None:
-            self._entries = loader.link(self.artifact)
-        return self._entries
+        return self._link()
 
     def run(self, inputs: Arrays, given: Arrays) -> Any:
         if (device := arrays.device_of([*inputs, *given])) != "cpu":
@@ -40,6 +40,8 @@ class CpuExecutable(Executable):
         namespace = allocate.namespace_of([array.value for array in present.values()])
 
         sources = [_as_spec(array, self.signature.inputs[i]) for i, array in present.items()]
+        if self.extents:
+            sources.append(np.array(self.extents, np.int64))
         results, targets, copy_back = list[Any](), [], []
         for position, (array, spec) in enumerate(zip(given, self.signature.outputs, strict=True)):
             if spec is None:
