@@ -46,7 +46,7 @@ class CachePolicy:
 
     def describe(self) -> str:
         notes = {
-            "stores past the cache": self.nontemporal,
+            "non-temporal stores": self.nontemporal,
             "fetches the next block": self.next_block,
         }
         return "".join(f", {note}" for note, holds in notes.items() if holds)

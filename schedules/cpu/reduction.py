@@ -135,10 +135,10 @@ class Reduction:
         return self.splits * kept.groups(self.block) if self.parallel else 1
 
     def describe(self) -> str:
+        split = f", split {self.splits} ways" if self.splits > 1 else ""
         return (
             f"{_pattern(self.nest)} reduction, {self.tile.describe()}, "
-            f"runs of {self.run}, blocks of {self.block}, {self.splits} part(s)"
-            f"{self.policy.describe()}"
+            f"runs of {self.run}, blocks of {self.block}{split}{self.policy.describe()}"
         )
 
     def emit(self, builder: Builder) -> None:

@@ -98,9 +98,10 @@ class InnerReduction:
     def describe(self) -> str:
         kept, reduced = self.nest.kept, self.nest.reduced
         pattern = "full" if not kept else "inner" if min(reduced) > max(kept) else "inner and outer"
+        split = f", split {self.splits} ways" if self.splits > 1 else ""
         return (
             f"{pattern} reduction, {self.threads} threads of {self.unroll} x {self.width} points,"
-            f" teams of {self.team}, {self.splits} part(s)"
+            f" teams of {self.team}{split}"
         )
 
     def emit(self, thread: Thread) -> None:

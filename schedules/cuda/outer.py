@@ -77,9 +77,10 @@ class OuterReduction:
 
     def describe(self) -> str:
         folded = f", {self.fold} rows as one" if self.fold > 1 else ""
+        split = f", split {self.splits} ways" if self.splits > 1 else ""
         return (
             f"outer reduction, {self.rows} x {self.columns} threads of"
-            f" {self.unroll} x {self.width} points{folded}, {self.splits} part(s)"
+            f" {self.unroll} x {self.width} points{folded}{split}"
         )
 
     def emit(self, thread: Thread) -> None:

@@ -23,8 +23,8 @@ _SPAWN = multiprocessing.get_context("spawn")
 _PATHS = {
     "several tasks": r"\b([2-9]|\d\d+) (task|block)\(s\),",
     "in cache or in one launch": r"in cache|in one launch",
-    "reduction in parts": r"\b([2-9]|\d\d+) part\(s\)",
-    "stores past the cache": r"stores past the cache",
+    "split reduction": r"split \d+ ways",
+    "non-temporal stores": r"non-temporal stores",
     "several passes": r"pass 2",
 }
 

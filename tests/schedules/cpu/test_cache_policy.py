@@ -11,7 +11,7 @@ from te_ops._runtime.cpu import host
 from te_ops.schedules.cpu import cache_policy
 from tests.targets import TARGETS, target_name
 
-NONTEMPORAL = "stores past the cache"
+NONTEMPORAL = "non-temporal stores"
 X86_TARGETS = [target for target in TARGETS if target != "cpu"]
 on_x86 = pytest.mark.skipif(host.architecture() != "x86_64", reason="non-temporal stores need x86")
 
