@@ -40,7 +40,8 @@ def explain(
             origin = f"tuned configuration ({changes})"
         lines.append(f"{title}: {rule}, {tasks}, {origin}")
         lines += details.splitlines()
-        written = {b: n for stage in step.stages for b, n in stage.written.items()}
+        # A stage fills its buffers. Its own count leaves out the axis of a split reduction.
+        written = {b: b.nbytes for stage in step.stages for b in stage.written}
         read = {b: n for stage in step.stages for b, n in stage.reads.items() if b not in written}
         for verb, moved in (("reads", read), ("writes", written)):
             listed = ", ".join(names[buffer] for buffer in names if buffer in moved)
