@@ -7,13 +7,14 @@ import tvm_ffi
 from tvm import ir, te, tirx
 
 from te_ops._frontend.intrinsics import unmark
+from te_ops._lower.libm import with_declared_types
 from te_ops._lower.tensors import key_of
 
 
 def prim_func(op: Any) -> Any:
     """A PrimFunc of the stage's input tensors, then its outputs."""
     function = _detached(op)
-    return function.with_body(tvm_ffi.structural_map(function.body, _NAN_RULES))
+    return function.with_body(tvm_ffi.structural_map(function.body, _REPAIRS))
 
 
 def _detached(op: Any) -> Any:
@@ -78,4 +79,4 @@ def _propagating_nan(extreme: Any) -> Any:
 
 
 _FLOATS = ("float16", "float32", "float64")
-_NAN_RULES = [((tirx.Max, tirx.Min), _propagating_nan)]
+_REPAIRS = [((tirx.Max, tirx.Min), _propagating_nan), (ir.Call, with_declared_types)]

@@ -103,7 +103,7 @@ def cast(value: Any, dtype: str) -> Expr:
 def call(function: str, *arguments: Expr) -> Expr:
     """A call of the intrinsic `tirx.<function>`. Register one that TVM lacks in `intrinsics.py`.
 
-    `call_pure_extern` is no substitute: TVM would pass a float32 to libm's function of a double.
+    `call_pure_extern` is no substitute: stock TVM passes a float32 to libm's function of a double.
     """
     return ir.Call(f"tirx.{function}", arguments, ret_ty=arguments[0].ty)
 

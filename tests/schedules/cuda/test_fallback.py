@@ -17,6 +17,14 @@ def test_a_parallel_loop_gets_a_thread_for_each_turn():
     assert "fallback in 301 thread(s), because cumsum" in built.explanation
 
 
+def test_a_c_maths_function_gets_the_variant_for_its_dtype():
+    def scale(x):
+        return (te.compute(x.shape, lambda i: tirx.call_pure_extern("float32", "ldexp", x[i], 3)),)
+
+    x = integers((70,))
+    check(scale, (x * 8,), x)
+
+
 def test_other_loops_get_one_thread():
     x, positions = integers((40, 6)), integers((1, 6), "int32", 0, 39)
     expected = x.copy()
