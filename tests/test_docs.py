@@ -5,13 +5,16 @@ or `# Needs another machine`. Such a block is only compiled.
 
 A block fenced as `text output` is exactly what the `python` block before it prints.
 
-Its links lead to files and headings that exist.
+Its links lead to files and headings that exist, and so do the source paths that it names.
 """
 
 import contextlib
 import io
 import os
 import re
+import shlex
+import subprocess
+import sys
 from itertools import pairwise
 from pathlib import Path
 from unittest import mock
@@ -23,6 +26,7 @@ from markdown_it import MarkdownIt
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TUTORIAL = ROOT / "docs" / "tutorial.md"
+ARCHITECTURE = ROOT / "docs" / "architecture.md"
 NOT_HERE = ("# Needs a GPU", "# Needs another machine")
 
 
@@ -128,6 +132,51 @@ def test_a_broken_link_is_found(tmp_path):
     page = tmp_path / "page.md"
     page.write_text("# The `out=` rule\n\n[a](#the-out-rule) [b](page.md#gone) ![c](gone.svg)\n")
     assert broken_links(page) == [("page.md", "gone"), ("gone.svg", "")]
+
+
+def missing_paths(page):
+    """A bare file name after a path and a comma is in that path's folder."""
+    text = page.read_text(encoding="utf-8")
+    found = re.finditer(
+        r"(?<![\w/.-])((?:te_ops|schedules|scripts|tests|examples|\.ci)/(?:[\w./-]*[\w/])?)"
+        r"((?:`, `\w+\.py)*)",
+        text,
+    )
+    paths = []
+    for path, others in (match.groups() for match in found):
+        paths += [Path(path), *(Path(path).with_name(name) for name in others.split("`, `")[1:])]
+    return [str(path) for path in paths if not (ROOT / path).exists()]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_source_paths_exist(page):
+    assert missing_paths(page) == []
+
+
+def test_a_missing_path_is_found(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("`te_ops/lang.py`, `relax.py`, `gone.py`, `scripts/<op>.py`, pytest tests/no.")
+    assert missing_paths(page) == ["te_ops/gone.py", "tests/no"]
+
+
+def test_the_table_of_packages_has_the_layers_that_are_enforced():
+    contract = re.search(r"^layers = (.*?)\]", (ROOT / "pyproject.toml").read_text(), re.M | re.S)
+    table = ARCHITECTURE.read_text(encoding="utf-8").split("\n## Packages")[1].split("\n## ")[0]
+    shown = [re.findall(r"\w+", cell) for cell in re.findall(r"^\| (`.*?) \|", table, re.M)]
+    assert shown == [layer.split(" | ") for layer in re.findall(r'"(.*)"', contract[1])]
+
+
+def test_the_walk_through_the_compiler_shows_real_ir(tmp_path):
+    fences = re.findall(r"```(\w+)\n(.*?)```", ARCHITECTURE.read_text(encoding="utf-8"), re.S)
+    (_, source), (_, command), *samples = fences
+    (tmp_path / "rescale.py").write_text(source)
+    arguments = [sys.executable, "-m", "te_ops", *shlex.split(command.replace("\\\n", ""))[1:]]
+    printed = subprocess.check_output(arguments, cwd=tmp_path, text=True)
+    *whole, excerpt = (sample for _, sample in samples)
+    title, lines, _ = excerpt.split("...\n")
+    before, tir = printed.split(title)
+    assert before == "".join(f"{sample}\n" for sample in whole)
+    assert lines in tir
 
 
 def test_the_tutorials_op_does_not_overflow_in_float16():

@@ -34,10 +34,6 @@ def deep(x):
 """
 
 
-def without_comments(text):
-    return re.sub(r" *#.*\n", "", text).strip()
-
-
 @pytest.fixture
 def explain(te_ops_command, tmp_path, monkeypatch):
     """Runs `explain` in a folder with `ops.py`, and gives its sections by their titles."""
@@ -68,7 +64,7 @@ def test_the_manuals_sample_is_real(explain):
     Path("norm.py").write_text(source)
     sections = explain(command) | {"tir": "..."}
     shown = "".join(f"=== {title} ===\n{text}" for title, text in sections.items())
-    assert without_comments(shown) == without_comments(sample)
+    assert shown.strip() == sample.strip()
 
 
 def test_temporaries_have_the_names_that_explain_gives_them(explain, te_ops_command):
