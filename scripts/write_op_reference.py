@@ -56,8 +56,10 @@ def family(record: Record) -> str:
 
 
 def place(record: Record) -> tuple[int, int]:
-    line = record.op._definition.function.__code__.co_firstlineno
-    return FAMILIES.index(family(record).removeprefix("te_ops.ops.")), line
+    module = family(record).removeprefix("te_ops.ops.")
+    if module not in FAMILIES:
+        raise LookupError(f'{record.name} has no section: add "{module}" to FAMILIES in {__file__}')
+    return FAMILIES.index(module), record.op._definition.function.__code__.co_firstlineno
 
 
 def signature(record: Record) -> str:

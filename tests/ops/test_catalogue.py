@@ -9,6 +9,7 @@ import te_ops
 from te_ops._spec import is_float
 from te_ops.ops._core.record import RECORDS
 from te_ops.ops._core.samples import Case, Draw, Workload
+from te_ops.testing import check_gradients
 
 # No vector width divides these, and no two axes are equally long.
 WIDE, NARROW = (3, 5, 7, 37), (2, 9, 11, 3)
@@ -21,6 +22,20 @@ WORKLOADS = [
 ]
 # An op that depends on the layout also gets the other two pairs that are benchmarked.
 LAYOUT_WORKLOADS = [Workload(NARROW, "NCHW", "float32"), Workload(WIDE, "NHWC", "float16")]
+# Gradient rules that are not the slope of the op's values. Their families' tests check them.
+BY_CONVENTION = {
+    # It refuses.
+    "apply_momentum",
+    # They hold running statistics constant.
+    "batch_norm",
+    "batch_norm_fold",
+    "batch_norm_fold2",
+    "correction_mul",
+    # Its usual `y` is a ReLU's output, so on the step at 0.
+    "relu_grad",
+    # They pass straight through a rounding.
+    *(name for name in RECORDS if name.startswith("fake_")),
+}
 
 every_op = pytest.mark.parametrize("record", RECORDS.values(), ids=RECORDS)
 
@@ -90,6 +105,14 @@ def test_matches_its_reference(record):
 )
 def test_matches_its_reference_on_samples(record, case):
     assert_matches_reference(record, case, case.attributes)
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in RECORDS if RECORDS[name].bprop and name not in BY_CONVENTION]
+)
+def test_its_gradient_rule_matches_finite_differences(name):
+    case = RECORDS[name].case(Workload((2, 3, 2, 5), dtype="float64"))
+    check_gradients(RECORDS[name].op, *case.inputs, attributes=case.attributes, order=1)
 
 
 @every_op

@@ -32,6 +32,11 @@ def test_the_manual_is_current():
     assert all(f"### {name}\n" in page for name in RECORDS)
 
 
+def test_the_readme_counts_the_ops():
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    assert f"catalogue of {len(RECORDS)} ops" in " ".join(readme.split()), "update README.md"
+
+
 def test_importing_the_catalogue_loads_no_compiler():
     code = "import sys, te_ops.ops; print(*{'tvm', 'torch'} & set(sys.modules))"
     loaded = subprocess.run(

@@ -68,7 +68,8 @@ def test_values_and_slopes(name, dtype, rtol):
 
 def test_limits_at_infinity():
     x = np.array([np.inf, -np.inf, np.nan], "float32")
-    functions = [function for function, *_ in FUNCTIONS.values()]
+    names = ["log1p", "expm1", "softplus", "silu", "gelu", "gelu by tanh"]
+    functions = [FUNCTIONS[name][0] for name in names]
     op = te_ops.op(lambda *xs: [functions[i](xs[i]) for i in range(6)])
     low = [np.nan, -1, 0, 0, 0, 0]
     np.testing.assert_array_equal(op(*[x] * 6), [[np.inf, y, np.nan] for y in low])
