@@ -16,6 +16,7 @@ from __future__ import annotations
 
 import functools
 import math
+import numbers
 from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -141,16 +142,16 @@ class Size(_Int):
         return other // self, other % self
 
     def __ge__(self, other: int) -> bool:
-        return _decide(self - other)
+        return _decide(self - other) if _is_number(other) else NotImplemented
 
     def __gt__(self, other: int) -> bool:
-        return _decide(self - other - 1)
+        return _decide(self - other - 1) if _is_number(other) else NotImplemented
 
     def __le__(self, other: int) -> bool:
-        return not self > other
+        return not self > other if _is_number(other) else NotImplemented
 
     def __lt__(self, other: int) -> bool:
-        return not self >= other
+        return not self >= other if _is_number(other) else NotImplemented
 
     def __bool__(self) -> bool:
         return not equal(self, 0)
@@ -162,10 +163,15 @@ class Size(_Int):
         return float(fix(self))
 
     def __truediv__(self, other: float) -> float:
-        return fix(self) / other
+        return fix(self) / other if _is_number(other) else NotImplemented
 
     def __rtruediv__(self, other: float) -> float:
         return other / fix(self)
+
+
+def _is_number(value: object) -> bool:
+    """Anything else, such as an expression of TVM's, gets its own turn at the operator."""
+    return isinstance(value, int | Size | numbers.Real)
 
 
 def symbol(name: str, least: int = 1) -> Size:
