@@ -1,10 +1,14 @@
-"""Run-time extents in a TE graph: each symbol is one variable of TVM's."""
+"""Run-time extents in a TE graph: each symbol is one variable of TVM's.
+
+Importing this lets TVM take a `Size` wherever it takes an expression. It becomes an int64.
+"""
 
 import functools
 import operator
 from typing import Any
 
 from tvm import ir, tirx
+from tvm.ir import _overload_prim_expr as overloads
 
 from te_ops._symbolic import size as sizes
 from te_ops._symbolic.size import Atom, FloorDiv, Size, Symbol
@@ -65,3 +69,12 @@ def size_of(expression: Any) -> int | None:
     if kind in _TRUNCATING:
         return _TRUNCATING[kind](left, right) if left >= 0 and right > 0 else None
     return _OPERATIONS[kind](left, right)
+
+
+def _accept_sizes() -> None:
+    is_operand = overloads._is_scalar_operand
+    overloads._is_scalar_operand = lambda value: type(value) is Size or is_operand(value)
+    Size.__tvm_ffi_object__ = to_tir  # type: ignore[attr-defined]
+
+
+_accept_sizes()

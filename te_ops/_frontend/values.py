@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import math
 import numbers
+from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from te_ops._errors import BadType, BadValue
 from te_ops._frontend.lazy_tvm import te, tirx
 from te_ops._frontend.results import is_sequence, unflatten
 from te_ops._spec import dtype_name, is_float
+from te_ops._symbolic.size import Size, are_constant, equal, example
 
 
 def dtype_of(value: Any) -> str:
@@ -18,7 +22,43 @@ def dtype_of(value: Any) -> str:
 
 
 def shape_of(tensor: te.Tensor) -> tuple[int, ...]:
-    return tuple(map(int, tensor.shape))
+    """A run-time extent is a `Size`, so compare shapes with `same_shape`, and not with `==`."""
+    from te_ops._frontend.extents import size_of
+
+    return tuple(int(e) if (size := size_of(e)) is None else size for e in tensor.shape)
+
+
+def same_shape(first: Sequence[int], second: Sequence[int]) -> bool:
+    """Whether the extents are equal: proved, or else assumed."""
+    if len(first) != len(second):
+        return False
+    # One difference is all that a False needs to assume.
+    pairs = sorted(zip(first, second, strict=True), key=lambda p: example(p[0]) == example(p[1]))
+    return all(equal(*pair) for pair in pairs)
+
+
+def broadcast_shapes(*shapes: Sequence[int]) -> tuple[int, ...]:
+    """NumPy's rule. Two run-time extents are assumed to be equal, unless one of them is 1."""
+    result = [1] * max(map(len, shapes), default=0)
+    for shape in shapes:
+        for axis in range(-len(shape), 0):
+            own, common = shape[axis], result[axis]
+            if own == 1 or (example(own) == example(common) and common != 1 and equal(own, common)):
+                continue
+            if common == 1 or (example(common) == 1 and equal(common, 1)):
+                result[axis] = own
+            elif not equal(own, 1):
+                raise BadValue(f"the shapes {' and '.join(map(str, shapes))} do not broadcast")
+    return tuple(result)
+
+
+def broadcast_load(tensor: te.Tensor, at: Sequence[Any], shape: Sequence[int]) -> Any:
+    """The element at a point of `shape`, which the tensor is known to broadcast to."""
+    axes = range(-tensor.ndim, 0)
+    own = shape_of(tensor)
+    return tensor(
+        *(0 if own[i] == 1 or example(own[i]) != example(shape[i]) else at[i] for i in axes)
+    )
 
 
 def working_dtype(dtype: str) -> str:
@@ -31,6 +71,12 @@ def const(value: Any, dtype: Any = None) -> Any:
 
     Unlike a bare Python float, it does not widen the 16-bit values that it meets.
     """
+    from te_ops._frontend.extents import size_of
+
+    if isinstance(value, Size):
+        return _run_time_const(value, "int64" if dtype is None else _dtype_name(dtype))
+    if isinstance(size := size_of(value), Size):
+        return const(size, dtype)
     if isinstance(value, tirx.IntImm | tirx.FloatImm):
         value, dtype = value.value, value.ty if dtype is None else dtype
     elif getattr(value, "shape", None) == () and hasattr(value, "item"):
@@ -39,7 +85,7 @@ def const(value: Any, dtype: Any = None) -> Any:
         raise BadType(f"const: `value` must be a number, got {type(value).__name__}")
     if dtype is None:
         return tirx.const(value)
-    dtype = dtype_name(str(dtype) if type(dtype).__module__.startswith("tvm") else dtype)
+    dtype = _dtype_name(dtype)
     if is_float(dtype):
         number: float = float(value)
     elif math.isfinite(value) and value == int(value):  # type: ignore[call-overload]
@@ -50,6 +96,37 @@ def const(value: Any, dtype: Any = None) -> Any:
         return tirx.const(number, dtype)
     except ValueError as error:
         raise BadValue(f"const: `value` must be within {dtype}'s range, got {value}") from error
+
+
+def _dtype_name(dtype: Any) -> str:
+    return dtype_name(str(dtype) if type(dtype).__module__.startswith("tvm") else dtype)
+
+
+def _run_time_const(size: Size, dtype: str) -> Any:
+    from te_ops._frontend.extents import to_tir
+
+    if not holds(dtype, size):
+        raise BadValue(f"const: `value` must be within {dtype}'s range, got {example(size)}")
+    return to_tir(size).astype(dtype)
+
+
+def holds(dtype: str, size: int) -> bool:
+    """Whether the integer is within the dtype's range: proved, or else assumed."""
+    if isinstance(size, Size) and dtype in ("int64", "bfloat16", "float32", "float64"):
+        return True
+    if is_float(dtype):
+        return dtype != "float16" or -65504 <= size <= 65504
+    if dtype == "bool":
+        return 0 <= size <= 1
+    is_wide = isinstance(size, Size) and dtype == "uint64"
+    return size >= np.iinfo(dtype).min and (is_wide or size <= np.iinfo(dtype).max)
+
+
+def ratio(dividend: float, divisor: float, dtype: str) -> Any:
+    """`const(dividend / divisor, dtype)`, where either may be a run-time extent."""
+    if are_constant(dividend, divisor):  # type: ignore[arg-type]
+        return const(dividend / divisor, dtype)
+    return tirx.Div(const(dividend, "float64"), const(divisor, "float64")).astype(dtype)
 
 
 def as_tensor(value: Any, what: str) -> te.Tensor:
@@ -63,7 +140,7 @@ def as_tensor(value: Any, what: str) -> te.Tensor:
 def as_scalar(value: Any, what: str) -> Any:
     if hasattr(value, "asobject"):  # x[i] and a == b become expressions on demand.
         value = value.asobject()
-    if isinstance(value, numbers.Real) or getattr(value, "shape", None) == ():
+    if isinstance(value, numbers.Real | Size) or getattr(value, "shape", None) == ():
         return const(value)
     if type(getattr(value, "ty", None)).__name__ != "PrimType":
         raise BadType(

@@ -13,7 +13,8 @@ from tvm import ir, te, tirx
 from tvm.runtime import ObjectConvertible
 
 from te_ops._errors import BadType, BadValue, Error
-from te_ops._frontend.values import dtype_of, shape_of
+from te_ops._frontend.extents import to_tir
+from te_ops._frontend.values import broadcast_load, broadcast_shapes, dtype_of, shape_of
 from te_ops._spec import is_float
 
 Expr = Any
@@ -109,8 +110,7 @@ def call(function: str, *arguments: Expr) -> Expr:
 
 
 def extents(shape: Sequence[int]) -> list[Expr]:
-    # With Python's integers TVM would index in 32 bits.
-    return [tirx.IntImm("int64", extent) for extent in shape]
+    return [*map(to_tir, shape)]
 
 
 def elementwise(name: str, function: Callable[..., Expr], *operands: Any) -> Any:
@@ -118,17 +118,9 @@ def elementwise(name: str, function: Callable[..., Expr], *operands: Any) -> Any
     shapes = [shape_of(value) for value in operands if isinstance(value, te.Tensor)]
     if not shapes:
         return function(*operands)
-    shape = [1] * max(map(len, shapes))
-    for own in shapes:
-        for axis in range(-len(own), 0):
-            if own[axis] != 1 and shape[axis] not in (1, own[axis]):
-                raise BadValue(f"the shapes {' and '.join(map(str, shapes))} do not broadcast")
-            shape[axis] = shape[axis] if own[axis] == 1 else own[axis]
+    shape = broadcast_shapes(*shapes)
 
     def at(value: Any, point: Sequence[Expr]) -> Any:
-        if not isinstance(value, te.Tensor):
-            return value
-        pairs = zip(point[len(point) - value.ndim :], shape_of(value), strict=True)
-        return value(*(0 if extent == 1 else i for i, extent in pairs))
+        return broadcast_load(value, point, shape) if isinstance(value, te.Tensor) else value
 
     return te.compute(extents(shape), lambda *i: function(*(at(v, i) for v in operands)), name)

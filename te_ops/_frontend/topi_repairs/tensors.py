@@ -12,8 +12,10 @@ import numpy as np
 from tvm import te, tirx
 
 from te_ops._errors import BadType, BadValue
-from te_ops._frontend.values import dtype_of, shape_of
+from te_ops._frontend.extents import to_tir
+from te_ops._frontend.values import const, dtype_of, same_shape, shape_of
 from te_ops._spec import is_float
+from te_ops._symbolic.size import Size
 
 HALVES = ("float16", "bfloat16")
 
@@ -23,7 +25,7 @@ def wide(dtype: str) -> str:
 
 
 def index(value: int) -> Any:
-    return tirx.IntImm("int64", value)
+    return to_tir(value)
 
 
 def compute(shape: Sequence[int], element: Callable[..., Any], name: str) -> Any:
@@ -54,6 +56,8 @@ def as_number(value: Any) -> Any:
 
 def number(value: Any, dtype: str) -> Any:
     """A constant. Past a float's range it is infinite, where TVM would refuse it."""
+    if isinstance(value, Size):
+        return const(value, dtype)
     if not is_float(dtype):
         return tirx.const(int(value), dtype)
     if abs(value) > float(ml_dtypes.finfo(dtype).max):
@@ -111,7 +115,7 @@ def require_float(x: Any) -> None:
 
 
 def require_shape(x: Any, shape: Sequence[int], what: str) -> None:
-    if shape_of(x) != tuple(shape):
+    if not same_shape(shape_of(x), shape):
         raise BadValue(f"{what} must have the shape {tuple(shape)}, got {shape_of(x)}")
 
 

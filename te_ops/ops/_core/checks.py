@@ -11,7 +11,7 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 from te_ops._errors import BadType, BadValue
-from te_ops._frontend.values import dtype_of, shape_of
+from te_ops._frontend.values import dtype_of, same_shape, shape_of
 
 if TYPE_CHECKING:
     from tvm.te import Tensor
@@ -46,7 +46,7 @@ def check_floats(**tensors: Tensor) -> None:
 def check_same_shape(**tensors: Tensor) -> None:
     (first, model), *others = tensors.items()
     for name, tensor in others:
-        if shape_of(tensor) != shape_of(model):
+        if not same_shape(shape_of(tensor), shape_of(model)):
             raise BadValue(
                 f"{name} must have the shape of {first}, {shape_of(model)}, got {shape_of(tensor)}"
             )
@@ -61,7 +61,7 @@ def check_rank(least: int, most: int | None = None, /, **tensors: Tensor) -> Non
 
 def check_not_empty(**tensors: Tensor) -> None:
     for name, tensor in tensors.items():
-        if 0 in shape_of(tensor):
+        if not all(shape_of(tensor)):
             raise BadValue(f"{name} must not be empty, got shape {shape_of(tensor)}")
 
 

@@ -7,13 +7,19 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from te_ops._errors import BadType, BadValue
 from te_ops._frontend.lazy_tvm import tirx
-from te_ops._frontend.values import dtype_of, shape_of, working_dtype
+from te_ops._frontend.values import (
+    broadcast_load,
+    broadcast_shapes,
+    dtype_of,
+    same_shape,
+    shape_of,
+    working_dtype,
+)
 from te_ops._jit.op import Op, op
 from te_ops._spec import ITEMSIZE, dtype_name
+from te_ops._symbolic.size import maximum
 from te_ops.lang import const, te, topi
 from te_ops.ops._core.checks import FLOATS, check_dtype, check_floats, check_rank, one_of
 
@@ -72,18 +78,13 @@ def filled(value: float, model: Tensor) -> Tensor:
 def select(condition: Tensor, if_true: Tensor, if_false: Tensor) -> Tensor:
     """`where`, with NumPy's broadcasting."""
     operands = (condition, if_true, if_false)
-    shape = np.broadcast_shapes(*map(shape_of, operands))
+    shape = broadcast_shapes(*map(shape_of, operands))
     return topi.where(*(t if shape_of(t) == shape else broadcast(t, shape) for t in operands))
 
 
 def broadcast(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
-    def element(*index: Any) -> Any:
-        trailing = index[len(shape) - tensor.ndim :]
-        return tensor(
-            *(0 if n == 1 else i for n, i in zip(shape_of(tensor), trailing, strict=True))
-        )
-
-    return te.compute([const(n, "int64") for n in shape], element, name="broadcast")
+    extents = [const(n, "int64") for n in shape]
+    return te.compute(extents, lambda *at: broadcast_load(tensor, at, shape), name="broadcast")
 
 
 def multiply_add(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
@@ -106,7 +107,7 @@ def statistics(dtype: str, shape: tuple[int, ...], /, **tensors: Tensor) -> list
     """Check tensors that hold statistics or parameters, and return them in the compute dtype."""
     check_dtype(dict.fromkeys((dtype, "float32")), **tensors)
     for name, tensor in tensors.items():
-        if shape_of(tensor) != shape:
+        if not same_shape(shape_of(tensor), shape):
             raise BadValue(f"{name} must have shape {shape}, got {shape_of(tensor)}")
     return [cast(tensor, dtype) for tensor in tensors.values()]
 
@@ -120,7 +121,7 @@ def scalars(dtype: str, /, **tensors: Tensor) -> list[Tensor]:
     for name, tensor in tensors.items():
         if dtype in INTEGERS and dtype_of(tensor) in FLOATS:
             raise BadType(f"{name} must be an integer, got {dtype_of(tensor)}")
-        if shape_of(tensor) not in ((), (1,)):
+        if tensor.ndim and not same_shape(shape_of(tensor), (1,)):
             raise BadValue(f"{name} must have shape () or (1,), got {shape_of(tensor)}")
     return [cast(drop_axis(t) if t.ndim else t, dtype) for t in tensors.values()]
 
@@ -179,7 +180,7 @@ class Channels:
 
     def check_not_empty(self) -> None:
         """Refuse empty channels, for an op that takes their mean, minimum or maximum."""
-        if self.count == 0:
+        if not self.count:
             raise BadValue(f"{self.name} must not be empty, got shape {self.shape}")
 
     def vectors(self, **tensors: Tensor) -> list[Tensor]:
@@ -200,7 +201,7 @@ class Channels:
 
     def per_element(self, total: Tensor) -> Tensor:
         """total / M. With no elements M counts as 1, so that empty sums stay zero."""
-        return total / number(max(self.count, 1), total)
+        return total / number(maximum(self.count, 1), total)
 
     def centre(self, x: Tensor, sum_x: Tensor) -> Tensor:
         """x − sum_x/M, in the compute dtype."""
