@@ -8,7 +8,7 @@ registered for a whole op.
     stage        the chain rule through one stage's expression, down to its loads
     derivatives  the table of scalar derivatives
     transpose    turns a load's gradient, a scatter, into a gather
-    indices      solves a load's index equations, over the linear forms of `affine`
+    indices      solves a load's index equations
     sums         factors the gather's sums, so that they take fewer passes
     cotangent    cotangents with predicates, which keep a masked NaN out of a gradient
     support      recovers those masks after a sum or a bprop

@@ -1,7 +1,6 @@
 """Call a registered bprop, and check what it returns."""
 
 import inspect
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ from tvm import te
 from te_ops._errors import BadType, BadValue
 from te_ops._frontend.results import flatten, unflatten
 from te_ops._frontend.tape import RecordedCall, nonzero, zeros_like
-from te_ops._frontend.values import shape_of
+from te_ops._frontend.values import same_shape, shape_of
 from te_ops._spec import is_float
 
 
@@ -52,6 +51,10 @@ def is_differentiable(tensor: te.Tensor | None) -> bool:
     return tensor is not None and is_float(str(tensor.dtype))
 
 
+def has_one_element(shape: Sequence[int]) -> bool:
+    return same_shape(shape, [1] * len(shape))
+
+
 def check_cotangent(cotangent: Any, tensor: te.Tensor, what: str) -> None:
     """Require None, or a float tensor of the same shape. All one-element shapes count as one."""
     if cotangent is None:
@@ -61,5 +64,5 @@ def check_cotangent(cotangent: Any, tensor: te.Tensor, what: str) -> None:
     if not is_differentiable(cotangent):
         raise BadType(f"{what} must be floating-point, got {cotangent.dtype}")
     expected, given = shape_of(tensor), shape_of(cotangent)
-    if given != expected and not math.prod(given) == math.prod(expected) == 1:
+    if not same_shape(given, expected) and not has_one_element(given + expected):
         raise BadValue(f"{what} must have shape {expected}, got {given}")

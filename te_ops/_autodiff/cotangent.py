@@ -13,7 +13,7 @@ from tvm import te, tirx
 
 from te_ops._autodiff import expressions as ex
 from te_ops._autodiff.expressions import Expr, Var
-from te_ops._frontend.values import dtype_of, shape_of, working_dtype
+from te_ops._frontend.values import dtype_of, same_shape, shape_of, working_dtype
 
 #: The tag of a stage that adds up the terms of a cotangent.
 ACCUMULATION = "te_ops.accumulation"
@@ -64,8 +64,8 @@ class Cotangent:
 
     def add_tensor(self, tensor: te.Tensor, predicates: Predicates = ()) -> None:
         """Add a tensor of the same shape, or of one element if this has one element."""
-        same_shape = shape_of(tensor) == tuple(self.domain.values())
-        element = tensor(*self.domain) if same_shape else tensor(*[0] * tensor.ndim)
+        is_alike = same_shape(shape_of(tensor), tuple(self.domain.values()))
+        element = tensor(*self.domain) if is_alike else tensor(*[0] * tensor.ndim)
         self.terms.append(Masked(ex.cast(element, self.dtype), predicates))
 
     def total(self) -> Masked:

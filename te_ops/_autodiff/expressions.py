@@ -9,7 +9,9 @@ from typing import Any, TypeVar
 from tvm import ir, te, tirx
 
 from te_ops._errors import Unsupported
+from te_ops._frontend.extents import size_of, to_tir
 from te_ops._spec import is_float
+from te_ops._symbolic import size as sizes
 
 Expr = Any
 Var = Any
@@ -94,8 +96,31 @@ def nodes(*roots: Expr) -> list[Expr]:
     return postorder(roots, operands, key)
 
 
+def is_variable(expr: Expr) -> bool:
+    """Whether it is a loop's variable. A run-time extent is a constant."""
+    return isinstance(expr, ir.Var) and size_of(expr) is None
+
+
 def variables(*roots: Expr) -> set[Var]:
-    return {node for node in nodes(*roots) if isinstance(node, ir.Var)}
+    return set(filter(is_variable, nodes(*roots)))
+
+
+def extents_in(*roots: Expr) -> list[int]:
+    """The run-time extents that the expressions mention."""
+    found = (size_of(node) for node in nodes(*roots) if isinstance(node, ir.Var))
+    return [size for size in found if size is not None]
+
+
+def fix_extents(
+    extents: Iterable[int], reason: str, roots: Sequence[Expr], *domains: Domain
+) -> tuple[list[Expr], list[Domain]]:
+    """Fix the symbols of some extents, and put their values into expressions and domains."""
+    symbols = {s.name: sizes.symbol(*s) for extent in extents for s in sizes.symbols(extent)}
+    values = {name: sizes.fix(symbols[name], reason) for name in sorted(symbols)}
+    return (
+        substitute(roots, {index(symbols[name]): index(value) for name, value in values.items()}),
+        [{var: sizes.substitute(n, values) for var, n in domain.items()} for domain in domains],
+    )
 
 
 def loaded_tensors(*roots: Expr) -> list[te.Tensor]:
@@ -126,7 +151,7 @@ def is_real(expr: Expr) -> bool:
 
 
 def index(value: int) -> Expr:
-    return tirx.IntImm("int64", value)
+    return to_tir(value)
 
 
 def new_variable(name: str) -> Var:
@@ -160,7 +185,7 @@ def compute(
 
 def materialize(expr: Expr, domain: Domain, name: str, tag: str = "") -> Expr:
     """Store `expr` in a new stage and return a load of it, which keeps expressions small."""
-    if kind(expr) == LOAD and all(isinstance(i, ir.Var) for i in operands(expr)):
+    if kind(expr) == LOAD and all(map(is_variable, operands(expr))):
         return expr
     used = restrict(domain, expr)
     return compute(used, expr, name, tag)(*used)

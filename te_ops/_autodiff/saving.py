@@ -18,10 +18,12 @@ from te_ops._autodiff import expressions as ex
 from te_ops._autodiff.backward import Walk, backward, present
 from te_ops._autodiff.cut import cut
 from te_ops._autodiff.expressions import key_of
+from te_ops._errors import BadValue
 from te_ops._frontend.definition import Definition
 from te_ops._frontend.results import flatten
 from te_ops._frontend.tape import Tape, apply, fresh_copies, outputs_of, zeros_like
-from te_ops._frontend.values import shape_of
+from te_ops._frontend.values import same_shape, shape_of
+from te_ops._symbolic.size import hint
 
 #: An intermediate is small if the largest input or output has this many times its elements.
 _SMALL_RATIO = 8
@@ -84,6 +86,10 @@ class Forward:
 
     def reading(self, saved: Mapping[int, te.Tensor], roots: Sequence[te.Tensor]) -> list[Any]:
         """Rebuild the roots to read the saved tensors in place of this trace's own."""
+        for number, tensor in saved.items():
+            expected, found = shape_of(self.tensors[number]), shape_of(tensor)
+            if not same_shape(found, expected):
+                raise BadValue(f"a saved tensor must have shape {expected}, got {found}")
         given = {key_of(self.tensors[number]): tensor for number, tensor in saved.items()}
         return cut(roots, given, self._tape)
 
@@ -134,7 +140,7 @@ def _sources(tensor: te.Tensor) -> list[te.Tensor]:
 
 
 def _size(tensor: te.Tensor) -> int:
-    return math.prod(shape_of(tensor))
+    return hint(math.prod(shape_of(tensor)))
 
 
 def _is_costly(op: Any) -> bool:

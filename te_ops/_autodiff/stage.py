@@ -11,7 +11,10 @@ from te_ops._autodiff import expressions as ex
 from te_ops._autodiff.cotangent import Masked
 from te_ops._autodiff.derivatives import DERIVATIVES
 from te_ops._autodiff.expressions import Domain, Expr
+from te_ops._frontend.extents import size_of
 from te_ops._frontend.values import dtype_of, working_dtype
+from te_ops._ir.index import Index, make_axes
+from te_ops._ir.index_reader import IndexReader
 
 #: Says whether a tensor varies with the inputs whose gradients are wanted.
 IsActive = Callable[[te.Tensor], bool]
@@ -95,7 +98,7 @@ def _enter_reduction(
         k = ex.new_variable("k")
         inner[k] = _largest(extent, outer | inner)
         point = point | {axis.var: ex.cast(start, "int64") + k}
-        if not isinstance(extent, tirx.IntImm):
+        if size_of(extent) is None:
             predicates.append(tirx.LT(k, ex.cast(extent, "int64")))
     source, condition = ex.substitute([*_sources(reduction), reduction.condition], point)
     if not (isinstance(condition, tirx.IntImm) and condition.value):
@@ -107,11 +110,19 @@ def _enter_reduction(
 
 def _largest(extent: Expr, domain: Domain) -> int:
     """The largest extent of an axis. An adaptive pool's depends on the output's position."""
-    if isinstance(extent, tirx.IntImm):
-        return max(int(extent), 0)
     if ex.loaded_tensors(extent):
         raise ex.cannot_differentiate("a reduction whose extent is data")
-    used, analyzer = ex.restrict(domain, extent), sym.Analyzer()
+    used, reader = ex.restrict(domain, extent), IndexReader()
+    if 0 in used.values():
+        return 0
+    reader.axes = dict(zip(used, map(Index.of, make_axes(used.values())), strict=True))
+    if index := reader.read(extent):
+        return max(index.highest(math.inf) if any(index.quotients()) else index.bounds[1], 0)
+    reason = "the gradient needs the longest range of a reduction"
+    (extent,), (used,) = ex.fix_extents(
+        [*used.values(), *ex.extents_in(extent)], reason, [extent], used
+    )
+    analyzer = sym.Analyzer()
     points = itertools.product(*map(range, used.values()))
     bindings = (dict(zip(used, map(ex.index, point), strict=True)) for point in points)
     return max([0, *(int(analyzer.simplify(*ex.substitute([extent], b))) for b in bindings)])

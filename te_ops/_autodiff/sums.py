@@ -25,6 +25,7 @@ from te_ops._autodiff.cotangent import ACCUMULATION, Masked, predicated
 from te_ops._autodiff.expressions import Domain, Expr
 from te_ops._autodiff.support import anywhere, is_support
 from te_ops._frontend.tape import BOUNDARY
+from te_ops._frontend.values import const
 
 #: The most sums that one sum becomes, and the most nodes that are expanded in the search for them.
 _MAX_PRODUCTS = 8
@@ -77,8 +78,8 @@ class _Product:
             axes = ex.restrict(kept, self.inner)
             total = ex.compute(axes, self.inner, "sum", summed=along)(*axes)
         repeats = math.prod(extent for var, extent in summed.items() if var not in along)
-        if total is None or repeats > 1:
-            count = tirx.const(repeats, dtype)
+        if total is None or repeats != 1:
+            count = const(ex.index(repeats), dtype)
             total = count if total is None else tirx.Mul(total, count)
         total = reduce(lambda value, apply: apply(value), self.outer, total)
         if self.support is None:

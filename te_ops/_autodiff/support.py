@@ -9,6 +9,7 @@ cotangent is later multiplied by a factor from the forward graph.
 """
 
 from collections.abc import Iterable
+from typing import Any
 
 from tvm import te, tirx
 
@@ -17,6 +18,7 @@ from te_ops._autodiff.cotangent import Masked, predicated
 from te_ops._autodiff.expressions import Domain, Expr, key_of
 from te_ops._autodiff.stage import reducer_of
 from te_ops._frontend import markers
+from te_ops._frontend.extents import size_of
 from te_ops._frontend.values import shape_of
 
 #: The tag of a stage that holds a support which a cotangent's predicates may not imply.
@@ -90,7 +92,7 @@ class Supports:
             support = _under(total.condition, support)
         if support is True:
             return True
-        summed = ex.restrict({axis.var: int(axis.dom.extent) for axis in total.axis}, support)
+        summed = ex.restrict(_summed(total), support)
         return anywhere(support, summed, kept) if summed else support
 
     def _of_expression(self, root: Expr) -> Support:
@@ -129,7 +131,7 @@ def _has_factors(term: Expr, cotangent: Expr) -> bool:
         return [] if node.same_as(cotangent) else ex.operands(node)
 
     others = (n for n in ex.postorder([term], operands, ex.key) if not n.same_as(cotangent))
-    return any(ex.kind(node) in (ex.LOAD, "Var") for node in others)
+    return any(ex.kind(node) == ex.LOAD or ex.is_variable(node) for node in others)
 
 
 def anywhere(support: Expr, summed: Domain, kept: Domain) -> Expr:
@@ -173,15 +175,18 @@ def _under(predicate: Expr, support: Support) -> Support:
 
 
 def _is_plain_sum(total: Expr) -> bool:
-    """From 0, over axes that run from 0 to a constant."""
-    start = total.combiner.identity_element[total.value_index]
-    numbers = [start, *(bound for axis in total.axis for bound in (axis.dom.min, axis.dom.extent))]
+    """From 0, over axes that run from 0 to an extent that is the same for every element."""
+    starts = [total.combiner.identity_element[total.value_index], *(a.dom.min for a in total.axis)]
     return (
         reducer_of(total) == "Add"
         and not total.init
-        and all(isinstance(number, tirx.IntImm | tirx.FloatImm) for number in numbers)
-        and not any(number.value for number in [start, *numbers[1::2]])
+        and all(isinstance(n, tirx.IntImm | tirx.FloatImm) and not n.value for n in starts)
+        and None not in _summed(total).values()
     )
+
+
+def _summed(total: Expr) -> dict[ex.Var, Any]:
+    return {axis.var: size_of(axis.dom.extent) for axis in total.axis}
 
 
 def _axes(tensor: te.Tensor) -> Domain:

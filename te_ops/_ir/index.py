@@ -117,13 +117,13 @@ class Index(Printable):
     def __floordiv__(self, divisor: int) -> Index:
         if divisor < 0:
             return self * -1 // -divisor
-        whole, rest = self._split(divisor)
+        whole, rest = self.split(divisor)
         return whole + rest._quotient(divisor)
 
     def __mod__(self, divisor: int) -> Index:
         return self - self // divisor * divisor
 
-    def _split(self, divisor: int) -> tuple[Index, Index]:
+    def split(self, divisor: int) -> tuple[Index, Index]:
         """The quotient of the terms that are multiples of the divisor, and the other terms."""
         carry, constant = divide(self.constant, divisor)
         whole = tuple((a, floor_divide(c, divisor)) for a, c in self.terms if divides(divisor, c))
@@ -142,7 +142,7 @@ class Index(Printable):
         for factor in sorted(dict.fromkeys(abs(c) for _, c in self.terms), key=hint, reverse=True):
             # (f x + y) // (f b) is x // b while 0 <= y < f.
             if factor != 1 and is_nonnegative(factor - 1) and divides(factor, divisor):
-                coarse, fine = self._split(factor)
+                coarse, fine = self.split(factor)
                 if fine.within(factor):
                     return coarse // (divisor // factor)
         return Index(((Quotient(self, divisor), 1),))
@@ -159,15 +159,17 @@ class Index(Printable):
             first, last = (end * coefficient for end in ends)
             if is_nonnegative(coefficient):
                 low, high = low + first, high + last
+            elif is_nonnegative(-coefficient):
+                low, high = low + last, high + first
             else:
                 low, high = low + minimum(first, last), high + maximum(first, last)
         return low, high
 
-    def highest(self) -> int:
+    def highest(self, max_points: float = _MAX_POINTS_TRIED) -> int:
         """The upper bound, made tight by trying every point if there are few."""
         axes = list(self.axes)
         count = math.prod(axis.extent for axis in axes)
-        if isinstance(count, Size) or count > _MAX_POINTS_TRIED:
+        if isinstance(count, Size) or count > max_points:
             return self.bounds[1]
         points = itertools.product(*(range(axis.extent) for axis in axes))
         return reduce(maximum, (self.at(dict(zip(axes, point, strict=True))) for point in points))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from typing import Any
 from te_ops._errors import BadType, BadValue, naming
 from te_ops._frontend.definition import Definition
 from te_ops._frontend.tape import Tape, apply, fresh_copies, outputs_of, recording, zeros_like
+from te_ops._frontend.values import shape_of
 from te_ops._jit.op import Op
 from te_ops._spec import is_float
 from te_ops.lang import const, te
@@ -94,10 +94,12 @@ def _vjp_function(forward: Definition, wrt: Positions) -> Callable[..., Any]:
 def _grad_function(forward: Definition, wrt: Positions) -> Callable[..., Any]:
     def function(*tensors: te.Tensor | None, **attributes: Any) -> tuple[te.Tensor, ...]:
         """Gradients of a scalar output."""
+        from te_ops._autodiff.bprop import has_one_element
+
         with recording() as tape:
             run = _Run.of(forward, tensors, attributes)
-            shapes = [tuple(map(int, output.shape)) for output in _floats(run.outputs)]
-            if [math.prod(shape) for shape in shapes] != [1]:
+            shapes = [shape_of(output) for output in _floats(run.outputs)]
+            if len(shapes) != 1 or not has_one_element(shapes[0]):
                 raise BadValue(
                     "expected one floating-point output with one element, got shapes "
                     f"{shapes}; use vjp for any other op"

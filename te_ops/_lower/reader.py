@@ -15,7 +15,7 @@ from te_ops._frontend.extents import size_of
 from te_ops._ir import expr
 from te_ops._ir.expr import FALSE, TRUE, Node
 from te_ops._ir.index import Index
-from te_ops._lower.index_reader import BINARY, IndexReader
+from te_ops._ir.index_reader import BINARY, IndexReader
 from te_ops._spec import ITEMSIZE, is_float
 from te_ops._symbolic.size import assume_nonnegative, is_nonnegative
 

@@ -8,8 +8,8 @@ from tvm import ir, te, tirx
 from te_ops._frontend.limits import producers_first
 from te_ops._ir import expr
 from te_ops._ir.expr import Node
+from te_ops._ir.index_reader import BINARY
 from te_ops._ir.printer import Printer, indent, update
-from te_ops._lower.index_reader import BINARY
 from te_ops._lower.tensors import key_of
 
 _BINARY = BINARY | {

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 from tvm import ir, tirx
 
 from te_ops._frontend.extents import size_of
@@ -26,6 +27,9 @@ _DIVISIONS = ("floordiv", "floormod", "div", "mod")
 
 
 class IndexReader:
+    #: The dtypes of the expressions that may be indices.
+    dtypes: tuple[str, ...] = ("int32", "int64")
+
     def __init__(self) -> None:
         self.axes: dict[Any, Index] = {}
         #: Indices that are never negative, as the remainders read so far have shown.
@@ -34,20 +38,36 @@ class IndexReader:
 
     def read(self, root: Any) -> Index | None:
         """The expression as an index, if it is one. Operands go first, so nothing recurses far."""
-        if not _is_integer(root):
+        if not self._is_integer(root):
             return None
         stack = [root]
         while stack:
             e = stack[-1]
             if e in self._known:
                 stack.pop()
-            elif unread := [o for o in _operands(e) if _is_integer(o) and o not in self._known]:
+            elif unread := [o for o in _operands(e) if self._is_unread(o)]:
                 stack += reversed(unread)
             else:
-                self._known[e] = self._combine(e)
+                self._known[e] = self.combine(e)
         return self._known[root]
 
-    def _combine(self, e: Any) -> Index | None:
+    def quotient(self, dividend: Index, divisor: int) -> Index:
+        """Rounded down, for a positive divisor."""
+        return dividend // divisor
+
+    def remainder(self, dividend: Index, divisor: int) -> Index:
+        remainder = dividend % divisor
+        self.facts += [remainder, remainder * -1 + (divisor - 1)]
+        return remainder
+
+    def _is_integer(self, e: Any) -> bool:
+        return str(e.ty.dtype) in self.dtypes
+
+    def _is_unread(self, e: Any) -> bool:
+        return self._is_integer(e) and e not in self._known
+
+    def combine(self, e: Any) -> Index | None:
+        """One node, whose operands have been read."""
         kind = type(e)
         if kind is tirx.IntImm:
             return Index((), e.value)
@@ -57,8 +77,7 @@ class IndexReader:
             return self._read_rounding_up(e)
         if kind is tirx.Cast:
             inner = self.read(e.value)
-            fits = inner and (str(e.ty.dtype) == "int64" or _fits_int32(inner))
-            return inner if fits else None
+            return inner if inner and self._fits(inner, str(e.ty.dtype)) else None
         if kind not in BINARY or not (a := self.read(e.a)) or not (b := self.read(e.b)):
             return None
         op = BINARY[kind]
@@ -75,14 +94,20 @@ class IndexReader:
             return None
         if op not in _DIVISIONS or b.terms or not assume_nonnegative(b.constant - 1):
             return None
-        rounds_down = op in ("floordiv", "floormod") or is_nonnegative(a.lower_bound(self.facts))
-        if op in ("floordiv", "div") and rounds_down:
-            return a // b.constant
-        if op in ("floormod", "mod") and rounds_down:
-            remainder = a % b.constant
-            self.facts += [remainder, b - 1 - remainder]
-            return remainder
-        return None
+        if op in ("div", "mod") and not is_nonnegative(a.lower_bound(self.facts)):
+            return None  # These round towards zero.
+        return (self.quotient if op.endswith("div") else self.remainder)(a, b.constant)
+
+    def _fits(self, index: Index, dtype: str) -> bool:
+        """Whether a cast to this dtype keeps every value of the index."""
+        if dtype == "int64":
+            return True
+        limits = np.iinfo(dtype)
+        margins = index - limits.min, index * -1 + limits.max
+        return all(
+            is_nonnegative(margin.bounds[0]) or assume_nonnegative(margin.lower_bound(self.facts))
+            for margin in margins
+        )
 
     def _read_rounding_up(self, e: Any) -> Index | None:
         """TOPI's adaptive pools write `ceil(a / n)` as `a // n if a % n == 0 else a // n + 1`."""
@@ -94,18 +119,10 @@ class IndexReader:
         a, n = self.read(test.a.a), self.read(test.a.b)
         if not a or not n or n.terms or n.constant <= 0 or self.read(test.b) != Index():
             return None
-        if (then, otherwise) != (a // n.constant, a // n.constant + 1):
+        floor = self.quotient(a, n.constant)
+        if (then, otherwise) != (floor, floor + 1):
             return None
-        return (a + (n.constant - 1)) // n.constant
-
-
-def _fits_int32(index: Index) -> bool:
-    low, high = index.bounds
-    return assume_nonnegative(low + 2**31) and assume_nonnegative(2**31 - 1 - high)
-
-
-def _is_integer(e: Any) -> bool:
-    return str(e.ty.dtype) in ("int32", "int64")
+        return self.quotient(a + (n.constant - 1), n.constant)
 
 
 def _operands(e: Any) -> tuple[Any, ...]:
