@@ -298,6 +298,9 @@ def _prove(size: Size) -> bool:
         # With each symbol counted from its least value, it is enough that no term is negative.
         shifted = {s.name: symbol(s.name, 0) + s.least for s in symbols(size)}
         return all(factor >= 0 for _, factor in _terms(substitute(size, shifted)))
+    common = math.gcd(*(factor for monomial, factor in size.terms if monomial))
+    if common > 1:  # Rounding the constant down keeps the bounds below from losing a step.
+        return is_nonnegative(divide(size, common)[0])
     atom = max(compound, key=lambda atom: (len(_spell_atom(atom)), _spell_atom(atom)))
     factor, rest = divide(size, _of(atom))
     if isinstance(atom, Max):

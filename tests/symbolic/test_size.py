@@ -86,6 +86,7 @@ def test_what_cancels_is_an_int():
         ceil_div(n, 32) * 32 - n,
         ceil_div(n, 32) - 1,
         ceil_div(n, m) - 1,
+        2 * ceil_div(symbol("n", 3), 2) - 4,
         n - ceil_div(n, 32),
         256 - sizes.minimum(n, 256),
         sizes.minimum(n, 256) - 1,
