@@ -3,7 +3,7 @@
 import math
 import operator
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,8 @@ import numpy as np
 
 from te_ops._errors import BadType, BadValue
 from te_ops._spelling import suggestion
-from te_ops._symbolic.size import Size, Symbol, substitute, symbol, symbols
+from te_ops._symbolic import encoding
+from te_ops._symbolic.size import Size, Symbol, hint, is_nonnegative, substitute, symbol, symbols
 
 ITEMSIZE = {
     "bool": 1,
@@ -73,8 +74,8 @@ def dtype_name(dtype: Any) -> str:
     if spelling not in _SPELLINGS:
         # Another width, such as float8, is a dtype that we lack rather than a slip.
         is_slip = isinstance(dtype, str) and not re.match(r"(u?int|float|complex)\d", spelling)
-        hint = suggestion(spelling, ITEMSIZE) if is_slip else ""
-        raise BadType(f"expected a dtype among {', '.join(ITEMSIZE)}, got {dtype!r}{hint}")
+        advice = suggestion(spelling, ITEMSIZE) if is_slip else ""
+        raise BadType(f"expected a dtype among {', '.join(ITEMSIZE)}, got {dtype!r}{advice}")
     return _SPELLINGS[spelling]
 
 
@@ -147,6 +148,10 @@ class Spec:
         return f"{self.dtype}[{','.join(map(str, self.shape))}]{order}"
 
 
+#: A kernel's inputs or outputs, with None for those that are absent.
+Specs = tuple[Spec | None, ...]
+
+
 def _extents(shape: Any) -> tuple[int, ...]:
     def extent(n: Any) -> int:
         if isinstance(n, str) and n.isidentifier():
@@ -186,6 +191,33 @@ def symbols_of(specs: Iterable[Spec | None]) -> list[Symbol]:
 def with_extents(spec: Spec, values: Mapping[str, int]) -> Spec:
     """The spec with numbers, or other formulas, in place of some run-time extents."""
     return Spec([substitute(n, values) for n in spec.shape], spec.dtype, order=spec.order)
+
+
+def specs_at(specs: Specs, values: Mapping[str, int]) -> Specs:
+    return tuple(spec and with_extents(spec, values) for spec in specs)
+
+
+def encode_spec(spec: Spec | None) -> dict[str, Any] | None:
+    """As JSON, in the form that saved kernels hold."""
+    if spec is None:
+        return None
+    return {"shape": [*map(encoding.encode, spec.shape)], "dtype": spec.dtype, "order": spec.order}
+
+
+def decode_spec(fields: Mapping[str, Any] | None) -> Spec | None:
+    if fields is None:
+        return None
+    return Spec(map(encoding.decode, fields["shape"]), fields["dtype"], order=fields["order"])
+
+
+def output_order(shape: tuple[int, ...], inputs: Sequence[Spec]) -> tuple[int, ...] | None:
+    """An output has the memory order of the first input of its shape, or of the one it pads."""
+    alike = [spec for spec in inputs if spec.shape == shape]
+    largest = max(inputs, key=lambda spec: hint(math.prod(spec.shape)), default=None)
+    if largest and len(largest.shape) == len(shape):
+        growth = map(operator.sub, shape, largest.shape)
+        alike += [largest] * all(map(is_nonnegative, growth))
+    return alike[0].order if alike else None
 
 
 def is_c_order(spec: Spec) -> bool:

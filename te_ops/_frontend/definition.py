@@ -25,7 +25,8 @@ class Definition:
     `variadic` names a `*args` parameter. `attributes` maps each keyword-only parameter to its
     default. `rule` is the registered bprop. `identity` is set where a name and this package's
     source fix the maths, so that the disk cache can find a kernel without tracing. `origin` is
-    the definition that a gradient is made from, and otherwise this one.
+    the definition that a gradient is made from, and otherwise this one. `dynamic` is the argument
+    of `te_ops.op`, or a function that gives a call's axes their run-time extents.
     """
 
     def __init__(
@@ -35,9 +36,11 @@ class Definition:
         name: str | None = None,
         identity: str | None = None,
         parent: "Definition | None" = None,
+        dynamic: bool | Callable[..., Any] | None = None,
     ) -> None:
         self.function = function
         self.origin: Definition = parent.origin if parent else self
+        self.dynamic: Any = parent.dynamic if parent and dynamic is None else dynamic
         self.warned: set[object] = set()  # the lines that read what cannot be guarded
         self.name: str = name or str(getattr(function, "__name__", type(function).__name__))
         self.identity = identity

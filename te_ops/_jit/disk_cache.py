@@ -1,126 +1,61 @@
-"""Finds a kernel in the disk cache, under its tuning records, or else builds and stores it."""
+"""An op's entries in the disk cache: its kernels, and what finds them without the compiler."""
 
 import contextlib
 import functools
 import hashlib
 import json
-import logging
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 from te_ops import _libraries
-from te_ops._errors import BadValue, Error
-from te_ops._frontend.definition import Definition
-from te_ops._jit.guards.check import NO_GUARDS, Guards
-from te_ops._jit.guards.recorder import Follow, record
-from te_ops._runtime import artifact, cache, devices, records
-from te_ops._runtime.executable import Executable
+from te_ops._errors import BadValue
+from te_ops._runtime import artifact, cache, devices
+from te_ops._runtime.artifact import Artifact
+from te_ops._runtime.domain import Domain
 from te_ops._runtime.target import Target
-from te_ops._spec import Spec
 from te_ops._version import VERSION
 
-_LOG = logging.getLogger("te_ops.cache")
-
-_Built = TypeVar("_Built")
+_MOST_DOMAINS = 256
 
 
-class Compiled(NamedTuple):
-    """A kernel, with what only the op that it came from knows."""
+class Entries:
+    """Those for one target, of an op whose `maths` is the same text in every process."""
 
-    executable: Executable
-    target: Target
-    #: What its trace read. While they hold, a new trace would give the same kernel.
-    guards: Guards
-    #: Compiles the op again, for the generated source and its TIR.
-    recompile: Callable[[], tuple[str, Any]]
+    def __init__(self, maths: str, target: Target) -> None:
+        machine = devices.at(target.device).cache_identity(target)
+        self._parts = maths, machine, source_digest(), *map(_libraries.version, _libraries.TVM)
 
+    def domains(self) -> dict[Domain, dict[str, str]]:
+        """Of the kernels built for run-time extents, each with why it fixes those that it does."""
+        listed = json.loads(cache.read(self._name(cache.DOMAINS)) or b"[]")
+        return {Domain.decode(domain): reasons for domain, reasons in listed}
 
-def load_or_build(
-    definition: Definition,
-    specs: tuple[Spec | None, ...],
-    attributes: Mapping[str, Any],
-    target: Target,
-    *,
-    by_name: bool,
-    why: Callable[[artifact.Signature, Target], str],
-) -> Compiled:
-    """`by_name` says that the op's identity fixes its maths, so that a hit needs no tracing.
+    def add_domain(self, domain: Domain, reasons: dict[str, str]) -> None:
+        """Of two processes that add one at once, one may have to build its kernel again."""
+        latest = [*(self.domains() | {domain: reasons}).items()][-_MOST_DOMAINS:]
+        listed = [(domain.encode(), reasons) for domain, reasons in latest]
+        cache.write(self._name(cache.DOMAINS), json.dumps(listed).encode())
 
-    `why` gives the reason that the kernel was not in memory.
-    """
+    def groups(self, domain: Domain) -> list[str] | None:
+        """The keys of a kernel's fused groups, by which its tuning records are found."""
+        content = cache.read(self._name(cache.GROUPS, domain.encode()))
+        return None if content is None else content.decode().split()
 
-    def trace_afresh(*follow: Follow) -> Any:
-        _libraries.import_compiler()
-        from te_ops._pipeline.trace import trace
+    def store_groups(self, domain: Domain, keys: list[str]) -> None:
+        cache.write(self._name(cache.GROUPS, domain.encode()), " ".join(keys).encode())
 
-        return trace(definition, specs, attributes, *follow)
+    def kernel(self, domain: Domain, tuned: Mapping[str, Any]) -> Artifact | None:
+        with contextlib.suppress(BadValue):
+            content = cache.read(self._name(cache.KERNEL, domain.encode(), tuned))
+            return artifact.decode(content or b"")
+        return None
 
-    def recompile() -> tuple[str, Any]:
-        traced = trace_afresh()
-        from te_ops._pipeline.package import source_and_tir
+    def store_kernel(self, built: Artifact, tuned: Mapping[str, Any]) -> None:
+        cache.write(self._name(cache.KERNEL, built.domain.encode(), tuned), artifact.encode(built))
 
-        return _build(source_and_tir, traced, target, tuned)
-
-    trace: Callable[[], Any]
-    if by_name:
-        trace = functools.cache(trace_afresh)
-        maths = repr((definition.identity, definition.name, specs, attributes))
-        named_tuple, guards = None, NO_GUARDS
-    else:
-        recorded, guards = record(definition, attributes, trace_afresh)
-        maths = repr((recorded.signature, recorded.graph.fingerprint()))
-        trace, named_tuple = lambda: recorded, recorded.named_tuple
-    machine = devices.at(target.device).cache_identity(target)
-    parts = maths, machine, source_digest(), *map(_libraries.version, _libraries.TVM)
-    groups = _group_keys(cache.entry_name(cache.GROUPS, *parts), trace, target)
-    tuned = records.winners(groups, target)
-    name = cache.entry_name(cache.KERNEL, *parts, json.dumps(tuned, sort_keys=True))
-    executable = None
-    with contextlib.suppress(BadValue):
-        executable = devices.load(artifact.decode(cache.read(name) or b""), named_tuple)
-    if executable is None:
-        traced = trace()
-        from te_ops._pipeline.package import build
-
-        if _LOG.isEnabledFor(logging.INFO):
-            how = f"{target}, as tuned" if tuned else target
-            _LOG.info(
-                "compiling %s for %s: %s", traced.signature, how, why(traced.signature, target)
-            )
-        built = _build(build, traced, target, tuned)
-        cache.write(name, artifact.encode(built))
-        executable = devices.load(built, traced.named_tuple)
-    else:
-        _LOG.debug("loaded %s for %s from the disk cache", executable.signature, target)
-    return Compiled(executable, target, guards, recompile)
-
-
-def _group_keys(name: str, trace: Callable[[], Any], target: Target) -> list[str]:
-    """They have an entry of their own, so that a kernel's records are found without tracing."""
-    if (content := cache.read(name)) is None:
-        traced = trace()
-        from te_ops._pipeline.package import group_keys
-
-        content = " ".join(group_keys(traced, target)).encode()
-        cache.write(name, content)
-    return content.decode().split()
-
-
-def _build(
-    build: Callable[..., _Built], traced: Any, target: Target, tuned: Mapping[str, Any]
-) -> _Built:
-    if not tuned:
-        return build(traced, target)
-    try:
-        return build(traced, target, tuned=tuned)
-    except Error as error:
-        # The record may come from another op or another release, and must do no harm.
-        built = build(traced, target)
-        message = f"{traced.signature.op} has its default schedule, as the tuned one fails: {error}"
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
-        return built
+    def _name(self, kind: str, *details: Any) -> str:
+        return cache.entry_name(kind, *self._parts, json.dumps(details, sort_keys=True))
 
 
 @functools.cache

@@ -10,12 +10,13 @@ from te_ops._jit.guards.check import NO_GUARDS, Guards
 from te_ops._jit.memory_cache import newest_first
 from te_ops._runtime import arguments, arrays, artifact, devices, dynamo, files
 from te_ops._runtime.arrays import Array
+from te_ops._runtime.artifact import Artifact, Family
 from te_ops._runtime.executable import Executable, FastPath
 from te_ops._spec import Spec, is_number
 
 
 class Kernel:
-    """An op for fixed shapes, dtypes and memory orders. Made by `Op.compile` and `te_ops.load`."""
+    """An op for given shapes, dtypes and memory orders. Made by `Op.compile` and `te_ops.load`."""
 
     def __init__(
         self,
@@ -93,12 +94,19 @@ class Kernel:
             return _decode, (self._encode(),)
 
     def _encode(self) -> bytes:
-        return artifact.encode(self._executable.to_save())
+        return artifact.encode(self._to_save())
+
+    def _to_save(self) -> Artifact | Family:
+        return self._executable.to_save()
 
     def _read(self, tensors: Sequence[Any]) -> list[Array | None]:
         names, values = self._signature.input_names, self._complete(tensors)
         arrays.check_devices(names, values)
-        return list(map(_read_input, names, values, self._signature.inputs))
+        inputs = list(map(read_input, names, values, self._signature.inputs))
+        for array, spec in zip(inputs, self._signature.inputs, strict=True):
+            if array and spec:
+                arguments.check_shape_and_dtype(array, spec)
+        return inputs
 
     def _complete(self, tensors: Sequence[Any]) -> list[Any]:
         """A value for each input, which is None for those that the kernel was compiled without."""
@@ -121,15 +129,12 @@ def refuse_attributes(attributes: Mapping[str, Any]) -> None:
         )
 
 
-def _read_input(name: str, value: Any, spec: Spec | None) -> Array | None:
+def read_input(name: str, value: Any, spec: Spec | None) -> Array | None:
     if spec is None:
         return None
     if is_number(value):
-        array = arrays.read_number(name, value, spec.dtype)
-    else:
-        array = arguments.read(name, value)
-    arguments.check_shape_and_dtype(array, spec)
-    return array
+        return arrays.read_number(name, value, spec.dtype)
+    return arguments.read(name, value)
 
 
 def _check_order(array: Array, spec: Spec) -> None:
@@ -157,19 +162,25 @@ def load(path: str | os.PathLike[str]) -> Kernel:
     """Read a kernel that `Kernel.save` wrote. It is machine code: load only files you trust."""
     file = _path(path)
     try:
-        saved = artifact.decode(file.read_bytes())
+        saved = artifact.decode_saved(file.read_bytes())
     except OSError as error:
         raise BadFile(f"{file} cannot be read: {error.strerror}") from error
     except BadValue as error:
         raise BadValue(f"{file} {error}") from error.__cause__
     with naming(saved.signature.op):
         devices.at(saved.requirements.device).check(saved.requirements)
-        return Kernel(devices.load(saved))
+        return _kernel_of(saved)
 
 
 def _decode(content: bytes) -> Kernel:
     """What the machine lacks is refused at the first call: an error here would hang a Pool."""
-    return Kernel(devices.load(artifact.decode(content)))
+    return _kernel_of(artifact.decode_saved(content))
+
+
+def _kernel_of(saved: Artifact | Family) -> Kernel:
+    from te_ops._jit.dynamic_kernel import DynamicKernel
+
+    return DynamicKernel.of(saved) if isinstance(saved, Family) else Kernel(devices.load(saved))
 
 
 def _path(path: Any) -> Path:

@@ -5,20 +5,24 @@ import functools
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from te_ops._frontend import attribute_values
 from te_ops._frontend.definition import Definition
-from te_ops._jit import disk_cache, recompiles
-from te_ops._jit.disk_cache import Compiled
+from te_ops._jit import recompiles
 from te_ops._jit.guards.check import Guards
+from te_ops._jit.lookup import Compiled, Lookup
+from te_ops._jit.patterns import History
+from te_ops._jit.request import Request
+from te_ops._runtime import records
 from te_ops._runtime.artifact import Signature
 from te_ops._runtime.executable import FastPath
 from te_ops._runtime.lock import LOCK
 from te_ops._runtime.target import Target
-from te_ops._spec import Spec
 
 _KERNELS_PER_OP = 256
+#: Each shape has its own fast paths, also where one kernel serves them all.
+SHAPES_PER_OP = 4096
 # Calls that share a key differ in a later input or in `out=`; each one tried costs an allocation.
 _FAST_PATHS_PER_KEY = 8
 
@@ -28,21 +32,11 @@ _op_caches: "weakref.WeakSet[OpCache]" = weakref.WeakSet()
 #: Caches of things that were made from kernels, which `forget_all` empties too.
 dependants: "weakref.WeakSet[_Cache]" = weakref.WeakSet()
 _identities_hold = True
-_recordings: list[dict[Hashable, "KernelRequest"]] = []
+_recordings: list[dict[Hashable, Request]] = []
 
 
 class _Cache(Protocol):
     def forget(self) -> None: ...
-
-
-class KernelRequest(NamedTuple):
-    """The arguments of a `find`."""
-
-    definition: Definition
-    memory: "OpCache"
-    specs: tuple[Spec | None, ...]
-    attributes: Mapping[str, Any]
-    target: Target
 
 
 class OpCache:
@@ -52,16 +46,37 @@ class OpCache:
         self.kernels: OrderedDict[Hashable, Compiled] = OrderedDict()
         #: Each with the check of its kernel's guards, if that has any.
         self.fast_paths: dict[Hashable, tuple[tuple[Callable[[], bool] | None, FastPath], ...]] = {}
+        #: For each family of direct calls, which differ only in their shapes and memory orders:
+        #: the kernels with run-time extents, oldest first, and the sizes that have been seen.
+        self.variants: dict[Hashable, tuple[Compiled, ...]] = {}
+        self.histories: dict[Hashable, History] = {}
 
     def forget(self) -> None:
         with LOCK:
-            self.fast_paths, self.kernels = {}, OrderedDict()
+            self.fast_paths, self.kernels, self.variants = {}, OrderedDict(), {}
+
+    def add_variant(self, family: Hashable, new: Compiled) -> None:
+        if sum(map(len, self.variants.values())) >= _KERNELS_PER_OP:
+            self.variants, self.fast_paths = {}, {}
+        valid = (variant for variant in self.variants.get(family, ()) if variant.guards.hold())
+        self.variants[family] = (*valid, new)
+
+    def set_history(self, family: Hashable, history: History) -> None:
+        if len(self.histories) >= SHAPES_PER_OP:
+            self.histories = {}
+        self.histories[family] = history
 
     def add_fast_path(self, key: Hashable, new: FastPath, guards: Guards) -> None:
-        if len(self.fast_paths) >= _KERNELS_PER_OP:
+        if len(self.fast_paths) >= SHAPES_PER_OP:
             self.fast_paths = {}  # They hold their kernels, and those in use are soon made again.
         guarded = guards.hold if guards else None, new
         self.fast_paths[key] = newest_first(guarded, self.fast_paths.get(key, ()))
+
+
+def of(definition: Definition) -> OpCache:
+    if definition.memory is None:
+        definition.memory = OpCache()
+    return definition.memory
 
 
 def newest_first(new: _Entry, known: Sequence[_Entry]) -> tuple[_Entry, ...]:
@@ -89,14 +104,15 @@ def goes_by_name(definition: Definition, attributes: Mapping[str, Any]) -> bool:
 def forget_all() -> None:
     """Have every op look its kernels up again."""
     with LOCK:
+        records.forget_tuned_sizes()
         for cache in (*_op_caches, *dependants):
             cache.forget()
 
 
 @contextlib.contextmanager
-def recording() -> Iterator[dict[Hashable, KernelRequest]]:
+def recording() -> Iterator[dict[Hashable, Request]]:
     """Collects the kernels that any thread uses meanwhile, those that are in memory too."""
-    found: dict[Hashable, KernelRequest] = {}
+    found: dict[Hashable, Request] = {}
     with LOCK:
         _recordings.append(found)
         for memory in _op_caches:
@@ -108,43 +124,40 @@ def recording() -> Iterator[dict[Hashable, KernelRequest]]:
             _recordings[:] = [other for other in _recordings if other is not found]
 
 
+def is_recording() -> bool:
+    return bool(_recordings)
+
+
 def _is_ours(rule: Callable[..., Any]) -> bool:
     function = rule.func if isinstance(rule, functools.partial) else rule
     return str(getattr(function, "__module__", "")).startswith("te_ops.")
 
 
-def find(
-    definition: Definition,
-    memory: OpCache,
-    specs: Sequence[Spec | None],
-    attributes: Mapping[str, Any],
-    target: Target,
-) -> Compiled:
-    """`attributes` are those that were given, normalised."""
-    request = KernelRequest(definition, memory, tuple(specs), attributes, target)
-    key = (request.specs, attribute_values.key(attributes), target)
-    compiled = _find(key, request)
+def has(request: Request) -> bool:
+    return _in_memory(of(request.definition), request.key) is not None
+
+
+def find(request: Request) -> Compiled:
+    compiled = _find(request, key := request.key)
     for found in _recordings:
-        found[definition, key] = request
+        found[request.definition, key] = request
     return compiled
 
 
-def _find(key: Hashable, request: KernelRequest) -> Compiled:
-    definition, memory, specs, attributes, target = request
+def has_been_tuned(request: Request) -> bool:
+    with LOCK:
+        return _lookup(request).has_been_tuned()
+
+
+def _find(request: Request, key: Hashable) -> Compiled:
+    memory = of(request.definition)
     if known := _in_memory(memory, key):
         return known
     with LOCK:
         if known := _in_memory(memory, key):  # Another thread has just built it.
             return known
-        complete = definition.complete_attributes(attributes)
-        compiled = disk_cache.load_or_build(
-            definition,
-            specs,
-            complete,
-            target,
-            by_name=goes_by_name(definition, complete),
-            why=functools.partial(_why_missed, memory, key),
-        )
+        lookup = _lookup(request)
+        compiled = lookup.load() or lookup.build(functools.partial(_why_missed, memory, key))
         _op_caches.add(memory)
         if memory.kernels.pop(key, None):
             memory.fast_paths = {}
@@ -153,6 +166,12 @@ def _find(key: Hashable, request: KernelRequest) -> Compiled:
             memory.kernels.popitem(last=False)
             memory.fast_paths = {}
         return compiled
+
+
+def _lookup(request: Request) -> Lookup:
+    definition = request.definition
+    by_name = goes_by_name(definition, definition.complete_attributes(request.attributes))
+    return Lookup(request, by_name=by_name)
 
 
 def _in_memory(memory: OpCache, key: Hashable) -> Compiled | None:
@@ -166,5 +185,6 @@ def _in_memory(memory: OpCache, key: Hashable) -> Compiled | None:
 def _why_missed(memory: OpCache, key: Hashable, signature: Signature, target: Target) -> str:
     if stale := memory.kernels.get(key):
         return recompiles.failed_guard(stale.guards)
-    earlier = [(c.executable.signature, c.target) for c in reversed([*memory.kernels.values()])]
+    latest_first = reversed([*memory.kernels.values()])
+    earlier = [(kernel.executable.signature, kernel.request.target) for kernel in latest_first]
     return recompiles.difference(signature, target, earlier)

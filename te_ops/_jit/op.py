@@ -5,18 +5,22 @@ import importlib
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from marshal import dumps
-from typing import Any
+from typing import Any, overload
 
 from te_ops._errors import BadType, naming
 from te_ops._frontend import attribute_values
 from te_ops._frontend.attribute_values import MARSHAL_VERSION
 from te_ops._frontend.definition import Definition, star_hint
-from te_ops._jit import memory_cache
+from te_ops._jit import dynamic, memory_cache
+from te_ops._jit.dynamic_kernel import GrowingKernel
 from te_ops._jit.kernel import Kernel
+from te_ops._jit.request import Request
 from te_ops._runtime import arguments, arrays, devices, dynamo
 from te_ops._runtime.arrays import Array
-from te_ops._spec import Spec, is_number, number_dtype
+from te_ops._spec import Spec, is_number, number_dtype, symbols_of
 from te_ops._torch_internals import DYNAMO_MODULE
+
+_OMITTED: Any = object()
 
 
 class Op:
@@ -28,9 +32,7 @@ class Op:
         self._definition = definition
         self._attributes = dict(attributes or {})
         self._key = attribute_values.key(self._attributes)
-        if definition.memory is None:
-            definition.memory = memory_cache.OpCache()
-        self._memory: memory_cache.OpCache = definition.memory
+        self._memory = memory_cache.of(definition)
 
     def __call__(self, /, *tensors: Any, out: Any = None, **attributes: Any) -> Any:
         """Run on arrays, compiling first if need be. On TE tensors, return TE tensors."""
@@ -67,16 +69,17 @@ class Op:
         with naming(self._definition.name):
             examples = [x.detach() if arrays.is_torch(x) else x for x in inputs]
             read = self._read(self._definition.complete_tensors(examples), Spec)
-            specs = [x.spec if isinstance(x, Array) else x for x in read]
+            specs = tuple(x.spec if isinstance(x, Array) else x for x in read)
             device = arrays.device_of([x for x in read if isinstance(x, Array)])
             parsed = (
                 devices.target_at(device)
                 if target is None
                 else devices.parse_target(target, device)
             )
-            found = memory_cache.find(
-                self._definition, self._memory, specs, self._attributes, parsed
-            )
+            request = Request(self._definition, specs, self._attributes, parsed)
+            if symbols_of(specs):
+                return GrowingKernel(request)
+            found = memory_cache.find(request)
             return Kernel(found.executable, found.guards, found.recompile)
 
     def bprop(self, rule: Callable[..., Any]) -> Callable[..., Any]:
@@ -103,7 +106,9 @@ class Op:
         named = getattr(sys.modules.get(module), name, None)
         if named is not function and getattr(named, "_definition", None) is not self._definition:
             raise BadType(f"{self!r} is not defined at the top of a module, so it has no name")
-        return _import_op, (module, name, self._attributes)
+        if isinstance(named, Op) or self._definition.dynamic is None:
+            return _import_op, (module, name, self._attributes)
+        return _import_op, (module, name, self._attributes, self._definition.dynamic)
 
     def _with(self, attributes: Mapping[str, Any]) -> dict[str, Any]:
         self._definition.check_attribute_names(attributes)
@@ -122,15 +127,15 @@ class Op:
     ) -> Any:
         attributes = self._with(attributes)
         inputs = self._read(self._definition.complete_tensors(tensors))
-        specs = [array and array.spec for array in inputs]
+        specs = tuple(array and array.spec for array in inputs)
         place = arrays.device_of(inputs)
-        target = devices.target_at(place)
-        found = memory_cache.find(self._definition, self._memory, specs, attributes, target)
-        given = arguments.read_out(found.executable.signature, out, self._definition.unversioned)
-        result = found.executable.run(inputs, given)
+        request = Request(self._definition, specs, attributes, devices.target_at(place))
+        executable, guards = dynamic.find(request)
+        given = arguments.read_out(executable.signature, out, self._definition.unversioned)
+        result = executable.run(inputs, given)
         make_fast_path = devices.at(place).fast_path
-        if key and (fast_path := make_fast_path(found.executable, len(tensors), inputs, given)):
-            self._memory.add_fast_path(key, fast_path, found.guards)
+        if key and (fast_path := make_fast_path(executable, len(tensors), inputs, given)):
+            self._memory.add_fast_path(key, fast_path, guards)
         return result
 
     def _read(self, values: Sequence[Any], *also: type) -> list[Any]:
@@ -155,9 +160,21 @@ class Op:
         return inputs
 
 
-def op(function: Callable[..., Any]) -> Op:
-    """Make an op of a TE/TOPI function: tensors are positional, attributes keyword-only."""
-    return Op(Definition(function))
+@overload
+def op(function: Callable[..., Any], *, dynamic: bool | None = None) -> Op: ...
+@overload
+def op(*, dynamic: bool | None = None) -> Callable[[Callable[..., Any]], Op]: ...
+def op(function: Any = _OMITTED, *, dynamic: bool | None = None) -> Any:
+    """Make an op of a TE/TOPI function: tensors are positional, attributes keyword-only.
+
+    An axis on which direct calls meet a third size gets one kernel for any size. With
+    `dynamic=True` all axes do, from the first call. With False, each shape has its own kernel.
+    """
+    if not (dynamic is None or isinstance(dynamic, bool)):
+        raise BadType(f"op: `dynamic` must be True, False or None, got {dynamic!r}")
+    if function is _OMITTED:
+        return functools.partial(op, dynamic=dynamic)
+    return Op(Definition(function, dynamic=dynamic))
 
 
 def _is_symbolic(value: Any) -> bool:
@@ -166,6 +183,8 @@ def _is_symbolic(value: Any) -> bool:
     return any(kind.__module__.startswith(symbolic) for kind in type(value).__mro__[:2])
 
 
-def _import_op(module: str, name: str, attributes: Mapping[str, Any]) -> Op:
+def _import_op(
+    module: str, name: str, attributes: Mapping[str, Any], dynamic: bool | None = None
+) -> Op:
     named = getattr(importlib.import_module(module), name)
-    return (named if isinstance(named, Op) else op(named)).bind(**attributes)
+    return (named if isinstance(named, Op) else op(named, dynamic=dynamic)).bind(**attributes)

@@ -1,7 +1,5 @@
 """Lowers an op's TE graph to our IR."""
 
-import math
-import operator
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -14,8 +12,8 @@ from te_ops._lower import inline_limits
 from te_ops._lower.inliner import Inliner
 from te_ops._lower.tensors import Storage, Tensor, key_of, spec_of
 from te_ops._lower.topi_checks import check_stage
-from te_ops._spec import Spec
-from te_ops._symbolic.size import hint, is_nonnegative
+from te_ops._spec import Spec, output_order
+from te_ops._symbolic.size import hint
 
 
 def read_graph(inputs: Sequence[tuple[Any, Spec]], outputs: Sequence[Any]) -> Graph:
@@ -53,14 +51,7 @@ def read_graph(inputs: Sequence[tuple[Any, Spec]], outputs: Sequence[Any]) -> Gr
 
 
 def _output_spec(tensor: Any, inputs: Sequence[Spec]) -> Spec:
-    """An output has the memory order of the first input of its shape, or of the one it pads."""
-    shape = spec_of(tensor).shape
-    alike = [spec for spec in inputs if spec.shape == shape]
-    largest = max(inputs, key=lambda spec: hint(math.prod(spec.shape)), default=None)
-    if largest and len(largest.shape) == len(shape):
-        growth = map(operator.sub, shape, largest.shape)
-        alike += [largest] * all(map(is_nonnegative, growth))
-    return spec_of(tensor, alike[0].order if alike else None)
+    return spec_of(tensor, output_order(spec_of(tensor).shape, inputs))
 
 
 def _without_dead_stages(stages: Sequence[Stage], wanted: set[Buffer]) -> tuple[Stage, ...]:

@@ -25,6 +25,7 @@ KERNEL = "kernel"
 GLUE = "glue"
 CUBIN = "cubin"
 GROUPS = "groups"
+DOMAINS = "domains"
 SPLIT = "split"
 
 _DEFAULT_MEGABYTES = 1024
@@ -35,7 +36,7 @@ _FEW_FILES = 64
 #: Pruning frees one part in so many, of the cap or of the entries, so that it is seldom needed.
 _SPARE_PARTS = 16
 # The folder may be one that holds the user's own files, so only names like ours are ever removed.
-_ENTRY = re.compile(rf"[0-9a-f]{{64}}\.({KERNEL}|{GLUE}|{CUBIN}|{GROUPS}|{SPLIT})")
+_ENTRY = re.compile(rf"[0-9a-f]{{64}}\.({KERNEL}|{GLUE}|{CUBIN}|{GROUPS}|{DOMAINS}|{SPLIT})")
 
 _warned: set[Path] = set()
 

@@ -5,6 +5,7 @@ file is only ever appended to. Each line has a checksum, and one that is damaged
 """
 
 import fcntl
+import functools
 import hashlib
 import json
 import math
@@ -25,6 +26,7 @@ TRIAL, VERDICT = "trial", "verdict"
 
 _GROUP = re.compile(r"[0-9a-f]{24}")
 _FILE = re.compile(r"[0-9a-f]{16}\.jsonl")
+_SHAPE = re.compile(r"\w\[(\d{1,19}(?:,\d{1,19})*)\]")
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,12 @@ def directory() -> Path:
 
 
 def winners(groups: Iterable[str], target: Target) -> dict[str, dict[str, Any]]:
-    """The configuration of each of these groups that has been tuned for a target."""
+    """The configuration of each of these groups for which tuning has beaten the default."""
+    return {group: r.config for group, r in verdicts(groups, target).items() if r.config}
+
+
+def verdicts(groups: Iterable[str], target: Target) -> dict[str, Record]:
+    """Of those of these groups that have been tuned for a target."""
     found = {}
     for group in groups:
         if not os.path.isdir(directory() / group):
@@ -85,9 +92,24 @@ def winners(groups: Iterable[str], target: Target) -> dict[str, dict[str, Any]]:
             everywhere = (r for path in files(group) for r in _read(path))
             kind = f"{target.device} {target.options} "
             stored = [r for r in everywhere if r.device.startswith(kind)]
-        if (latest := verdict(stored)) and latest.config:
-            found[group] = latest.config
+        if latest := verdict(stored):
+            found[group] = latest
     return found
+
+
+def tuned_sizes() -> frozenset[int]:
+    """The number of elements of each array of each kernel that has been tuned."""
+    return _tuned_sizes(directory())
+
+
+@functools.cache
+def _tuned_sizes(folder: Path) -> frozenset[int]:
+    kernels = (record.kernel for path in files() for record in _read(path, kind=VERDICT))
+    shapes = (shape for kernel in kernels for shape in _SHAPE.findall(kernel))
+    return frozenset(math.prod(map(int, shape.split(","))) for shape in shapes)
+
+
+forget_tuned_sizes = _tuned_sizes.cache_clear
 
 
 def verdict(stored: Iterable[Record]) -> Record | None:
@@ -173,11 +195,13 @@ def _checksum(content: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(content, sort_keys=True).encode())
 
 
-def _read(path: Path) -> list[Record]:
+def _read(path: Path, kind: str = "") -> list[Record]:
+    """With a `kind`, most lines of other kinds are not even decoded."""
     try:
-        return decode(path.read_bytes())[0]
+        lines = [line for line in path.read_bytes().splitlines() if kind.encode() in line]
     except OSError:
         return []
+    return [record for record in map(_decode_line, lines) if record and kind in ("", record.kind)]
 
 
 def _path(group: str, device: str) -> Path:

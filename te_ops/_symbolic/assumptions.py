@@ -46,6 +46,15 @@ class Assumptions:
         #: Why each extent that is refined to a number had to be, as a clause.
         self.reasons: dict[str, str] = {}
 
+    @contextlib.contextmanager
+    def in_force(self) -> Iterator["Assumptions"]:
+        """Inside the block, questions about sizes come here."""
+        token = sizes.ORACLE.set(self)
+        try:
+            yield self
+        finally:
+            sizes.ORACLE.reset(token)
+
     def is_nonnegative(self, size: Size) -> bool:
         holds = sizes.evaluate(size, self.values) >= 0
         size = _not_constant(size if holds else -size - 1)
@@ -110,17 +119,11 @@ class Assumptions:
                     return
 
 
-@contextlib.contextmanager
 def assuming(
     values: Mapping[str, int], hints: Mapping[str, int] | None = None
-) -> Iterator[Assumptions]:
+) -> contextlib.AbstractContextManager[Assumptions]:
     """Compile for these values of the extents inside the block."""
-    assumptions = Assumptions(values, hints)
-    token = sizes.ORACLE.set(assumptions)
-    try:
-        yield assumptions
-    finally:
-        sizes.ORACLE.reset(token)
+    return Assumptions(values, hints).in_force()
 
 
 def _at(size: Size, symbol: sizes.Symbol, step: int) -> int:

@@ -1,13 +1,15 @@
 """Sizes as JSON. Saved kernels hold this form, so it only ever gains kinds of atom.
 
 An int stands for itself. A size is a list of terms, each `[coefficient, atom, ...]`, and an atom is
-`["symbol", name, least]`, `["floordiv", left, right]` or `["max", left, right]`.
+`["symbol", name, least]`, `["floordiv", left, right]` or `["max", left, right]`. A condition is
+`[size, relation]`.
 """
 
 import math
 from typing import Any
 
 from te_ops._symbolic import size as sizes
+from te_ops._symbolic.assumptions import Condition
 from te_ops._symbolic.size import Atom, FloorDiv, Size, Symbol
 
 
@@ -39,3 +41,14 @@ def _decode_atom(data: Any) -> int:
         case ["max", left, right]:
             return sizes.maximum(decode(left), decode(right))
     raise ValueError(f"not a size: {data!r}")
+
+
+def encode_condition(condition: Condition) -> list[Any]:
+    return [encode(condition.size), condition.relation]
+
+
+def decode_condition(data: Any) -> Condition:
+    match data:
+        case [terms, ">=" | "==" | "!=" as relation] if isinstance(size := decode(terms), Size):
+            return Condition(size, relation)
+    raise ValueError(f"not a condition: {data!r}")

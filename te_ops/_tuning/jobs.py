@@ -12,6 +12,7 @@ import numpy as np
 from te_ops._errors import naming
 from te_ops._jit import memory_cache
 from te_ops._jit.op import Op
+from te_ops._jit.request import Request
 from te_ops._runtime import arguments, arrays
 from te_ops._runtime.lock import LOCK
 from te_ops._spec import Spec, byte_size, is_float, is_number
@@ -21,7 +22,7 @@ from te_ops.ops._core.samples import Draw, Workload
 
 @dataclass(frozen=True)
 class Job:
-    wanted: memory_cache.KernelRequest
+    wanted: Request
     #: Makes the user's own inputs. Where one is missing or a Spec, we make it up.
     examples: Callable[[], Sequence[Any]] = tuple
 
@@ -51,7 +52,7 @@ class Job:
     def traced(self) -> Any:
         from te_ops._pipeline.trace import trace
 
-        definition, _, specs, attributes, _ = self.wanted
+        definition, specs, attributes, *_ = self.wanted
         with LOCK, naming(self.name):
             return trace(definition, specs, definition.complete_attributes(attributes))
 
@@ -88,7 +89,7 @@ class Job:
 
     def _samples(self) -> dict[int, np.ndarray]:
         """For a catalogue op or a gradient of one, its record's realistic inputs that fit."""
-        definition, _, specs, attributes, _ = self.wanted
+        definition, specs, attributes, *_ = self.wanted
         for record in RECORDS.values():
             ours = record.op._definition
             if definition is ours or definition in ours.gradients.values():

@@ -169,6 +169,6 @@ def _tune_all(
                 warnings.warn(f"{job.name} is not tuned: {error}", RuntimeWarning, stacklevel=4)
                 reports.append(replace(kernel.untouched(job, pool), configuration="no inputs"))
             # With the winner in the cache, the next process needs no compiler.
-            job.wanted.memory.forget()
-            memory_cache.find(*job.wanted)
+            memory_cache.of(job.wanted.definition).forget()
+            memory_cache.find(job.wanted)
     return reports

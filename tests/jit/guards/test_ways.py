@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import te_ops
-from te_ops._jit import disk_cache
+from te_ops._jit import memory_cache
+from te_ops._jit.lookup import Lookup
 from te_ops.lang import te
 from tests.jit.guards.ways import FOLLOWED, IGNORED, PRELUDE, WARNED
 
@@ -37,13 +38,13 @@ def load(monkeypatch, tmp_path):
 @pytest.fixture
 def traces(monkeypatch):
     """The definitions whose kernels were not in memory."""
-    made, load_or_build = [], disk_cache.load_or_build
+    made = []
 
-    def counted(definition, *given, **keywords):
-        made.append(definition)
-        return load_or_build(definition, *given, **keywords)
+    def counted(request, **keywords):
+        made.append(request.definition)
+        return Lookup(request, **keywords)
 
-    monkeypatch.setattr(disk_cache, "load_or_build", counted)
+    monkeypatch.setattr(memory_cache, "Lookup", counted)
     return made
 
 

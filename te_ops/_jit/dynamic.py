@@ -1,0 +1,100 @@
+"""Chooses the kernel for a direct call: one for its shapes, or a variant with run-time extents."""
+
+import logging
+import math
+from collections.abc import Hashable
+
+from te_ops._errors import Error
+from te_ops._frontend import attribute_values
+from te_ops._jit import hints, memory_cache, patterns
+from te_ops._jit.guards.check import Guards
+from te_ops._jit.lookup import Compiled
+from te_ops._jit.memory_cache import OpCache
+from te_ops._jit.request import Request
+from te_ops._runtime import records
+from te_ops._runtime.executable import Executable
+from te_ops._runtime.lock import LOCK
+from te_ops._spec import Spec, Specs, output_order
+
+_LOG = logging.getLogger("te_ops.cache")
+
+
+def find(request: Request) -> tuple[Executable, Guards]:
+    """For a request of fixed shapes. Until its op changes, it gets the same kernel every time."""
+    variant = None
+    if request.definition.dynamic is not False and not memory_cache.has(request):
+        variant = _variant(request)
+    if variant and (extents := variant.domain.extents(request.specs)) is not None:
+        executable = variant.executable.at(extents)
+        if _has_usual_orders(executable):
+            return executable, variant.guards
+    fixed = memory_cache.find(request)
+    return fixed.executable, fixed.guards
+
+
+def find_or_fix(request: Request) -> Compiled:
+    """A variant, or if the op cannot have one, a kernel for the request's one call."""
+    try:
+        return memory_cache.find(request)
+    except Error as error:
+        if not request.extents:
+            raise
+        failure = str(error)
+    fixed = memory_cache.find(request.fixed())  # If the fault is the call's, this says so.
+    _LOG.info("%s has a kernel for each shape, since %s", request.definition.name, failure)
+    return fixed._replace(request=request, reasons=dict.fromkeys(request.extents, failure))
+
+
+def _variant(request: Request) -> Compiled | None:
+    memory, family = memory_cache.of(request.definition), _family(request)
+    if memory_cache.is_recording() or (family in memory.variants and _has_been_tuned(request)):
+        return None
+    if known := _known(memory, family, request):
+        return known
+    with LOCK:  # Another thread may have just built it.
+        return _known(memory, family, request) or _new(memory, family, request)
+
+
+def _known(memory: OpCache, family: Hashable, request: Request) -> Compiled | None:
+    return next((v for v in memory.variants.get(family, ()) if _suits(v, request.specs)), None)
+
+
+def _suits(variant: Compiled, call: Specs) -> bool:
+    inputs, extents = variant.domain.inputs, variant.domain.extents(call)
+    if extents is None or not variant.guards.hold():
+        return False
+    return hints.suit(hints.typical(inputs, variant.request.extents), inputs, extents)
+
+
+def _new(memory: OpCache, family: Hashable, request: Request) -> Compiled | None:
+    history = memory.histories.get(family, patterns.History()).after(request.specs)
+    choose = request.definition.dynamic or history.pattern
+    pattern, extents = (patterns.every_axis if choose is True else choose)(request.specs)
+    if not extents or _has_been_tuned(request):
+        found = memory_cache.find(request)
+    else:
+        found = find_or_fix(request._replace(specs=pattern, extents=extents))
+        memory.add_variant(family, found)
+    memory.set_history(family, history)  # Only now, so that a call that is refused does not count.
+    return found
+
+
+def _family(request: Request) -> Hashable:
+    kinds = tuple(spec and (spec.dtype, len(spec.shape)) for spec in request.specs)
+    return kinds, attribute_values.key(request.attributes), request.target
+
+
+def _has_been_tuned(request: Request) -> bool:
+    """Finding a kernel's records takes a trace, which is worth it only for a size that has some."""
+    size = max((math.prod(spec.shape) for spec in request.specs if spec), default=0)
+    return size in records.tuned_sizes() and memory_cache.has_been_tuned(request)
+
+
+def _has_usual_orders(executable: Executable) -> bool:
+    """An output follows an input of its shape, which it may have by chance in this call."""
+    inputs = [spec for spec in executable.signature.inputs if spec]
+    return all(
+        spec == Spec(spec.shape, spec.dtype, order=output_order(spec.shape, inputs))
+        for spec in executable.signature.outputs
+        if spec
+    )
