@@ -71,13 +71,13 @@ def builds(monkeypatch):
     """The names of the ops that the compiler has generated code for during the test."""
     from te_ops._pipeline import package
 
-    names, build = [], package.build
+    names, emit = [], package.emit
 
     def counted(traced, target, **options):
         names.append(traced.signature.op)
-        return build(traced, target, **options)
+        return emit(traced, target, **options)
 
-    monkeypatch.setattr(package, "build", counted)
+    monkeypatch.setattr(package, "emit", counted)
     return names
 
 

@@ -1,7 +1,7 @@
 """The interface between the pipeline and a device's schedule rules and code generator."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +26,15 @@ class Code:
     requirements: Requirements
     #: The (output, input) pairs that may be the very same memory.
     in_place: frozenset[tuple[int, int]]
+
+
+@dataclass(frozen=True)
+class Emitted:
+    """A kernel's TIR, and the slow work that is left to do on it."""
+
+    tir: Any
+    #: May run on any thread, beside others. It takes no lock and asks nothing about extents.
+    finish: Callable[[], Code]
 
 
 class Backend(ABC):
@@ -56,7 +65,7 @@ class Backend(ABC):
         """The text of `Kernel.explain`, below the signature."""
 
     @abstractmethod
-    def generate(self, graph: Graph, steps: Sequence[Step], names: Sequence[str]) -> Code: ...
+    def generate(self, graph: Graph, steps: Sequence[Step], names: Sequence[str]) -> Emitted: ...
 
     def public_tir(self, code: Code, signature: Signature) -> Any:
         """The module that `Kernel.tir` returns."""

@@ -1,4 +1,4 @@
-"""Isolates a compilation from its process: one at a time, in the default float mode, and quiet."""
+"""Isolates a compilation from its process: fork-safe, in the default float mode, and quiet."""
 
 import contextlib
 import ctypes
@@ -6,11 +6,12 @@ import functools
 import logging
 import re
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from ctypes import byref, c_size_t, c_void_p
 
 from te_ops import _libraries
-from te_ops._runtime.lock import LOCK
+from te_ops._runtime.lock import LOCK, in_flight
 
 _LOG = logging.getLogger("te_ops")
 # A line, and any indented or empty ones after it.
@@ -22,22 +23,30 @@ _RDBUF = "_ZNSt9basic_iosIcSt11char_traitsIcEE5rdbufEPSt15basic_streambufIcS1_E"
 _FILE_BUFFER = "_ZN9__gnu_cxx18stdio_sync_filebufIcSt11char_traitsIcEEC1EP8_IO_FILE"
 _ROOM_BYTES = 256  # more than that streambuf or an fenv_t has
 
-_is_isolated = False
+Isolation = Callable[[], contextlib.AbstractContextManager[None]]
+
+#: Guards std::cerr's capture. It is held only in flight, and so never across a fork.
+_MUTEX = threading.Lock()
+#: The blocks that capture std::cerr, which all threads share, and its buffer from before the first.
+_captures: set[object] = set()
+_usual_buffer = 0
 
 
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
-    global _is_isolated
-    with LOCK, contextlib.ExitStack() as stack:
-        if sys.platform == "linux" and not _is_isolated:
+    """For the passes in Python, which run one at a time."""
+    with LOCK, _without_topi_warnings(), beside_others():
+        yield
+
+
+@contextlib.contextmanager
+def beside_others() -> Iterator[None]:
+    """For LLVM's work, which may go on in many threads."""
+    with in_flight(), contextlib.ExitStack() as stack:
+        if sys.platform == "linux":
             stack.enter_context(_default_float_mode())
             stack.enter_context(_without_tvm_warnings())
-            stack.enter_context(_without_topi_warnings())
-        outer, _is_isolated = _is_isolated, True
-        try:
-            yield
-        finally:
-            _is_isolated = outer
+        yield
 
 
 @contextlib.contextmanager
@@ -60,18 +69,37 @@ def _without_tvm_warnings() -> Iterator[None]:
     TVM writes them to std::cerr and has no switch. That stream alone is captured, and not the
     file descriptor, so Python's output and the message of a crash still come at once.
     """
-    captured = _captured_output()
-    usual = _swap_cerr_buffer(captured.buffer)
+    capture = object()
     try:
+        _begin_capture(capture)
         yield
     finally:
-        _swap_cerr_buffer(usual)
-        text = captured.take()
+        text = _end_capture(capture)
         for message in _WARNING.findall(text):
             _LOG.debug("TVM: %s", message.decode(errors="replace").strip())
         if others := _WARNING.sub(b"", text):
             with contextlib.suppress(OSError), open(2, "wb", closefd=False) as stderr:
                 stderr.write(others)
+
+
+def _begin_capture(capture: object) -> None:
+    global _usual_buffer
+    with _MUTEX:
+        _captures.add(capture)
+        if not _usual_buffer:
+            _usual_buffer = _swap_cerr_buffer(_captured_output().buffer)
+
+
+def _end_capture(capture: object) -> bytes:
+    """The last to end gets all the text. Before then, another thread may be in mid-message."""
+    global _usual_buffer
+    with _MUTEX:
+        _captures.discard(capture)
+        if _captures or not _usual_buffer:
+            return b""
+        _swap_cerr_buffer(_usual_buffer)
+        _usual_buffer = 0
+        return _captured_output().take()
 
 
 @contextlib.contextmanager

@@ -79,9 +79,11 @@ class Reporter:
         self._start = time.perf_counter()
 
     def report(self, snapshot: Snapshot) -> None:
-        milliseconds = 1e3 * (time.perf_counter() - self._start)
-        done = "code generated" if snapshot.after is Pass.TIR else snapshot.after.value
-        _LOG.debug("%s: %s in %.1f ms", self._op, done, milliseconds)
+        self.log("emitted" if snapshot.after is Pass.TIR else snapshot.after.value)
         for observer in tuple(_observers):
             observer(snapshot)
         self._start = time.perf_counter()
+
+    def log(self, done: str) -> None:
+        milliseconds = 1e3 * (time.perf_counter() - self._start)
+        _LOG.debug("%s: %s in %.1f ms", self._op, done, milliseconds)

@@ -1,11 +1,13 @@
 """Compiles a traced op for a target, and packs the code into an artifact."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from te_ops._codegen import backend_for
-from te_ops._pipeline.observers import Pass
+from te_ops._codegen.backend import Code, Emitted
+from te_ops._pipeline.isolation import beside_others
+from te_ops._pipeline.observers import Pass, Reporter
 from te_ops._pipeline.passes import PassResults, run_passes
 from te_ops._pipeline.trace import Traced, as_our_error
 from te_ops._runtime.artifact import Artifact
@@ -16,22 +18,35 @@ from te_ops.schedules import groups
 
 def build(traced: Traced, target: Target, **options: Any) -> Artifact:
     """`options` are `config` and `tuned`. The caller puts them in its cache key."""
+    return emit(traced, target, **options)()
+
+
+def emit(traced: Traced, target: Target, **options: Any) -> Callable[[], Artifact]:
+    """The first half of `build`: all the work in Python, and so every question about extents.
+
+    It returns the second half, which is LLVM's. That may run on any thread and beside others, for
+    it takes no lock and frees the GIL. Either half may raise a te_ops.Error.
+    """
     signature = traced.signature
     inputs, outputs = _positions(signature.inputs), _positions(signature.outputs)
     compiled = _compile(traced, target, **options)
-    code = compiled.code
-    return Artifact(
-        signature=signature,
-        requirements=code.requirements,
-        in_place=frozenset((outputs[o], inputs[i]) for o, i in code.in_place),
-        explanation=compiled.explanation,
-        compressed_source=zlib.compress(code.source.encode()),
-        objects=code.objects,
-    )
+
+    def finish() -> Artifact:
+        code = _finish(signature.op, compiled.emitted)
+        return Artifact(
+            signature=signature,
+            requirements=code.requirements,
+            in_place=frozenset((outputs[o], inputs[i]) for o, i in code.in_place),
+            explanation=compiled.explanation,
+            compressed_source=zlib.compress(code.source.encode()),
+            objects=code.objects,
+        )
+
+    return finish
 
 
 def source_and_tir(traced: Traced, target: Target, **options: Any) -> tuple[str, Any]:
-    code = _compile(traced, target, **options).code
+    code = _finish(traced.signature.op, _compile(traced, target, **options).emitted)
     return code.source, backend_for(target).public_tir(code, traced.signature)
 
 
@@ -51,6 +66,14 @@ def _compile(
     with as_our_error("compiling"):
         op, backend = traced.signature.op, backend_for(target, config)
         return run_passes(op, traced.graph, traced.argument_names, backend, tuned, until=until)
+
+
+def _finish(op: str, emitted: Emitted) -> Code:
+    with as_our_error("compiling", isolation=beside_others):
+        reporter = Reporter(op)
+        code = emitted.finish()
+        reporter.log("code generated")
+        return code
 
 
 def _positions(specs: Sequence[Spec | None]) -> list[int]:

@@ -1,9 +1,9 @@
-"""The compiler passes that follow lowering, in order: fuse, schedule, generate code."""
+"""The compiler passes that follow lowering, in order: fuse, schedule, emit TIR."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from te_ops._codegen.backend import Backend, Code
+from te_ops._codegen.backend import Backend, Emitted
 from te_ops._ir.graph import Graph
 from te_ops._ir.nest import Stage
 from te_ops._pipeline.observers import Pass, Reporter, Snapshot
@@ -18,7 +18,7 @@ class PassResults:
     fused: list[Stage] = field(init=False)
     steps: list[Step] = field(init=False)
     explanation: str = field(init=False)
-    code: Code = field(init=False)
+    emitted: Emitted = field(init=False)
 
 
 def run_passes(
@@ -44,6 +44,6 @@ def run_passes(
     if until is Pass.SCHEDULED:
         return result
 
-    result.code = backend.generate(graph, result.steps, names)
-    reporter.report(Snapshot(Pass.TIR, result.code.tir, graph, names))
+    result.emitted = backend.generate(graph, result.steps, names)
+    reporter.report(Snapshot(Pass.TIR, result.emitted.tir, graph, names))
     return result

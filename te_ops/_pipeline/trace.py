@@ -17,7 +17,7 @@ from te_ops._frontend.tape import apply, outputs_of
 from te_ops._frontend.topi_repairs.routing import culprit
 from te_ops._ir.graph import Graph
 from te_ops._lower.graph import read_graph
-from te_ops._pipeline.isolation import isolated
+from te_ops._pipeline.isolation import Isolation, isolated
 from te_ops._pipeline.observers import Pass, Reporter, Snapshot
 from te_ops._runtime.artifact import Signature
 from te_ops._spec import Spec
@@ -97,10 +97,10 @@ def _hint(definition: Definition, names: Sequence[str], specs: Sequence[Spec | N
 
 
 @contextmanager
-def as_our_error(doing: str, hint: str = "") -> Iterator[None]:
+def as_our_error(doing: str, hint: str = "", isolation: Isolation = isolated) -> Iterator[None]:
     """Turn what the user's function or TVM raises into a te_ops.Error of the same sort."""
     try:
-        with isolated():
+        with isolation():
             yield
     except Error:
         raise

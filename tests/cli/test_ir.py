@@ -130,4 +130,4 @@ def test_the_time_of_each_pass_is_logged(caplog, cache_dir):
     with caplog.at_level(logging.DEBUG, "te_ops.compile"):
         te_ops.op(cube).compile(te_ops.Spec((9,), "float32"))
     logged = dict.fromkeys(re.findall(r"cube: (.*) in \d+\.\d ms", caplog.text))
-    assert list(logged) == [*PASSES[:-1], "code generated"]
+    assert list(logged) == [*PASSES[:-1], "emitted", "code generated"]

@@ -1,18 +1,20 @@
 """The CPU backend: compiles a graph to an object file, through TIR and LLVM."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import tvm
 
 from te_ops import _libraries
-from te_ops._codegen.backend import Backend, Code
+from te_ops._codegen.backend import Backend, Code, Emitted
 from te_ops._codegen.cpu import llvm_target, objects
 from te_ops._codegen.cpu.glue import glue
 from te_ops._codegen.cpu.tir import with_main
 from te_ops._ir.graph import Graph
 from te_ops._ir.nest import Stage
+from te_ops._runtime import lock
 from te_ops._runtime.artifact import Requirements, Signature
 from te_ops._runtime.cpu import loader
 from te_ops.schedules.aliasing import in_place_pairs
@@ -40,7 +42,7 @@ class CpuBackend(Backend):
     def explain(self, graph: Graph, steps: Sequence[Step], names: Sequence[str]) -> str:
         return explain(graph, steps, names, slow_paths)
 
-    def generate(self, graph: Graph, steps: Sequence[Step], names: Sequence[str]) -> Code:
+    def generate(self, graph: Graph, steps: Sequence[Step], names: Sequence[str]) -> Emitted:
         """The objects are the kernel's and the glue's.
 
         The kernel is `int32 te_ops_kernel(void** arrays)`, on the inputs and then the outputs. It
@@ -50,15 +52,20 @@ class CpuBackend(Backend):
         target = tvm.target.Target({"opt-level": 2, **self._tvm_target.export()})
         target = target.with_host(target)
         tir = self._tir(graph, steps, target)
-        module = tvm.get_global_func("target.build.llvm")(tir, target)
+        in_place, needs = in_place_pairs(graph, steps), self._requirements()
+        glue_object = glue(needs.triple)
 
-        optimised = module.inspect_source("ll")
-        source = single_lane_stores.as_scalar_stores(optimised)
-        is_same = source == optimised
-        kernel = objects.object_code(module, source) if is_same else objects.assemble(source)
-        requirements = self._requirements(source)
-        linked = kernel, glue(requirements.triple)
-        return Code(source, tir, linked, requirements, in_place_pairs(graph, steps))
+        def finish() -> Code:
+            source, kernel = _run_llvm(tir, target)
+            libraries = ("tvm_runtime_extra",) if "tvm.contrib." in source else ()
+            requirements = replace(needs, libraries=libraries)
+            return Code(source, tir, (kernel, glue_object), requirements, in_place)
+
+        if "cl-opt" not in target.attrs:
+            return Emitted(tir, finish)
+        with lock.alone():  # TVM sets those options in LLVM's globals, where other builds see them.
+            code = finish()
+        return Emitted(tir, lambda: code)
 
     def public_tir(self, code: Code, signature: Signature) -> Any:
         return with_main(code.tir, signature)
@@ -83,12 +90,21 @@ class CpuBackend(Backend):
             {n: f.with_attr({"global_symbol": n, "target": target}) for n, f in functions.items()}
         )
 
-    def _requirements(self, source: str) -> Requirements:
+    def _requirements(self) -> Requirements:
         return Requirements(
             device=self.target.device,
             triple=llvm_target.triple(self._tvm_target),
             features=llvm_target.required_features(self._tvm_target),
             abi=loader.ABI,
             versions={name: _libraries.version(name) for name in _libraries.TVM},
-            libraries=("tvm_runtime_extra",) if "tvm.contrib." in source else (),
+            libraries=(),
         )
+
+
+def _run_llvm(tir: Any, target: Any) -> tuple[str, bytes]:
+    """The optimised IR and its object code. Each call has its own context, and frees the GIL."""
+    module = tvm.get_global_func("target.build.llvm")(tir, target)
+    optimised = module.inspect_source("ll")
+    source = single_lane_stores.as_scalar_stores(optimised)
+    is_same = source == optimised
+    return source, objects.object_code(module, source) if is_same else objects.assemble(source)

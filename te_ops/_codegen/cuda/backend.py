@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import tvm
 
-from te_ops._codegen.backend import Backend, Code
+from te_ops._codegen.backend import Backend, Code, Emitted
 from te_ops._codegen.cuda.source import function_of, prelude, print_function
 from te_ops._errors import Unsupported
 from te_ops._ir.graph import Graph
@@ -51,7 +51,7 @@ class CudaBackend(Backend):
         )
         return "\n".join([text, *checks.describe(graph)])
 
-    def generate(self, graph: Graph, steps: Sequence[Step], names: Sequence[str]) -> CudaCode:
+    def generate(self, graph: Graph, steps: Sequence[Step], names: Sequence[str]) -> Emitted:
         arch = str(self.target.options)
         temporaries = [buffer for buffer in workspace(graph, steps)[0] if buffer.size]
         buffers = [*graph.arguments, *temporaries]
@@ -84,7 +84,7 @@ class CudaBackend(Backend):
             tuple(alignments[buffer] for buffer in graph.arguments),
             tuple(buffer.nbytes for buffer in temporaries),
         )
-        return CudaCode(
+        code = CudaCode(
             source="".join(sources),
             tir=tir,
             objects=(binary.encode_program(program),),
@@ -92,6 +92,8 @@ class CudaBackend(Backend):
             in_place=scheduler.in_place_pairs(graph, steps),
             program=program,
         )
+        # Printing is quick, and sets an environment variable, so none of it is left for later.
+        return Emitted(tir, lambda: code)
 
 
 def _emit(step: Step, thread: Thread) -> Thread:

@@ -39,7 +39,7 @@ class Built:
         tuned = dict(zip(leaders, groups, strict=False))
         backend = backend_for(Target("cuda", "sm_90"), config)
         compiled = run_passes(definition.name, self.graph, names + outputs, backend, tuned)
-        self.code, self.explanation = compiled.code, compiled.explanation
+        self.code, self.explanation = compiled.emitted.finish(), compiled.explanation
         self.source = self.code.source
         self.launches = self.code.program.launches
 

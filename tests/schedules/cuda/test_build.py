@@ -38,5 +38,5 @@ def test_the_source_is_the_same_every_time_and_explained_without_it():
 def test_any_name_of_an_argument_makes_a_valid_parameter():
     graph = Built(lambda a, b: a + b, SPEC, SPEC).graph
     backend = backend_for(Target("cuda", "sm_80"))
-    source = run_passes("op", graph, ["float", "xs[0]", "größe"], backend).code.source
+    source = run_passes("op", graph, ["float", "xs[0]", "größe"], backend).emitted.finish().source
     assert "(float* float_p, float* xs_0__p, float* gr__e_p)" in source
