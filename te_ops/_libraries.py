@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import gc
 import importlib
 import importlib.util
 import sys
@@ -26,26 +27,45 @@ def import_compiler() -> ModuleType:
     """Import tvm, and take back its exception hook, which ends the user's child processes."""
     hook = sys.excepthook
     try:
-        return _import_without_torch("tvm")
+        import_ffi()
+        # Disco's import is bound to fail, with a C++ backtrace that reads every library's symbols.
+        return _import("tvm", without={"torch", "tvm.runtime.disco"})
     finally:
         sys.excepthook = hook
 
 
 def import_ffi() -> ModuleType:
-    return _import_without_torch("tvm_ffi")
+    return _import("tvm_ffi", without={"torch", "ml_dtypes"})
 
 
-def _import_without_torch(name: str) -> ModuleType:
-    """TVM imports PyTorch if it can find it, which takes seconds, but works without."""
-    unused = name not in sys.modules and "torch" not in sys.modules
-    # Hiding it would fail another thread's import of it.
-    if not unused or threading.active_count() > 1:
+def _import(name: str, without: set[str]) -> ModuleType:
+    """TVM imports those modules if it can find them, which takes seconds, but works without.
+
+    It still gets any that the process has already imported.
+    """
+    if name in sys.modules:
         return importlib.import_module(name)
-    sys.modules["torch"] = None  # type: ignore[assignment]
+    hider, collects = _Hider(without), gc.isenabled()
     try:
+        # A new list each time, since another thread's import may be walking the old one.
+        sys.meta_path = [hider, *sys.meta_path]
+        gc.disable()  # It would walk the whole heap several times, and find nothing.
         return importlib.import_module(name)
     finally:
-        del sys.modules["torch"]
+        sys.meta_path = [finder for finder in sys.meta_path if finder is not hider]
+        if collects:
+            gc.enable()
+
+
+class _Hider:
+    """A finder that hides some modules, from the thread that made it and no other."""
+
+    def __init__(self, names: set[str]) -> None:
+        self._names, self._thread = names, threading.get_ident()
+
+    def find_spec(self, name: str, *_: object, **__: object) -> None:
+        if name in self._names and threading.get_ident() == self._thread:
+            raise ModuleNotFoundError(f"No module named {name!r}", name=name)
 
 
 @functools.cache
