@@ -21,15 +21,30 @@ _LOG = logging.getLogger("te_ops.cache")
 
 def find(request: Request) -> tuple[Executable, Guards]:
     """For a request of fixed shapes. Until its op changes, it gets the same kernel every time."""
-    variant = None
-    if request.definition.dynamic is not False and not memory_cache.has(request):
-        variant = _variant(request)
-    if variant and (extents := variant.domain.extents(request.specs)) is not None:
-        executable = variant.executable.at(extents)
-        if _has_usual_orders(executable):
-            return executable, variant.guards
-    fixed = memory_cache.find(request)
-    return fixed.executable, fixed.guards
+    found = start(request)
+    executable = found.executable()
+    if extents := found.domain.extents(request.specs):
+        executable = executable.at(extents)
+        if not _has_usual_orders(executable):
+            found = memory_cache.find(request)
+            executable = found.executable()
+    return executable, found.guards
+
+
+def start(request: Request) -> Compiled:
+    """Like `find`, but it does not wait for LLVM."""
+    memory, family = memory_cache.of(request.definition), _family(request)
+    if (
+        request.definition.dynamic is False
+        or memory_cache.has(request)
+        or memory_cache.is_recording()
+        or (family in memory.variants and _has_been_tuned(request))
+    ):
+        return memory_cache.find(request)
+    if known := _known(memory, family, request):
+        return known
+    with LOCK:  # Another thread may have just begun it.
+        return _known(memory, family, request) or _new(memory, family, request)
 
 
 def find_or_fix(request: Request) -> Compiled:
@@ -45,28 +60,18 @@ def find_or_fix(request: Request) -> Compiled:
     return fixed._replace(request=request, reasons=dict.fromkeys(request.extents, failure))
 
 
-def _variant(request: Request) -> Compiled | None:
-    memory, family = memory_cache.of(request.definition), _family(request)
-    if memory_cache.is_recording() or (family in memory.variants and _has_been_tuned(request)):
-        return None
-    if known := _known(memory, family, request):
-        return known
-    with LOCK:  # Another thread may have just built it.
-        return _known(memory, family, request) or _new(memory, family, request)
-
-
 def _known(memory: OpCache, family: Hashable, request: Request) -> Compiled | None:
     return next((v for v in memory.variants.get(family, ()) if _suits(v, request.specs)), None)
 
 
 def _suits(variant: Compiled, call: Specs) -> bool:
     inputs, extents = variant.domain.inputs, variant.domain.extents(call)
-    if extents is None or not variant.guards.hold():
+    if extents is None or not variant.is_valid():
         return False
     return hints.suit(hints.typical(inputs, variant.request.extents), inputs, extents)
 
 
-def _new(memory: OpCache, family: Hashable, request: Request) -> Compiled | None:
+def _new(memory: OpCache, family: Hashable, request: Request) -> Compiled:
     history = memory.histories.get(family, patterns.History()).after(request.specs)
     choose = request.definition.dynamic or history.pattern
     pattern, extents = (patterns.every_axis if choose is True else choose)(request.specs)

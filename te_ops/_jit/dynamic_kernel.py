@@ -102,9 +102,10 @@ class GrowingKernel(DynamicKernel):
 
     def __init__(self, request: Request) -> None:
         first = _first_variant(request)
-        signature = replace(first.executable.signature, inputs=request.specs)
-        super().__init__(signature, [first.executable], first.guards, first.recompile)
+        signature = replace(first.signature, inputs=request.specs)
+        super().__init__(signature, [first.executable()], first.guards, first.recompile)
         self._request, self._compiled = request, [first]
+        self._names = [symbol.name for symbol in symbols_of(request.specs)]
 
     def _describe(self, variant: Executable) -> Iterator[str]:
         signature, *rest = super()._describe(variant)
@@ -115,33 +116,36 @@ class GrowingKernel(DynamicKernel):
         if bound := self._known(extents):
             return bound
         with LOCK:
-            return self._known(extents) or self._add(extents).executable.at(extents)
-
-    def _add(self, extents: Extents) -> Compiled:
-        if not self._guards.hold():
-            raise BadValue(
-                f"the kernel needs another variant for {describe(extents)}, and the op has changed "
-                "since it was compiled; compile it again"
-            )
-        new = dynamic.find_or_fix(self._request.at(extents))
-        self._compiled.append(new)
-        self._variants += (new.executable,)
-        return new
+            self._add(extents)
+            self._finish()
+        return super()._variant(extents)
 
     def _to_save(self) -> Family:
         """A saved kernel cannot compile, so it gets a variant for all that the op accepts."""
         with LOCK:
             for variant in self._compiled:  # The list grows meanwhile.
-                for extents in coverage.neighbours(variant.domain, self._extents_of(variant)):
-                    if not self._known(extents):
-                        self._add_unless_refused(extents)
-                        self._check_growth()
+                # An extent that is missing is 0.
+                inside = dict.fromkeys(self._names, 0) | dict(variant.request.extents)
+                for extents in coverage.neighbours(variant.domain, inside):
+                    self._add_unless_refused(extents)
+                    self._check_growth()
+            self._finish()
         return super()._to_save()
 
-    def _extents_of(self, variant: Compiled) -> Extents:
-        return {
-            s.name: variant.request.extents.get(s.name, 0) for s in symbols_of(self._request.specs)
-        }
+    def _add(self, extents: Extents) -> None:
+        specs = specs_at(self._request.specs, extents)
+        if any(variant.domain.extents(specs) is not None for variant in self._compiled):
+            return
+        if not self._guards.hold():
+            raise BadValue(
+                f"the kernel needs another variant for {describe(extents)}, and the op has changed "
+                "since it was compiled; compile it again"
+            )
+        self._compiled.append(dynamic.find_or_fix(self._request.at(extents)))
+
+    def _finish(self) -> None:
+        """Wait for the builds, which run side by side."""
+        self._variants = tuple(variant.executable() for variant in self._compiled)
 
     def _add_unless_refused(self, extents: Extents) -> None:
         try:

@@ -4,19 +4,20 @@ import functools
 import logging
 import warnings
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 from te_ops import _libraries
 from te_ops._errors import Error
-from te_ops._jit import hints
+from te_ops._jit import builders, hints, progress
 from te_ops._jit.disk_cache import Entries
 from te_ops._jit.guards.check import NO_GUARDS, Guards
 from te_ops._jit.guards.recorder import Follow, record
 from te_ops._jit.request import Request
 from te_ops._jit.specialisation import Specialised, specialise
 from te_ops._runtime import devices, records
-from te_ops._runtime.artifact import Signature
+from te_ops._runtime.artifact import Artifact, Signature
 from te_ops._runtime.domain import Domain
 from te_ops._runtime.executable import Executable
 from te_ops._runtime.target import Target
@@ -25,23 +26,33 @@ from te_ops._spec import Specs, symbols_of
 _LOG = logging.getLogger("te_ops.cache")
 
 _Built = TypeVar("_Built")
+#: The winning changes to the configuration, for each fused group that has any.
+Tuned = Mapping[str, Mapping[str, Any]]
 
 
 class Compiled(NamedTuple):
-    """A kernel, with what only the op that it came from knows."""
+    """A kernel, with what only the op that it came from knows. LLVM may still be at work on it."""
 
-    executable: Executable
     request: Request
+    signature: Signature
+    domain: Domain
     #: What its trace read. While they hold, a new trace would give the same kernel.
     guards: Guards
     #: Compiles the op again, for the generated source and its TIR.
     recompile: Callable[[], tuple[str, Any]]
     #: For each run-time extent of the request that the kernel fixes, why, as a clause.
     reasons: Mapping[str, str]
+    build: "Future[Executable]"
 
-    @property
-    def domain(self) -> Domain:
-        return self.executable.artifact.domain
+    def executable(self) -> Executable:
+        """Waits for the build. Other threads can compile meanwhile, unless this one has the lock."""
+        if self.build.done():
+            return self.build.result()
+        with progress.compiling(self.signature.op):
+            return self.build.result()
+
+    def is_valid(self) -> bool:
+        return self.guards.hold() and not (self.build.done() and self.build.exception())
 
 
 class Lookup:
@@ -74,34 +85,44 @@ class Lookup:
             tuned = records.winners(groups, self._target)
             if found := self._entries.kernel(domain, tuned):
                 _LOG.debug("loaded %s for %s from the disk cache", found.signature, self._target)
-                executable = devices.load(found, self._named_tuple)
-                return self._compiled(executable, tuned, self._reasons | reasons)
+                loaded: Future[Executable] = Future()
+                loaded.set_result(devices.load(found, self._named_tuple))
+                reasons = self._reasons | reasons
+                return self._compiled(found.signature, domain, tuned, reasons, loaded)
         return None
 
     def build(self, why: Callable[[Signature, Target], str]) -> Compiled:
         """`why` gives the reason that the kernel was not in memory."""
+        with progress.compiling(self._request.definition.name, is_last_wait=False):
+            traced, groups, tuned, finish = self._emit()
+        signature, domain, reasons = traced.result.signature, traced.domain, traced.assumed.reasons
+        if _LOG.isEnabledFor(logging.INFO):
+            how = f"{self._target}, as tuned" if tuned else self._target
+            _LOG.info("compiling %s for %s: %s", signature, how, why(signature, self._target))
+        self._entries.store_groups(domain, groups)
+        if not self._is_fixed:
+            self._entries.add_domain(domain, reasons)
+        entries, named_tuple = self._entries, traced.result.named_tuple
+
+        def store_and_load() -> Executable:
+            built = replace(finish(), conditions=domain.conditions)
+            entries.store_kernel(built, tuned)
+            return devices.load(built, named_tuple)
+
+        return self._compiled(signature, domain, tuned, reasons, builders.submit(store_and_load))
+
+    def _emit(self) -> tuple[Specialised[Any], list[str], Tuned, Callable[[], Artifact]]:
         traced = self._traced
-        from te_ops._pipeline.package import build, group_keys
+        from te_ops._pipeline.package import emit, group_keys
 
         while True:
             with traced.resumed():
                 groups = group_keys(traced.result, self._target)
                 tuned = records.winners(groups, self._target)
-                built = _as_tuned(build, traced.result, self._target, tuned)
+                finish = _as_tuned(emit, traced.result, self._target, tuned)
             if not traced.has_lost_an_extent:
-                break
+                return traced, groups, tuned, finish
             traced = traced.refined(self._trace)
-        if _LOG.isEnabledFor(logging.INFO):
-            how = f"{self._target}, as tuned" if tuned else self._target
-            reason = why(built.signature, self._target)
-            _LOG.info("compiling %s for %s: %s", built.signature, how, reason)
-        built = replace(built, conditions=traced.domain.conditions)
-        self._entries.store_groups(built.domain, groups)
-        self._entries.store_kernel(built, tuned)
-        if not self._is_fixed:
-            self._entries.add_domain(built.domain, traced.assumed.reasons)
-        executable = devices.load(built, traced.result.named_tuple)
-        return self._compiled(executable, tuned, traced.assumed.reasons)
 
     def has_been_tuned(self) -> bool:
         """For a request of fixed shapes."""
@@ -132,11 +153,16 @@ class Lookup:
         return traced
 
     def _compiled(
-        self, executable: Executable, tuned: Mapping[str, Any], reasons: Mapping[str, str]
+        self,
+        signature: Signature,
+        domain: Domain,
+        tuned: Tuned,
+        reasons: Mapping[str, str],
+        build: "Future[Executable]",
     ) -> Compiled:
-        request = self._request._replace(specs=executable.signature.inputs)
-        recompile = functools.partial(_recompile, request, self._attributes, tuned)
-        return Compiled(executable, self._request, self._guards, recompile, reasons)
+        refined = self._request._replace(specs=domain.inputs)
+        recompile = functools.partial(_recompile, refined, self._attributes, tuned)
+        return Compiled(self._request, signature, domain, self._guards, recompile, reasons, build)
 
 
 def _trace(request: Request, attributes: Mapping[str, Any], specs: Specs, *follow: Follow) -> Any:
@@ -146,9 +172,7 @@ def _trace(request: Request, attributes: Mapping[str, Any], specs: Specs, *follo
     return trace(request.definition, specs, attributes, *follow)
 
 
-def _recompile(
-    request: Request, attributes: Mapping[str, Any], tuned: Mapping[str, Any]
-) -> tuple[str, Any]:
+def _recompile(request: Request, attributes: Mapping[str, Any], tuned: Tuned) -> tuple[str, Any]:
     trace = functools.partial(_trace, request, attributes)
     traced = specialise(trace, request.specs, request.extents)
     from te_ops._pipeline.package import source_and_tir
@@ -157,9 +181,7 @@ def _recompile(
         return _as_tuned(source_and_tir, traced.result, request.target, tuned)
 
 
-def _as_tuned(
-    build: Callable[..., _Built], traced: Any, target: Target, tuned: Mapping[str, Any]
-) -> _Built:
+def _as_tuned(build: Callable[..., _Built], traced: Any, target: Target, tuned: Tuned) -> _Built:
     if not tuned:
         return build(traced, target)
     try:

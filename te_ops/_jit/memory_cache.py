@@ -58,7 +58,7 @@ class OpCache:
     def add_variant(self, family: Hashable, new: Compiled) -> None:
         if sum(map(len, self.variants.values())) >= _KERNELS_PER_OP:
             self.variants, self.fast_paths = {}, {}
-        valid = (variant for variant in self.variants.get(family, ()) if variant.guards.hold())
+        valid = (variant for variant in self.variants.get(family, ()) if variant.is_valid())
         self.variants[family] = (*valid, new)
 
     def set_history(self, family: Hashable, history: History) -> None:
@@ -177,7 +177,7 @@ def _lookup(request: Request) -> Lookup:
 def _in_memory(memory: OpCache, key: Hashable) -> Compiled | None:
     with contextlib.suppress(KeyError):
         memory.kernels.move_to_end(key)
-        if (compiled := memory.kernels[key]).guards.hold():
+        if (compiled := memory.kernels[key]).is_valid():
             return compiled
     return None
 
@@ -186,5 +186,5 @@ def _why_missed(memory: OpCache, key: Hashable, signature: Signature, target: Ta
     if stale := memory.kernels.get(key):
         return recompiles.failed_guard(stale.guards)
     latest_first = reversed([*memory.kernels.values()])
-    earlier = [(kernel.executable.signature, kernel.request.target) for kernel in latest_first]
+    earlier = [(kernel.signature, kernel.request.target) for kernel in latest_first]
     return recompiles.difference(signature, target, earlier)

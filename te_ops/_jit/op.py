@@ -80,7 +80,7 @@ class Op:
             if symbols_of(specs):
                 return GrowingKernel(request)
             found = memory_cache.find(request)
-            return Kernel(found.executable, found.guards, found.recompile)
+            return Kernel(found.executable(), found.guards, found.recompile)
 
     def bprop(self, rule: Callable[..., Any]) -> Callable[..., Any]:
         """Register `rule(*inputs, out, dout, **attributes)`, which returns a gradient per input."""

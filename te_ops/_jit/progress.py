@@ -37,10 +37,10 @@ class _Row:
             self.update()
             return _PATIENCE_SECONDS - self._waited
 
-    def end(self, wait: object) -> None:
+    def end(self, wait: object, is_last: bool) -> None:
         with self._mutex:
             self._count_time()
-            self._done += self._names.pop(wait, None) is not None
+            self._done += self._names.pop(wait, None) is not None and is_last
             self.update()
 
     def update(self) -> None:
@@ -65,10 +65,10 @@ _row = _Row()
 
 
 @contextlib.contextmanager
-def compiling(name: str) -> Iterator[None]:
+def compiling(name: str, *, is_last_wait: bool = True) -> Iterator[None]:
     """Wrap the time for which a caller waits for one kernel, of the op with this name.
 
-    Each block counts as one kernel done. Blocks may nest, and overlap on several threads. Unless
+    A kernel's last wait counts it as done. Blocks may nest, and overlap on several threads. Unless
     stderr is a terminal, this does nothing.
     """
     if not _is_terminal():
@@ -83,7 +83,7 @@ def compiling(name: str) -> Iterator[None]:
                 timer.start()
         yield
     finally:
-        row.end(wait)
+        row.end(wait, is_last_wait)
         if timer:
             timer.cancel()
 

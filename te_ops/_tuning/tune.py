@@ -170,5 +170,5 @@ def _tune_all(
                 reports.append(replace(kernel.untouched(job, pool), configuration="no inputs"))
             # With the winner in the cache, the next process needs no compiler.
             memory_cache.of(job.wanted.definition).forget()
-            memory_cache.find(job.wanted)
+            memory_cache.find(job.wanted).executable()
     return reports
