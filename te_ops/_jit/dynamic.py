@@ -23,7 +23,7 @@ def find(request: Request) -> tuple[Executable, Guards]:
     """For a request of fixed shapes. Until its op changes, it gets the same kernel every time."""
     found = start(request)
     executable = found.executable()
-    if extents := found.domain.extents(request.specs):
+    if found.request.extents and (extents := found.domain.extents(request.specs)):
         executable = executable.at(extents)
         if not _has_usual_orders(executable):
             found = memory_cache.find(request)

@@ -45,7 +45,7 @@ class Compiled(NamedTuple):
     build: "Future[Executable]"
 
     def executable(self) -> Executable:
-        """Waits for the build. Other threads can compile meanwhile, unless this one has the lock."""
+        """Waits for the build. Other threads compile meanwhile, unless this one has the lock."""
         if self.build.done():
             return self.build.result()
         with progress.compiling(self.signature.op):

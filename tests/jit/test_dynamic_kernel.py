@@ -1,0 +1,164 @@
+"""Kernels for named extents: their calls, their variants, and their saved form."""
+
+import pickle
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import te_ops
+from te_ops import Spec
+from te_ops._runtime import artifact
+from te_ops.lang import topi
+
+SETTINGS = SimpleNamespace(gain=2.0)
+ROWS, VECTOR = Spec(("n", 6), "float32"), Spec(("n",), "float32")
+
+
+def values(*shape):
+    return np.random.default_rng(1).integers(-8, 8, shape).astype("float32")
+
+
+def weighted(x, w):
+    return topi.sum(x * topi.expand_dims(w, 1), 0)
+
+
+def through_a_file(kernel, folder):
+    kernel.save(folder / "kernel.teops")
+    return te_ops.load(folder / "kernel.teops")
+
+
+@pytest.fixture(scope="module")
+def kernel():
+    return te_ops.op(weighted).compile(ROWS, VECTOR)
+
+
+def check(kernel, *lengths):
+    for length in lengths:
+        x, w = values(length, 6), values(length)
+        for _ in range(2):
+            np.testing.assert_array_equal(kernel(x, w), w @ x, strict=True)
+
+
+def test_it_is_right_at_every_extent(kernel):
+    assert isinstance(kernel, te_ops.Kernel)
+    assert repr(kernel).endswith("weighted(x: float32[n,6], w: float32[n]) -> float32[6]>")
+    check(kernel, 0, 1, 2, 3, 47, 48, 49, 100_003)
+
+
+def test_out_is_checked_against_the_call(kernel):
+    doubled = te_ops.op(lambda x: x * 2.0).compile(VECTOR)
+    x = values(9)
+    assert doubled(x, out=x) is x
+    np.testing.assert_array_equal(x, 2 * values(9))
+    with pytest.raises(ValueError, match=r"`out` must have shape \(9,\), got \(8,\)"):
+        doubled(x, out=values(8))
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "message"),
+    [
+        ((3, 6), (4,), r"`w` must have shape \(n,\), where n is 3 as in `x`, got \(4,\)"),
+        ((3, 5), (3,), r"`x` must have shape \(n, 6\), got \(3, 5\)"),
+        ((6,), (1,), r"`x` must have shape \(n, 6\), got \(6,\)"),
+    ],
+)
+def test_a_call_that_disagrees_is_refused(kernel, x, w, message):
+    with pytest.raises(ValueError, match=f"^weighted: {message}"):
+        kernel(values(*x), values(*w))
+
+
+def test_other_faults_of_a_call_are_named_as_for_fixed_shapes(kernel):
+    check(kernel, 3)
+    with pytest.raises(TypeError, match="`w` must have dtype float32, got float64"):
+        kernel(values(3, 6), np.ones(3))
+    with pytest.raises(ValueError, match="`x` must have the memory order"):
+        kernel(np.asfortranarray(values(3, 6)), values(3))
+    with pytest.raises(TypeError, match="expected the tensors"):
+        kernel(values(3, 6))
+
+
+def test_it_has_its_source_and_its_tir(kernel):
+    assert "te_ops_kernel" in kernel.source()
+    assert "te_ops_kernel" in kernel.tir().script()
+
+
+def test_a_saved_one_needs_no_compiler_at_any_extent(tmp_path, python):
+    specs = Spec(("b", "n", 3), "float32"), Spec(("n", 1), "float32")
+    te_ops.op(lambda x, y: topi.sum(x + y, 1)).compile(*specs).save(tmp_path / "sum.teops")
+    code = """
+        import itertools, sys, numpy as np, te_ops
+        kernel = te_ops.load(sys.argv[1])
+        for b, n in itertools.product((0, 1, 2, 77), repeat=2):
+            x, y = np.ones((b, n, 3), "float32"), np.ones((n, 1), "float32")
+            np.testing.assert_array_equal(kernel(x, y), (x + y).sum(1), strict=True)
+        print("tvm" in sys.modules)
+    """
+    assert python(code, tmp_path / "sum.teops") == "False"
+
+
+def test_it_is_pickled_whole(kernel):
+    check(pickle.loads(pickle.dumps(kernel)), 0, 1, 5)
+
+
+def test_only_run_time_extents_need_the_second_format(kernel):
+    fixed = te_ops.op(weighted).compile(values(3, 6), values(3))
+    versions = [int.from_bytes(k._encode()[8:12], "little") for k in (fixed, kernel)]
+    assert versions == [artifact.FIXED_FORMAT, artifact.FAMILY_FORMAT] == [1, 2]
+
+
+def test_a_saved_one_has_every_branch(tmp_path):
+    def branching(x):
+        n = x.shape[0]
+        return x * (1.0 if n == 5 else 2.0 if n > 1000 else 3.0 if n % 3 == 1 else 4.0)
+
+    loaded = through_a_file(te_ops.op(branching).compile(VECTOR), tmp_path)
+    for n in (1, 2, 3, 4, 5, 6, 7, 999, 1000, 1001, 5000):
+        factor = 1 if n == 5 else 2 if n > 1000 else 3 if n % 3 == 1 else 4
+        assert loaded(np.ones(n, "float32")).tolist() == [factor] * n
+
+
+def test_extents_that_the_op_refuses_stay_refused(tmp_path):
+    made = te_ops.op(lambda x: topi.sum(topi.reshape(x, (x.shape[0] // 4, 4)), 1)).compile(VECTOR)
+    loaded = through_a_file(made, tmp_path)
+    assert loaded(np.ones(12, "float32")).tolist() == [4, 4, 4]
+    with pytest.raises(te_ops.Error, match="reshape"):
+        made(values(13))
+    with pytest.raises(ValueError, match="no variant for n = 13"):
+        loaded(values(13))
+
+
+def test_an_op_that_needs_a_number_specialises_and_says_so(tmp_path):
+    made = te_ops.op(lambda x: x * float(len(range(int(x.shape[0]))))).compile(VECTOR)
+    assert made(np.ones(3, "float32")).tolist() == [3] * 3
+    assert "specialised for each value of n, since test_dynamic_kernel.py:" in made.explain()
+    with pytest.raises(te_ops.Error, match="cannot be saved.*each value of n"):
+        made.save(tmp_path / "kernel.teops")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_later_variant_is_never_of_other_maths(monkeypatch):
+    made = te_ops.op(lambda x: x * SETTINGS.gain if x.shape[0] > 3 else -x).compile(VECTOR)
+    monkeypatch.setattr(SETTINGS, "gain", 3.0)
+    assert made(np.ones(9, "float32"))[0] == 2
+    with pytest.raises(ValueError, match="another variant for n = 2, and the op has changed"):
+        made(np.ones(2, "float32"))
+
+
+def test_an_op_that_needs_long_axes_compiles():
+    made = te_ops.ops.top_k.bind(k=100).compile(Spec((2, "n"), "float32"))
+    x = np.random.default_rng(0).permutation(400).reshape(2, 200).astype("float32")
+    np.testing.assert_array_equal(made(x)[0], -np.sort(-x)[:, :100])
+
+
+def test_names_that_cannot_differ_are_an_error():
+    with pytest.raises(te_ops.Error, match=r"tried with m = 48, n = 80"):
+        te_ops.op(lambda x, y: x + y).compile(VECTOR, Spec(("m",), "float32"))
+
+
+@pytest.mark.parametrize("name", ["int", "x", "i", "长度", "lambda"])
+def test_a_name_is_only_a_name(name):
+    spec = Spec((name, 3), "float32")
+    op = te_ops.op(lambda x: topi.sum(x, 0))
+    assert op.compile(spec)(np.ones((4, 3), "float32")).tolist() == [4] * 3
+    assert op.compile(spec, target="cuda:sm_90")._to_save().variants
