@@ -40,6 +40,8 @@ class DynamicKernel(Kernel):
         try:
             kernel = self._by_shapes[shapes]
         except (KeyError, TypeError):
+            kernel = None
+        if kernel is None:
             with naming(self._signature.op):
                 refuse_attributes(attributes)
                 extents = self._extents(tensors)

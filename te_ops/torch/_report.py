@@ -41,9 +41,7 @@ def report(model: nn.Module) -> Report:
         if module in absorbed:
             continue
         kind = type(module).__name__
-        if isinstance(module, Replacement):
-            found.replaced[name] = f"{kind}: {remark}" if (remark := module.remark()) else kind
-        elif overlay_of(module) or isinstance(module, Tracking):
+        if overlay_of(module) or isinstance(module, Replacement | Tracking):
             found.replaced[name] = kind
         elif reason := objection(module, known):
             found.left_alone[name] = f"{kind}: {reason}"

@@ -43,10 +43,10 @@ def learn_and_quantize(
 
 @catalogue_op
 def learn_and_quantize_grad(
-    x: Tensor, dy: Tensor, scale: Tensor, zero_point: Tensor, **grid: Any
+    x: Tensor, dy: Tensor, scale: Tensor, zero_point: Tensor, factor: Tensor, **grid: Any
 ) -> tuple[Tensor, ...]:
-    """The gradients of x and of the parameters, given the `Rounding`."""
+    """The gradients of x and of the parameters, given the `Rounding`. `factor` scales theirs."""
     dx, *learnt = fake_quantize_learnable_grad(dy, x, scale, zero_point, **grid)
     rounds = topi.cast(scale, "bool")
     passed = topi.all(rounds) if scale.ndim else rounds
-    return switch(passed, dx, dy), *(masked(rounds, gradient) for gradient in learnt)
+    return switch(passed, dx, dy), *(masked(rounds, gradient * factor) for gradient in learnt)

@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 from torch import nn
 
 from te_ops._torch_internals import REPLICATE_METHOD
-from te_ops.torch._core.replacement import Memo
 
 _KEY = "_te_ops_overlay"
 
@@ -21,7 +20,6 @@ class Overlay:
 
     def __init__(self, module: nn.Module, layer_name: str, skip_nonfinite: bool) -> None:
         self.module, self.layer_name, self.skip_nonfinite = module, layer_name, skip_nonfinite
-        self.memo = Memo()
 
     @classmethod
     def objection(cls, module: nn.Module) -> str | None:

@@ -1,18 +1,14 @@
 """Accelerates a module by changing its class. PyTorch's own class is called the stock class."""
 
-from typing import Any, ClassVar, TypeGuard
+from typing import ClassVar, TypeGuard
 
 from torch import nn
 from torch.nn.utils import parametrize
 
 from te_ops._errors import Unsupported
 
-
-class Memo(dict[Any, Any]):
-    """A module's cache. A copy or a pickle of it is empty."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Memo, ()
+#: Older pickles of a module make its unused attribute `memo` with this.
+Memo = dict
 
 
 class Replacement(nn.Module):
@@ -28,7 +24,6 @@ class Replacement(nn.Module):
     skip_nonfinite: bool
     #: The module's path in the model, for errors.
     layer_name: str
-    memo: Memo
 
     @classmethod
     def objection(cls, module: nn.Module) -> str | None:
@@ -41,17 +36,12 @@ class Replacement(nn.Module):
     def release(self) -> None:
         """Undoes `adopt`, before the module and its children go back to their stock classes."""
 
-    def remark(self) -> str | None:
-        """What the report should add about this module, such as work that it leaves to PyTorch."""
-        return None
-
     @classmethod
     def take_over(cls, module: nn.Module, layer_name: str, skip_nonfinite: bool) -> None:
         _change_class(module, cls)
         vars(module).update(
             skip_nonfinite=skip_nonfinite,
             layer_name=layer_name,
-            memo=Memo(),
             # By this torch.fx knows the modules that it keeps whole instead of tracing them.
             __module__=cls.stock.__module__,
         )
@@ -61,7 +51,7 @@ class Replacement(nn.Module):
     def hand_back(self) -> None:
         self.release()
         for name in ("skip_nonfinite", "layer_name", "memo", "__module__"):
-            delattr(self, name)
+            vars(self).pop(name, None)
         _change_class(self, self.stock)
 
     def __prepare_scriptable__(self) -> nn.Module:

@@ -4,7 +4,6 @@ On a small input the Python around the kernel decides the speed, so the usual ca
 """
 
 import functools
-import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -29,37 +28,10 @@ from te_ops.torch._core.eager import (
     direct_apply,
     is_in_a_format,
 )
-from te_ops.torch._core.replacement import Memo, Replacement
+from te_ops.torch._core.replacement import Replacement
 from te_ops.torch._norm.native import State, differentiable_gradients, native_forward
 
-#: Each shape costs a compilation, which inputs of ever new shapes would never pay back.
-SHAPES_PER_MODE = 8
-
 _UNTRACKED: State = (None, None, None)
-
-
-def admit_shape(memo: Memo, x: Tensor, training: bool) -> bool:
-    """Whether x's shape is among the layer's first few, which get kernels. Records it if so.
-
-    The answer for a shape never changes, as activation checkpointing requires.
-    """
-    shapes = memo.setdefault(training, set())
-    if x.numel() and x.shape not in shapes:
-        if len(shapes) < SHAPES_PER_MODE:
-            shapes.add(x.shape)
-        elif not memo.get("overflowed"):
-            memo["overflowed"] = True
-            # It names no layer, so that Python shows it once for the whole model.
-            message = f"an accelerated layer has met many input shapes: {shape_limit_remark(memo)}"
-            warnings.warn(f"{message}; see te_ops.torch.report(model)", RuntimeWarning, 1)
-    return x.shape in shapes
-
-
-def shape_limit_remark(memo: Memo) -> str | None:
-    """What to tell the user if `admit_shape` has refused a shape."""
-    if memo.get("overflowed"):
-        return f"PyTorch's kernels run the shapes after its first {SHAPES_PER_MODE}"
-    return None
 
 
 class _Ops(NamedTuple):
@@ -147,14 +119,12 @@ class BatchNorm(Replacement, BatchNormBase):
     def forward(self, input: Tensor) -> Tensor:
         weight, bias, state = self.tensors()
         training = self.training or state[0] is None
-        eager = can_run_kernels(input)
-        if not (eager and input.shape in self.memo.get(training, ())):
-            self._check_input(input, training)
-            if not (eager and admit_shape(self.memo, input, training)):
-                if torch.compiler.is_exporting() and self._has_stock_state(state):
-                    # Tools that rewrite an exported graph take the statistics from this call.
-                    return BatchNormBase.forward(self, input)
-                return native_forward(self, input, weight, bias, state, training)
+        self._check_input(input, training)
+        if not (can_run_kernels(input) and input.numel()):
+            if torch.compiler.is_exporting() and self._has_stock_state(state):
+                # Tools that rewrite an exported graph take the statistics from this call.
+                return BatchNormBase.forward(self, input)
+            return native_forward(self, input, weight, bias, state, training)
 
         ops = _ops(training, self.eps, self.skip_nonfinite)
         if training:
@@ -180,9 +150,6 @@ class BatchNorm(Replacement, BatchNormBase):
             state = self.running_mean, self.running_var, self.num_batches_tracked
         tracked = state[0] is not None and (self.track_running_stats or not self.training)
         return weight, bias, state if tracked else _UNTRACKED
-
-    def remark(self) -> str | None:
-        return shape_limit_remark(self.memo)
 
     def _has_stock_state(self, state: State) -> bool:
         """Whether PyTorch's own forward, in one graph, updates the statistics as ours does."""

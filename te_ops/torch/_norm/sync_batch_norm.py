@@ -12,7 +12,7 @@ from te_ops.ops._norm.pieces import Normalised
 from te_ops.torch._core.eager import can_run_kernels, outside_graphs
 from te_ops.torch._core.replacement import Replacement
 from te_ops.torch._norm import sync_native
-from te_ops.torch._norm.batch_norm import BatchNorm, admit_shape
+from te_ops.torch._norm.batch_norm import BatchNorm
 from te_ops.torch._norm.sync_exchange import Processes, SyncArguments, Synchronised, gradients
 
 if TYPE_CHECKING:  # A build without torch.distributed has no such class.
@@ -142,7 +142,7 @@ class SyncBatchNorm(BatchNorm):
         args = SyncArguments(
             processes, self.eps, (*state, _rate(self.momentum, x)), state, self.skip_nonfinite
         )
-        if not (can_run_kernels(x) and admit_shape(self.memo, x, training=True)):
+        if not (can_run_kernels(x) and x.numel()):
             args = args._replace(kernels=sync_native)
         with naming("SyncBatchNorm"):
             return Synchronised.apply(x, weight, bias, args)[0]

@@ -14,7 +14,6 @@ from te_ops.ops._qat.quantizer import UPDATED
 from te_ops.ops._quantize.affine_grid import LARGEST_CODE
 from te_ops.torch._core.eager import HALVES, can_run_kernels, direct_apply
 from te_ops.torch._core.replacement import Replacement
-from te_ops.torch._norm.batch_norm import admit_shape, shape_limit_remark
 
 _OBSERVERS = (
     quantization.MovingAverageMinMaxObserver,
@@ -111,18 +110,12 @@ class Quantizer(quantization.FakeQuantizeBase, Replacement):
         return low, high, *grid
 
     def forward(self, X: Tensor) -> Tensor:
-        if not (can_quantize(X) and self.is_usable() and self.admit_shape(X)):
+        if not (can_quantize(X) and self.is_usable()):
             return self._natively(X)
         layer, _, role = self.layer_name.rpartition(".")
         if role == "weight_fake_quant" and X.is_cpu and not X.isfinite().all():
             refuse_nonfinite(layer, {"weight": X})
         return self.quantize(X)
-
-    def admit_shape(self, x: Tensor) -> bool:
-        return admit_shape(self.memo, x, self.training)
-
-    def remark(self) -> str | None:
-        return shape_limit_remark(self.memo)
 
     def _natively(self, x: Tensor) -> Tensor:
         """PyTorch's own forward, extended to 16-bit inputs and `skip_nonfinite`."""

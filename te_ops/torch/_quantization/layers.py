@@ -23,7 +23,6 @@ from te_ops._torch_internals import (
 )
 from te_ops.torch._core.overlay import Overlay
 from te_ops.torch._core.replacement import stock_type
-from te_ops.torch._norm.batch_norm import admit_shape
 from te_ops.torch._quantization.fake_quantize import (
     Quantizer,
     can_quantize,
@@ -43,7 +42,7 @@ def _add_relu_quantize(
 ) -> Tensor:
     """quantizer(relu(x + residual)), in one kernel if it can be."""
     fits = can_quantize(x) and _matches(residual, x)
-    if fits and (fused := fusible(quantizer, None)) and fused.admit_shape(x):
+    if fits and (fused := fusible(quantizer, None)):
         return fused.quantize(x, residual, relu)
     x = x if residual is None else torch.add(x, residual)
     x = functional.relu(x) if relu else x
@@ -200,7 +199,6 @@ class NormalisedLayer(Layer):
             x = x if module.bias is None else x + along(1, module.bias, module.weight)
             return _add_relu_quantize(output, bn(x), relu=self.relu)
         fused = fusible(output, None)
-        fused = fused if fused and fused.admit_shape(x) else None
         y = normalised_output(x, gamma, bn.bias, module.bias, std, bn, fused, self)
         return y if fused or output is None else output(y)
 
@@ -214,5 +212,4 @@ class NormalisedLayer(Layer):
             and bn.weight.dtype is torch.float32
             and x.ndim == self.module.weight.ndim
             and (x.numel() > x.shape[1] or not bn.training)
-            and admit_shape(self.memo, x, self.module.training)
         )

@@ -29,16 +29,16 @@ class _Learn(torch.autograd.Function):
             skip_nonfinite=module.skip_nonfinite,
         )
         ctx.save_for_backward(x, scale, zero_point)
-        scaling = (x.numel() * module.quant_max) ** -0.5 if module.use_grad_scaling else 1.0
+        ctx.factor = (x.numel() * module.quant_max) ** -0.5 if module.use_grad_scaling else 1.0
         ctx.grid = {"quant_min": module.quant_min, "quant_max": module.quant_max}
-        ctx.grid |= {"axis": module.axis(), "grad_factor": scaling}
+        ctx.grid["axis"] = module.axis()
         return y
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, *used = ctx.saved_tensors
-        dx, dscale, dzero_point = learn_and_quantize_grad(x, dy, *used, **ctx.grid)
+        dx, dscale, dzero_point = learn_and_quantize_grad(x, dy, *used, ctx.factor, **ctx.grid)
         return dx, dscale.view(-1), dzero_point.view(-1), None
 
 

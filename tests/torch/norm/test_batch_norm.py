@@ -9,10 +9,8 @@ from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 import te_ops
-from te_ops.torch import accelerate, report
+from te_ops.torch import accelerate
 from te_ops.torch._norm import batch_norm
-
-pytestmark = pytest.mark.filterwarnings("ignore:an accelerated layer has met many input shapes")
 
 C = 4
 SHAPE = (3, C, 5, 2)
@@ -29,7 +27,7 @@ def _seed():
 def path(request, monkeypatch):
     """Our kernels, and then the PyTorch ops that stand in for them under tracers."""
     if request.param == "native":
-        monkeypatch.setattr(batch_norm, "SHAPES_PER_MODE", 0)
+        monkeypatch.setattr(batch_norm, "can_run_kernels", lambda x: False)
     return request.param
 
 
@@ -327,21 +325,20 @@ def test_statistics_that_want_a_gradient_are_refused_as_in_pytorch():
             layer(draw(dtype=layer.weight.dtype))
 
 
-def test_ever_new_shapes_go_to_pytorch_with_a_warning(monkeypatch, builds):
-    monkeypatch.setattr(batch_norm, "SHAPES_PER_MODE", 1)
+def test_one_kernel_each_way_serves_every_batch_and_image_size(builds):
     layer, reference = pair()
     check_step(layer, reference, draw())
-    assert report(layer).replaced == {"": "BatchNorm2d"}
     builds.clear()
+    for size in range(1, 13):
+        check_step(layer, reference, draw((size, C, 14 - size, 1 + size % 3)))
+    assert not builds
 
+
+def test_activation_checkpointing_at_several_shapes():
     def gradient(module, inputs):
         outputs = [checkpoint(module, x, use_reentrant=False) for x in inputs]
         return torch.autograd.grad(sum(y.sin().sum() for y in outputs), module.weight)
 
+    layer, reference = pair()
     inputs = [draw((2, C, 3, 3)).requires_grad_(), draw().requires_grad_()]
-    with pytest.warns(RuntimeWarning, match="shapes after its first 1") as warned:
-        found = gradient(layer, inputs)
-    assert_close(found, gradient(reference, [x.double() for x in inputs]))
-    assert len(warned) == 1
-    assert not builds
-    assert "PyTorch's kernels run the shapes after" in report(layer).replaced[""]
+    assert_close(gradient(layer, inputs), gradient(reference, [x.double() for x in inputs]))

@@ -14,7 +14,6 @@ from torch.testing import assert_close
 
 import te_ops
 from te_ops.torch import SyncBatchNorm, accelerate, sync_batch_norm, sync_batch_norm_grad
-from te_ops.torch._norm import batch_norm
 from tests.torch.ranks import Ranks, groups
 
 C = 4
@@ -57,11 +56,11 @@ def step(layer, x, dy):
 
 
 def shard_step(rank, layer, xs, dys):
-    """Rank 0 has run out of shapes, so its PyTorch ops must agree with the others' kernels."""
+    """Rank 0 runs PyTorch's ops, which must agree with the others' kernels."""
     layer.process_group = groups[len(xs)]
     gather = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
     with (
-        mock.patch.object(batch_norm, "SHAPES_PER_MODE", rank),
+        mock.patch("te_ops.torch._norm.sync_batch_norm.can_run_kernels", lambda x: rank > 0),
         mock.patch.object(dist, gather, wraps=getattr(dist, gather)) as forward,
         mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as backward,
     ):

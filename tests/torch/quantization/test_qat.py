@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import te_ops
 from te_ops.torch import accelerate, report, restore
-from te_ops.torch._norm import batch_norm
+from te_ops.torch._quantization import fake_quantize
 from tests import torchscript
 from tests.torch.qat_models import (
     SHAPE,
@@ -172,14 +172,21 @@ def test_a_tracer_sees_pytorchs_own_operators():
     assert_same_output(torchscript.trace(ours, x, check_trace=False)(-x), stock(-x))
 
 
-def test_shapes_past_the_limit_compile_nothing_and_keep_the_guarantees(monkeypatch, builds):
+def test_later_batch_and_image_sizes_compile_nothing(builds):
+    stock, ours = twins(network())
+    assert_same_steps(stock, ours, steps=1)
+    builds.clear()
+    for size in range(1, 11):
+        assert_same_steps(*twins(network()), (size, C, 14 - size, 7), steps=1)
+    assert not builds
+
+
+def test_pytorchs_ops_keep_the_guarantees_where_kernels_cannot_run(monkeypatch, builds):
     stock, ours = twins(layer(), skip_nonfinite=True)
     assert_same_steps(stock, ours, steps=1)
-    monkeypatch.setattr(batch_norm, "SHAPES_PER_MODE", 0)
+    monkeypatch.setattr(fake_quantize, "can_run_kernels", lambda x: False)
     builds.clear()
-    with pytest.warns(RuntimeWarning, match="many input shapes"):
-        assert_same_steps(stock, ours, (2, C, 7, 7), steps=1)
-    assert "after its first 0" in report(ours).replaced["0.activation_post_process"]
+    assert_same_steps(stock, ours, (2, C, 7, 7), steps=1)
 
     quantizer = ours[0].activation_post_process
     before = copy.deepcopy(quantizer.state_dict())
