@@ -16,8 +16,6 @@ from te_ops._runtime.cpu import host
 
 _Result = TypeVar("_Result")
 
-#: Guards the two below. It is held only in flight, and so never across a fork.
-_MUTEX = threading.Lock()
 _queue: "deque[Build[Any]]" = deque()
 _working = 0
 
@@ -55,7 +53,7 @@ def submit(function: Callable[[], _Result]) -> Build[_Result]:
     """
     build, has_begun = Build(function), threading.Event()
     with lock.in_flight():
-        with _MUTEX:
+        with lock.MUTEX:
             _queue.append(build)
         worker = threading.Thread(
             target=_work, args=[has_begun], name="te-ops builder", daemon=True
@@ -83,7 +81,7 @@ def _work(has_begun: threading.Event) -> None:
 def _claim() -> Build[Any] | None:
     global _working
     cores = host.usable_cpus()
-    with _MUTEX:
+    with lock.MUTEX:
         if not _queue or _working >= cores:
             return None
         _working += 1
@@ -92,5 +90,5 @@ def _claim() -> Build[Any] | None:
 
 def _release() -> None:
     global _working
-    with _MUTEX:
+    with lock.MUTEX:
         _working -= 1

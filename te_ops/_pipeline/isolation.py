@@ -6,12 +6,11 @@ import functools
 import logging
 import re
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from ctypes import byref, c_size_t, c_void_p
 
 from te_ops import _libraries
-from te_ops._runtime.lock import LOCK, in_flight
+from te_ops._runtime.lock import LOCK, MUTEX, in_flight
 
 _LOG = logging.getLogger("te_ops")
 # A line, and any indented or empty ones after it.
@@ -25,8 +24,6 @@ _ROOM_BYTES = 256  # more than that streambuf or an fenv_t has
 
 Isolation = Callable[[], contextlib.AbstractContextManager[None]]
 
-#: Guards std::cerr's capture. It is held only in flight, and so never across a fork.
-_MUTEX = threading.Lock()
 #: The blocks that capture std::cerr, which all threads share, and its buffer from before the first.
 _captures: set[object] = set()
 _usual_buffer = 0
@@ -84,7 +81,7 @@ def _without_tvm_warnings() -> Iterator[None]:
 
 def _begin_capture(capture: object) -> None:
     global _usual_buffer
-    with _MUTEX:
+    with MUTEX:
         _captures.add(capture)
         if not _usual_buffer:
             _usual_buffer = _swap_cerr_buffer(_captured_output().buffer)
@@ -93,7 +90,7 @@ def _begin_capture(capture: object) -> None:
 def _end_capture(capture: object) -> bytes:
     """The last to end gets all the text. Before then, another thread may be in mid-message."""
     global _usual_buffer
-    with _MUTEX:
+    with MUTEX:
         _captures.discard(capture)
         if _captures or not _usual_buffer:
             return b""

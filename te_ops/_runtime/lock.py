@@ -12,11 +12,11 @@ import time
 from collections.abc import Iterator
 
 LOCK = threading.RLock()
+#: Guards the state that builds share. No build can begin while it is held.
+MUTEX = threading.RLock()
 #: Waits wake this often, since only then can `shutdown` stop the thread.
 POLL_SECONDS = 0.02
 
-#: Held to begin a build, and to keep builds from beginning.
-_GATE = threading.RLock()
 #: The thread that began each build in flight.
 _in_flight: dict[object, int] = {}
 
@@ -26,7 +26,7 @@ def in_flight() -> Iterator[None]:
     """Make a fork wait for the block. That must not wait for `LOCK`, which the fork holds."""
     build = object()
     try:
-        with _GATE:
+        with MUTEX:
             _in_flight[build] = threading.get_ident()
         yield
     finally:
@@ -37,23 +37,25 @@ def in_flight() -> Iterator[None]:
 def alone() -> Iterator[None]:
     """Run the block while no other thread is inside the compiler."""
     with LOCK:
-        _close_gate()
+        _wait_for_builds()
         try:
             yield
         finally:
-            _GATE.release()
+            MUTEX.release()
 
 
-def _close_gate() -> None:
-    # It stays open during the wait, for a build may begin another.
+def _wait_for_builds() -> None:
+    """Take `MUTEX` once no other thread has a build. It stays free until then, for they need it."""
     while True:
-        _GATE.acquire()
+        MUTEX.acquire()
         if {*_in_flight.values()} <= {threading.get_ident()}:
             return
-        _GATE.release()
+        MUTEX.release()
         time.sleep(POLL_SECONDS)
 
 
 # Those before a fork run last to first.
-os.register_at_fork(before=_close_gate, after_in_parent=_GATE.release, after_in_child=_GATE.release)
+os.register_at_fork(
+    before=_wait_for_builds, after_in_parent=MUTEX.release, after_in_child=MUTEX.release
+)
 os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)

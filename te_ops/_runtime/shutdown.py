@@ -14,10 +14,11 @@ import time
 import traceback
 from types import FrameType
 
-from te_ops._runtime.lock import LOCK
+from te_ops._runtime.lock import LOCK, MUTEX
 
 #: A thread may be waiting for something that never comes.
 _PATIENCE_SECONDS = 10
+_START = threading.Thread.start.__code__
 
 _stopped: set[int] = set()
 
@@ -26,9 +27,10 @@ class _Stop(BaseException):
     """Raised in another thread. Making it never ends, so no handler of that thread's runs."""
 
     def __init__(self) -> None:
-        with contextlib.suppress(RuntimeError):
-            while True:  # A thread that waits for the lock can be stopped only once it has it.
-                LOCK.release()
+        for lock in LOCK, MUTEX:
+            with contextlib.suppress(RuntimeError):
+                while True:  # A thread that waits for a lock can be stopped only once it has it.
+                    lock.release()
         _stopped.add(threading.get_ident())
         threading.Event().wait()
 
@@ -37,11 +39,18 @@ def _stop_threads() -> None:
     deadline, told = time.monotonic() + _PATIENCE_SECONDS, set[int]()
     while (inside := _threads_inside()) and time.monotonic() < deadline:
         for thread in inside - told:
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(
-                ctypes.c_ulong(thread), ctypes.py_object(_Stop)
-            )
-        told |= inside
+            if not _is_starting_another(thread):
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(
+                    ctypes.c_ulong(thread), ctypes.py_object(_Stop)
+                )
+                told.add(thread)
         time.sleep(0.001)
+
+
+def _is_starting_another(thread: int) -> bool:
+    """Until a new thread runs it has its creator's id, and would get the exception in its place."""
+    frames = traceback.walk_stack(top) if (top := sys._current_frames().get(thread)) else ()
+    return any(frame.f_code is _START for frame, _ in frames)
 
 
 def _threads_inside() -> set[int]:
