@@ -28,8 +28,7 @@ def import_compiler() -> ModuleType:
     hook = sys.excepthook
     try:
         import_ffi()
-        # Disco's import is bound to fail, with a C++ backtrace that reads every library's symbols.
-        return _import("tvm", without={"torch", "tvm.runtime.disco"})
+        return _import("tvm", without={"torch"})
     finally:
         sys.excepthook = hook
 
