@@ -138,7 +138,7 @@ def _not_constant(size: int) -> Size:
 def _asker() -> str:
     """The file and line that asked: the user's, if that called te-ops' front end."""
     frame: FrameType | None = sys._getframe()
-    helpers = ("te_ops._symbolic", "te_ops._frontend.syntax", "te_ops._frontend.extents", "tvm")
+    helpers = ("te_ops._symbolic", "te_ops._frontend", "te_ops.lang", "tvm")
     while frame and str(frame.f_globals.get("__name__")).startswith(helpers):
         frame = frame.f_back
     return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}" if frame else "the op"
