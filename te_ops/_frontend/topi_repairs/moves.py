@@ -102,6 +102,8 @@ def _take(stock: Stock, x: Any, indices: Any, axis: Any, batch_dims: Any, mode: 
     """Without an axis, TOPI wraps any index around."""
     if axis is None and mode == "fast" and isinstance(indices, te.Tensor):
         indices = _in_range(indices, lambda *_: index(math.prod(shape_of(x))), "take")
+        if math.prod(shape_of(x)) == 1:  # It would not even read the index, nor so our check.
+            x, axis = topi.reshape(x, [index(1)]), 0
     return stock(x, indices, axis, batch_dims, mode)
 
 

@@ -173,6 +173,7 @@ def test_what_does_not_fit_is_refused_by_name(message):
             [[3, 2]],
         ),
         ("take", lambda x, i: topi.take(x, i), [-12], [12]),
+        ("take", lambda x, i: topi.take(x[:1, :1], i), [-1], [1]),
         ("strided_set", lambda x, i: topi.strided_set(x, _part(x, 2, 4), _indices(1), i), [2], [1]),
     ],
 )
