@@ -13,7 +13,15 @@ from te_ops._errors import BadType, BadValue
 from te_ops._frontend import markers
 from te_ops._frontend.lazy_tvm import te, tirx, topi
 from te_ops._frontend.results import flatten, unflatten
-from te_ops._frontend.values import as_scalar, as_tensor, const, marked
+from te_ops._frontend.values import (
+    as_scalar,
+    as_tensor,
+    const,
+    dtype_of,
+    marked,
+    same_shape,
+    shape_of,
+)
 
 __all__ = [
     "const",
@@ -138,7 +146,7 @@ def _choose(caller: str, condition: Any, if_true: Any, if_false: Any) -> Any:
         [None if part is None else as_tensor(part, f"a branch of {caller}") for part in branch]
         for branch in (flatten(if_true), flatten(if_false))
     )
-    if _describe(first) != _describe(second):
+    if len(first) != len(second) or not all(map(_are_alike, first, second)):
         raise BadValue(
             f"{caller}: the branches must have the same shapes and dtypes, "
             f"got {_describe(first)} and {_describe(second)}"
@@ -151,9 +159,15 @@ def _choose(caller: str, condition: Any, if_true: Any, if_false: Any) -> Any:
     return unflatten(if_true, [None if a is None else select(a, b) for a, b in pairs])
 
 
+def _are_alike(a: te.Tensor | None, b: te.Tensor | None) -> bool:
+    if a is None or b is None:
+        return a is b
+    return dtype_of(a) == dtype_of(b) and same_shape(shape_of(a), shape_of(b))
+
+
 def _describe(tensors: Sequence[te.Tensor | None]) -> str:
     return ", ".join(
-        "None" if tensor is None else f"{tensor.dtype}{[int(n) for n in tensor.shape]}"
+        "None" if tensor is None else f"{tensor.dtype}{list(shape_of(tensor))}"
         for tensor in tensors
     )
 
@@ -161,6 +175,6 @@ def _describe(tensors: Sequence[te.Tensor | None]) -> str:
 def _only_element(value: Any, what: str) -> Any:
     if not isinstance(value, te.Tensor):
         return as_scalar(value, what)
-    if any(int(extent) != 1 for extent in value.shape):
+    if not same_shape(shape_of(value), [1] * value.ndim):
         raise BadValue(f"{what} must have one element, got {_describe([value])}")
     return value(*[0] * value.ndim)

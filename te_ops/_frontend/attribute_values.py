@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from te_ops._errors import BadType
+from te_ops._frontend.counts import Count
 from te_ops._spec import dtype_name
 
 _SCALARS = (type(None), bool, int, float, str)
@@ -35,9 +36,15 @@ def normalise(value: Any) -> Any:
         return list(items) if isinstance(value, list) else tuple(items)
     if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
         return value.item()
-    kind = type(value)
-    if kind.__module__.startswith("tvm") and kind.__name__ in ("IntImm", "FloatImm"):
-        return value.value
+    if type(value) is Count:
+        return int(value)
+    if hasattr(type(value), "expr_ty"):  # One of TVM's values.
+        from te_ops._frontend.extents import fixed, is_run_time_constant
+
+        if is_run_time_constant(value):
+            value = fixed(value, "it is given to an op as an attribute")
+        if type(value).__name__ in ("IntImm", "FloatImm"):
+            return value.value
     if _is_dtype(value):
         return dtype_name(value)
     return value

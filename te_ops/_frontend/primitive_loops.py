@@ -64,7 +64,7 @@ def _each_row(buffer: Any) -> Iterator[Callable[[Any], tuple[Any, ...]]]:
 
 
 def _width(buffer: Any) -> Any:
-    return tirx.IntImm("int64", int(buffer.shape[-1]))
+    return buffer.shape[-1].astype("int64")
 
 
 def _outranks(a: Any, b: Any) -> Any:

@@ -35,6 +35,10 @@ def is_called_by_op() -> bool:
     return is_tracing() and package_of(sys._getframe(2)) not in _STOCK
 
 
+def is_op_code(frame: FrameType) -> bool:
+    return package_of(frame) not in _STOCK
+
+
 def current_instruction() -> tuple[int, int]:
     """Identifies the bytecode instruction that the user's code is running."""
     frame = _users_frame()

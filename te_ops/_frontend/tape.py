@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -94,7 +94,8 @@ def _run(
     from te_ops._frontend import topi_repairs  # noqa: F401
     from te_ops._frontend.syntax import install, operands  # noqa: F401
 
-    with tracing(dict(zip(definition.tensor_names(len(inputs)), inputs, strict=True))):
+    named = dict(zip(definition.tensor_names(len(inputs)), inputs, strict=True))
+    with tracing(named), _guarding_extents():
         result = definition.function(*inputs, **attributes)
     if any(map(operands.is_scalar, flatten(result))):
         parts = (as_tensor(p, "output") if operands.is_scalar(p) else p for p in flatten(result))
@@ -102,6 +103,16 @@ def _run(
     outputs = [output for output in flatten(result) if isinstance(output, te.Tensor)]
     check_graph(outputs, [tensor for tensor in inputs if tensor is not None])
     return result
+
+
+def _guarding_extents() -> AbstractContextManager[None]:
+    from te_ops._frontend.extents import are_open
+
+    if not are_open():
+        return nullcontext()
+    from te_ops._frontend.extent_guards.constants import acting_as_constants
+
+    return acting_as_constants()
 
 
 def _with_own_stages(result: Any, inputs: Sequence[te.Tensor | None]) -> Any:

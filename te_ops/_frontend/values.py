@@ -7,9 +7,8 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from te_ops._errors import BadType, BadValue
+from te_ops._frontend.counts import Count, uncounted
 from te_ops._frontend.lazy_tvm import te, tirx
 from te_ops._frontend.results import is_sequence, unflatten
 from te_ops._spec import dtype_name, is_float
@@ -52,13 +51,16 @@ def broadcast_shapes(*shapes: Sequence[int]) -> tuple[int, ...]:
     return tuple(result)
 
 
-def broadcast_load(tensor: te.Tensor, at: Sequence[Any], shape: Sequence[int]) -> Any:
-    """The element at a point of `shape`, which the tensor is known to broadcast to."""
+def broadcast_load(tensor: te.Tensor, at: Sequence[Any], shape: Sequence[int] = ()) -> Any:
+    """The element at a point of `shape`, their broadcast. Only run-time extents need the shape."""
     axes = range(-tensor.ndim, 0)
     own = shape_of(tensor)
-    return tensor(
-        *(0 if own[i] == 1 or example(own[i]) != example(shape[i]) else at[i] for i in axes)
-    )
+    return tensor(*(0 if is_spread(own[i], (shape or own)[i]) else at[i] for i in axes))
+
+
+def is_spread(extent: int, over: int) -> bool:
+    """Whether an axis is read only at 0. `broadcast_shapes` has assumed all that this needs."""
+    return extent == 1 or example(extent) != example(over)
 
 
 def working_dtype(dtype: str) -> str:
@@ -71,12 +73,13 @@ def const(value: Any, dtype: Any = None) -> Any:
 
     Unlike a bare Python float, it does not widen the 16-bit values that it meets.
     """
-    from te_ops._frontend.extents import size_of
+    from te_ops._frontend.extents import is_run_time_constant
 
-    if isinstance(value, Size):
-        return _run_time_const(value, "int64" if dtype is None else _dtype_name(dtype))
-    if isinstance(size := size_of(value), Size):
-        return const(size, dtype)
+    if type(value) is Count:
+        value = int(value) if dtype is None else uncounted(value)
+    if isinstance(value, Size) or is_run_time_constant(value):
+        own = getattr(value, "ty", "int64")
+        return _run_time_const(value, _dtype_name(own if dtype is None else dtype))
     if isinstance(value, tirx.IntImm | tirx.FloatImm):
         value, dtype = value.value, value.ty if dtype is None else dtype
     elif getattr(value, "shape", None) == () and hasattr(value, "item"):
@@ -102,24 +105,17 @@ def _dtype_name(dtype: Any) -> str:
     return dtype_name(str(dtype) if type(dtype).__module__.startswith("tvm") else dtype)
 
 
-def _run_time_const(size: Size, dtype: str) -> Any:
-    from te_ops._frontend.extents import to_tir
+def _run_time_const(value: Any, dtype: str) -> Any:
+    from te_ops._frontend.extents import fixed, holds, size_of, to_tir
 
+    size = value if isinstance(value, Size) else size_of(value)
+    if size is None:
+        # A fraction's range and wholeness cannot be made conditions.
+        is_safe = dtype in ("bfloat16", "float32", "float64")
+        return value.astype(dtype) if is_safe else const(fixed(value), dtype)
     if not holds(dtype, size):
         raise BadValue(f"const: `value` must be within {dtype}'s range, got {example(size)}")
     return to_tir(size).astype(dtype)
-
-
-def holds(dtype: str, size: int) -> bool:
-    """Whether the integer is within the dtype's range: proved, or else assumed."""
-    if isinstance(size, Size) and dtype in ("int64", "bfloat16", "float32", "float64"):
-        return True
-    if is_float(dtype):
-        return dtype != "float16" or -65504 <= size <= 65504
-    if dtype == "bool":
-        return 0 <= size <= 1
-    is_wide = isinstance(size, Size) and dtype == "uint64"
-    return size >= np.iinfo(dtype).min and (is_wide or size <= np.iinfo(dtype).max)
 
 
 def ratio(dividend: float, divisor: float, dtype: str) -> Any:

@@ -10,6 +10,7 @@ from tvm import te, tirx
 
 from te_ops._errors import BadValue, Unsupported
 from te_ops._frontend import markers
+from te_ops._frontend.extents import are_open, fix_within
 from te_ops._ir import expr, reducer
 from te_ops._ir.axes import memory_order, normalise
 from te_ops._ir.expr import FALSE, TRUE, Buffer, Node
@@ -239,6 +240,8 @@ class Inliner:
         else:
             for buffer in inputs + outputs:
                 fix(buffer.size, f"{reason}, so it is left to TVM")
+            if are_open():
+                fix_within(op.body, f"{reason}, so it is left to TVM")
             self.stages.append(Opaque(inputs, outputs, opaque.prim_func(op), reason))
             decline("lowering", self.stages[-1], f"{reason}, so it is left to TVM")
         for tensor, storage in zip(results, storages, strict=True):

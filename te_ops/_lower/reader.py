@@ -11,7 +11,7 @@ from tvm import ir, tirx
 
 from te_ops._errors import BadType, BadValue, Unsupported
 from te_ops._frontend import limits, markers
-from te_ops._frontend.extents import size_of
+from te_ops._frontend.extents import holds, is_run_time_constant, size_of, unrounded
 from te_ops._ir import expr
 from te_ops._ir.expr import FALSE, TRUE, Node
 from te_ops._ir.index import Index
@@ -114,11 +114,15 @@ class Reader:
         if kind is ir.Call:
             return (yield from self._read_call(e, guard))
         if kind is tirx.Cast:
-            return expr.cast((yield e.value, guard), dtype)
+            self._check_range(e.value, dtype)
+            return expr.cast((yield unrounded(e.value), guard), dtype)
         if kind in (tirx.Not, tirx.BitwiseNot):
             return ~(yield e.a, guard)
         if kind in BINARY:
-            return expr.apply(BINARY[kind], (yield e.a, guard), (yield e.b, guard))
+            value = expr.apply(BINARY[kind], (yield e.a, guard), (yield e.b, guard))
+            # For fixed extents this product is a constant, which no multiply-add takes in.
+            is_rounded = kind is tirx.Mul and is_float(dtype) and is_run_time_constant(e)
+            return expr.apply("exact", value) if is_rounded else value
         if kind in _LOGICAL:
             return _LOGICAL[kind]((yield e.a, guard), (yield e.b, guard))
         if kind in _COMPARISONS:
@@ -140,6 +144,13 @@ class Reader:
                 f"stage {self._stage!r} uses the variable {e.name!r}, which has no value"
             )
         return self.variables[e]
+
+    def _check_range(self, e: Any, dtype: str) -> None:
+        """TVM refuses to cast a fixed extent to a dtype that cannot hold it."""
+        if dtype == "bool" or not is_run_time_constant(e):
+            return
+        if (size := size_of(unrounded(e))) is not None and not holds(dtype, size):
+            raise BadValue(f"stage {self._stage!r} casts {size} to {dtype}, which cannot hold it")
 
     def _read_select(self, e: Any, guard: Node) -> Reading:
         """A chain of else-branches is read in a loop: a concatenation makes one for each input."""

@@ -36,7 +36,7 @@ def _reshapes(op: Any, shapes: list[Shape], result: Shape) -> bool:
 
 
 def _concatenates(op: Any, shapes: list[Shape], result: Shape) -> bool:
-    differing = {axis for shape in shapes for axis, n in enumerate(shape) if n != result[axis]}
+    differing = {i for shape in shapes for i, n in enumerate(shape) if not equal(n, result[i])}
     return len(differing) <= 1
 
 

@@ -97,6 +97,18 @@ def _(x, *, out, dout):
     return 6.0 * x * topi.expand_dims(dout, 1)
 
 
+def convolved(x, w):
+    """TOPI's own convolution fixes its extents."""
+    padded = topi.nn.pad(x, [0, 0, 1, 1])
+    c, i, j = (te.reduce_axis((0, extent)) for extent in w.shape[1:])
+
+    def element(image, channel, row, column):
+        window = padded[image, c, 2 * row + i, 2 * column + j]
+        return te.sum(window * w[channel, c, i, j], axis=[c, i, j])
+
+    return te.compute((x.shape[0], w.shape[0], *((n + 1) // 2 for n in x.shape[2:])), element)
+
+
 CASES = {
     "broadcast": (
         lambda x, y, z: x * y + z,
@@ -114,7 +126,7 @@ CASES = {
     "reshape": (regrouped, torch_regrouped, [(b, n, 4)]),
     "pad, join and slice": (joined, torch_joined, [(b, n), (b, m)]),
     "convolution": (
-        lambda x, w: topi.nn.conv2d_nchw(x, w, 2, 1, 1),
+        convolved,
         lambda x, w: F.conv2d(x, w, None, 2, 1),
         [(b, 2, m, n), (2, 2, 3, 3)],
     ),

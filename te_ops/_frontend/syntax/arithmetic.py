@@ -4,6 +4,7 @@ Where TE has the operator, the result keeps TE's dtype. The others promote as Nu
 """
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -12,24 +13,35 @@ import numpy as np
 from tvm import ir, te, tirx
 
 from te_ops._errors import BadType, BadValue
+from te_ops._frontend.extents import fixed, is_run_time_constant
 from te_ops._frontend.syntax import flooring
 from te_ops._frontend.syntax.operands import (
+    FLOATS,
     Expr,
     call,
     cast,
     elementwise,
+    is_constant,
     is_number,
     is_real,
     known,
     operand,
+    operand_beside,
+    resolved,
 )
-from te_ops._frontend.values import dtype_of, working_dtype
+from te_ops._frontend.values import dtype_of, ratio, working_dtype
 from te_ops._spec import ITEMSIZE, is_float
+from te_ops._symbolic.size import Size, are_constant, fix
 
 Binary = Callable[[Any, Any], Any]
 
 #: TVM walks a product as a tree, so a longer one needs names for its squares.
 _LONGEST_PRODUCT = 16
+#: For `operand_beside`.
+_BESIDE_A_COUNT = {
+    **dict.fromkeys(("add", "sub", "mul", "truediv"), (*FLOATS, "int64")),
+    **dict.fromkeys(("floordiv", "mod"), ("int64",)),
+}
 
 
 def promoted(a: Any, b: Any) -> str:
@@ -46,9 +58,11 @@ def promoted(a: Any, b: Any) -> str:
     return dtype
 
 
-def _on_operands(function: Binary) -> Binary:
+def _on_operands(name: str, function: Binary) -> Binary:
+    dtypes = _BESIDE_A_COUNT.get(name, ())
+
     def apply(left: Any, right: Any) -> Any:
-        a, b = operand(left), operand(right)
+        a, b = operand_beside(left, right, dtypes), operand_beside(right, left, dtypes)
         return NotImplemented if a is None or b is None else function(a, b)
 
     return apply
@@ -78,15 +92,18 @@ def _multiply(a: Any, b: Any) -> Any:
 
 
 def _divide(a: Any, b: Any) -> Any:
-    if _is_on_extents(a, b) and known(b):
-        return _fraction(known(a) / known(b))
+    if _is_on_extents(a, b) and resolved(b) != 0:
+        dividend, divisor = resolved(a), resolved(b)
+        if are_constant(dividend, divisor):
+            return _fraction(dividend / divisor)
+        return ratio(dividend, divisor, "float32")
     if not (is_real(a) or is_real(b)):
         a, b = (float(v) if is_number(v) else v.astype("float32") for v in (a, b))
     return _scaling(operator.truediv, tirx.Div, a, b)
 
 
 def _is_on_extents(a: Any, b: Any) -> bool:
-    return all(is_number(value) or isinstance(value, tirx.IntImm) for value in (a, b))
+    return all(is_number(value) or (is_constant(value) and not is_real(value)) for value in (a, b))
 
 
 def _fraction(value: float) -> Expr:
@@ -118,14 +135,21 @@ def _as_numbers(name: str, function: Binary, a: Any, b: Any) -> Any:
 def _rounding_down(stock: Binary, node: Binary, a: Any, b: Any) -> Any:
     is_countable = all(is_number(v) or dtype_of(v) != "bool" for v in (a, b))
     if _is_integer_scalar(a) and _is_integer_scalar(b) and is_countable:
+        if node in (tirx.FloorDiv, tirx.FloorMod) and is_run_time_constant(b) and not resolved(b):
+            b = fixed(b)  # TVM refuses a constant 0.
         return stock(a, b)
     on_floats = flooring.remainder if node is tirx.FloorMod else flooring.quotient
     return _as_numbers(stock.__name__, on_floats if is_real(a) or is_real(b) else node, a, b)
 
 
 def _power(a: Any, b: Any) -> Any:
-    if _is_on_extents(a, b) and known(a) > 0:
-        value = known(a) ** known(b)
+    if is_run_time_constant(b):
+        b = fixed(b)
+    if _is_on_extents(a, b) and resolved(a) > 0:
+        base, exponent = resolved(a), known(b)
+        if isinstance(base, Size) and exponent in (1, 2) and not is_real(b) and base < 2**31:
+            return cast(math.prod([base] * exponent), promoted(a, b))
+        value = fix(base) ** exponent
         return _fraction(value) if isinstance(value, float) else cast(value, promoted(a, b))
     if is_real(a) or is_real(b):
         return _as_numbers("power", _float_power, a, b)
@@ -171,6 +195,8 @@ def _check_bits(symbol: str, *values: Any) -> None:
 
 def _bitwise(symbol: str, stock: Binary, a: Any, b: Any) -> Any:
     _check_bits(symbol, a, b)
+    if is_constant(a) and is_constant(b):  # Only then does TVM fold it, as for `if n & 1`.
+        a, b = (fixed(v) if is_run_time_constant(v) else v for v in (a, b))
     if _is_integer_scalar(a) and _is_integer_scalar(b):
         return stock(a, b)
     dtype = promoted(a, b)
@@ -221,5 +247,5 @@ _BINARY: dict[str, Binary] = {
     "lshift": functools.partial(_shift, "<<", operator.lshift, tirx.LShift),
     "rshift": functools.partial(_shift, ">>", operator.rshift, tirx.RShift),
 }
-BINARY = {name: _on_operands(function) for name, function in _BINARY.items()}
+BINARY = {name: _on_operands(name, function) for name, function in _BINARY.items()}
 UNARY = {"neg": _negative, "pos": operand, "abs": _absolute, "invert": _invert}

@@ -17,20 +17,26 @@ from tvm import te, tirx
 from te_ops._errors import BadType, Error
 from te_ops._frontend import scope
 from te_ops._frontend.definition import star_hint
+from te_ops._frontend.extents import fixed, holds, is_run_time_constant
 from te_ops._frontend.syntax.operands import (
+    FLOATS,
     Expr,
     Incomparable,
     cast,
     elementwise,
+    is_constant,
     is_number,
     is_real,
     known,
     not_traced,
     operand,
+    operand_beside,
+    resolved,
     rounded,
 )
 from te_ops._frontend.values import dtype_of, shape_of, working_dtype
 from te_ops._spec import is_float
+from te_ops._symbolic.size import Size, equal, fix
 
 Relation = Callable[[Any, Any], Any]
 
@@ -54,7 +60,7 @@ _lookup: ContextVar[tuple[int, object, bool] | None] = ContextVar("lookup", defa
 
 
 def _compare(relation: Relation, left: Any, right: Any) -> Any:
-    a, b = operand(left), operand(right)
+    a, b = operand(left), operand_beside(right, left, (*FLOATS, "int64"))
     if b is None:
         if isinstance(right, list | tuple) and isinstance(a, te.Tensor):
             raise not_traced(right)
@@ -63,10 +69,12 @@ def _compare(relation: Relation, left: Any, right: Any) -> Any:
 
 
 def _of_scalars(relation: Relation, a: Expr, b: Any) -> Expr:
-    if is_number(known(a)) and is_number(known(b)):
-        return cast(relation(known(a), known(b)), "bool")
-    if is_number(known(a)):
+    if is_constant(a) and is_constant(b):
+        return cast(holds_between(relation, resolved(a), resolved(b)), "bool")
+    if is_constant(a):
         return _of_scalars(_MIRRORED.get(relation, relation), b, a)
+    if is_run_time_constant(b):
+        a, b = _with_run_time_constant(a, b)
     if not is_real(a) and is_number(known(b)):
         return _with_bound(relation, a, known(b))
     if not is_real(a) and a.same_as(b):
@@ -82,6 +90,23 @@ def _of_scalars(relation: Relation, a: Expr, b: Any) -> Expr:
     if is_float(common) and not (is_real(a) or is_real(b)):
         return _of_both_signs(relation, a, b)
     return _NODES[relation](cast(a, common), cast(b, common))
+
+
+def holds_between(relation: Relation, a: Any, b: Any) -> bool:
+    """Compare two Python values, of which either may be a `Size`."""
+    if not all(isinstance(value, int | Size) for value in (a, b)):
+        return bool(relation(fix(a), fix(b)))
+    return relation(a, b) if relation in _MIRRORED else equal(a, b) == (relation is operator.eq)
+
+
+def _with_run_time_constant(x: Expr, constant: Expr) -> tuple[Expr, Expr]:
+    """The two in dtypes in which they compare as they do if the extents are fixed."""
+    if is_real(x) == is_real(constant):
+        return x, constant
+    if is_real(constant):
+        return cast(x, "float64"), cast(constant, "float64")
+    size = resolved(constant)
+    return x, cast(size, dtype_of(x)) if holds(dtype_of(x), size) else fixed(constant)
 
 
 def _with_bound(relation: Relation, x: Expr, bound: float) -> Expr:
@@ -135,8 +160,8 @@ def truth(value: Any) -> bool:
             result == id(value) and made_at == scope.current_instruction()
         ):
             return is_same
-    if is_number(number := known(operand(value))):
-        return bool(number)
+    if is_constant(constant := operand(value)):
+        return bool(resolved(constant))
     choice = "topi.where" if isinstance(value, te.Tensor) else "te.if_then_else"
     raise BadType(
         "the value of a tensor, an element or an index is not known while tracing, so Python "

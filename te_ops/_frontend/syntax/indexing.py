@@ -8,8 +8,10 @@ import tvm_ffi
 from tvm import ir, te
 
 from te_ops._errors import BadType, BadValue
-from te_ops._frontend.syntax.operands import Expr, extents, is_real, known, operand
+from te_ops._frontend.extents import size_of
+from te_ops._frontend.syntax.operands import Expr, extents, is_constant, is_real, operand, resolved
 from te_ops._frontend.values import shape_of
+from te_ops._symbolic.size import Size, ceil_div, fix, is_nonnegative, maximum
 
 _WHOLE = ("tirx.floor", "tirx.ceil", "tirx.round", "tirx.nearbyint", "tirx.trunc")
 
@@ -52,7 +54,7 @@ def element(tensor: te.Tensor, *indices: Any) -> Expr:
 def length(tensor: te.Tensor) -> int:
     if not tensor.ndim:
         raise BadType(f"`{tensor.name}` has no axes, so it has no length and no rows")
-    return int(tensor.shape[0])
+    return fix(shape_of(tensor)[0])
 
 
 def rows(tensor: te.Tensor) -> Iterator[Any]:
@@ -62,7 +64,7 @@ def rows(tensor: te.Tensor) -> Iterator[Any]:
 def further_rows(partial: te.TensorSlice) -> Iterator[Any]:
     if len(partial.indices) == partial.tensor.ndim:
         raise BadType(f"an element of `{partial.tensor.name}` has no rows")
-    count = int(partial.tensor.shape[len(partial.indices)])
+    count = fix(shape_of(partial.tensor)[len(partial.indices)])
     return (further_subscript(partial, row) for row in range(count))
 
 
@@ -90,13 +92,17 @@ def _has_variable(index: Any) -> bool:
     found: list[Expr] = []
     if not isinstance(index, int):
         tvm_ffi.structural_walk(index, (ir.Var, found.append))
-    return bool(found)
+    return any(size_of(variable) is None for variable in found)
 
 
 def _from_the_start(index: Any, extent: Expr) -> Any:
     """Resolve a negative constant index. Bounds are checked later, once the branch is known."""
-    position = known(index)
-    return extent + position if isinstance(position, int) and position < 0 else index
+    is_negative = _is_position(index) and resolved(index) < 0
+    return extent + resolved(index) if is_negative else index
+
+
+def _is_position(index: Any) -> bool:
+    return is_constant(index) and not is_real(index)
 
 
 def _view(tensor: te.Tensor, parts: Sequence[Any]) -> te.Tensor:
@@ -110,12 +116,13 @@ def _view(tensor: te.Tensor, parts: Sequence[Any]) -> te.Tensor:
             continue
         axis, extent = next(axes)
         if isinstance(part, slice):
-            taken = _range(part, extent)
-            sources.append((taken.start, taken.step if len(taken) > 1 else 0, len(shape)))
-            shape.append(len(taken))
-        elif isinstance(known(part), int) and not -extent <= known(part) < extent:
+            start, step, count = _span(part, extent)
+            sources.append((start, 0 if count in (0, 1) else step, len(shape)))
+            shape.append(count)
+        elif _is_position(part) and not -extent <= resolved(part) < extent:
             raise BadValue(
-                f"index {known(part)} is outside axis {axis} of `{tensor.name}`, which has {extent}"
+                f"index {resolved(part)} is outside axis {axis} of `{tensor.name}`, "
+                f"which has {extent}"
             )
         else:
             sources.append((_from_the_start(part, extent), 0, None))
@@ -126,10 +133,37 @@ def _view(tensor: te.Tensor, parts: Sequence[Any]) -> te.Tensor:
     return te.compute(extents(shape), read, "subscript")
 
 
-def _range(part: slice, extent: int) -> range:
+def _span(part: slice, extent: int) -> tuple[int, int, int]:
+    """The start, the step and the length of `range(extent)[part]`."""
+    start, stop, step = map(_limit, (part.start, part.stop, part.step))
+    step = 1 if step is None else fix(step)
+    if not step:
+        raise ValueError("slice step cannot be zero")
+    low, high = (0, extent) if step > 0 else (-1, extent - 1)
+
+    def clamped(limit: int | None, default: int) -> int:
+        if limit is None:
+            return default
+        if limit < 0:
+            return low if _is_at_most(limit + extent, low) else limit + extent
+        return high if _is_at_most(high, limit) else limit
+
+    if step > 0:
+        start, stop = clamped(start, low), clamped(stop, high)
+        return start, step, maximum(ceil_div(stop - start, step), 0)
+    start, stop = clamped(start, high), clamped(stop, low)
+    return start, step, maximum(ceil_div(start - stop, -step), 0)
+
+
+def _is_at_most(a: int, b: int) -> bool:
+    """For a caller to whom a tie may go either way, which spares a condition."""
+    return is_nonnegative(b - a) or a < b
+
+
+def _limit(limit: Any) -> int | None:
+    limit = resolved(limit)
     try:
-        limits = (known(limit) for limit in (part.start, part.stop, part.step))
-        return range(extent)[slice(*(n if n is None else operator.index(n) for n in limits))]
+        return limit if limit is None or isinstance(limit, Size) else operator.index(limit)
     except TypeError:
         raise BadType(
             "a slice's limits must be integers that are known while tracing; make them attributes, "

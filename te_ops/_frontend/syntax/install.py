@@ -14,7 +14,7 @@ from te_ops._frontend.syntax.operands import Incomparable, is_operand
 Method = Callable[..., Any]
 
 
-def _patch_method(kind: type, name: str, ours: Method, missing: Method | None = None) -> None:
+def patch_method(kind: type, name: str, ours: Method, missing: Method | None = None) -> None:
     """Use `ours` in an op's code. `missing` does what Python does if there is no stock method."""
 
     def refuse(value: Any, *_: Any) -> Any:
@@ -34,12 +34,14 @@ def _patch_method(kind: type, name: str, ours: Method, missing: Method | None = 
     setattr(kind, name, method)
 
 
-def _patch_attribute(kind: type, name: str, ours: Method) -> None:
+def patch_attribute(kind: type, name: str, ours: Method) -> None:
     stock = inspect.getattr_static(kind, name, None)
 
     def get(value: Any) -> Any:
         if is_called_by_op() and is_operand(value):
-            return ours(value)
+            result = ours(value)
+            if result is not NotImplemented:
+                return result
         if stock is None:
             raise AttributeError(f"{type(value).__name__!r} object has no attribute {name!r}")
         return stock.__get__(value)
@@ -66,38 +68,38 @@ def _as_numpy_does(_: Any, function: Any, types: Any, arguments: Any, keywords: 
 _function: Method
 for _kind in (te.Tensor, te.TensorSlice, ir.expr.ExprWithOp, tirx.IterVar, Incomparable):
     for _name, _function in arithmetic.BINARY.items():
-        _patch_method(_kind, f"__{_name}__", _function, _declined)
-        _patch_method(_kind, f"__r{_name}__", _reflected(_function), _declined)
+        patch_method(_kind, f"__{_name}__", _function, _declined)
+        patch_method(_kind, f"__r{_name}__", _reflected(_function), _declined)
     for _name, _function in arithmetic.UNARY.items():
-        _patch_method(_kind, f"__{_name}__", _function)
+        patch_method(_kind, f"__{_name}__", _function)
     for _name, _function in comparisons.COMPARISONS.items():
-        _patch_method(_kind, f"__{_name}__", _function)
-    _patch_method(_kind, "__bool__", comparisons.truth)
-    _patch_method(_kind, "astype", methods.astype)
+        patch_method(_kind, f"__{_name}__", _function)
+    patch_method(_kind, "__bool__", comparisons.truth)
+    patch_method(_kind, "astype", methods.astype)
 
 # It overrides these two.
 for _name in ("eq", "ne"):
-    _patch_method(tirx.IntImm, f"__{_name}__", comparisons.COMPARISONS[_name])
-_patch_method(tirx.IntImm, "__index__", int)
+    patch_method(tirx.IntImm, f"__{_name}__", comparisons.COMPARISONS[_name])
+patch_method(tirx.IntImm, "__index__", int)
 
 for _kind in (te.Tensor, te.TensorSlice, ir.expr.ExprWithOp, ir.Var, tirx.IterVar):
-    _patch_attribute(_kind, "dtype", properties.dtype)
+    patch_attribute(_kind, "dtype", properties.dtype)
 
-_patch_method(te.Tensor, "__getitem__", indexing.subscript)
-_patch_method(te.TensorSlice, "__getitem__", indexing.further_subscript)
-_patch_method(te.Tensor, "__call__", indexing.element)
-_patch_method(te.Tensor, "__len__", indexing.length)
-_patch_method(te.Tensor, "__iter__", indexing.rows, _subscripts_forever)
-_patch_method(te.TensorSlice, "__iter__", indexing.further_rows, _subscripts_forever)
-_patch_method(te.Tensor, "__contains__", comparisons.contains, lambda x, item: item in iter(x))
+patch_method(te.Tensor, "__getitem__", indexing.subscript)
+patch_method(te.TensorSlice, "__getitem__", indexing.further_subscript)
+patch_method(te.Tensor, "__call__", indexing.element)
+patch_method(te.Tensor, "__len__", indexing.length)
+patch_method(te.Tensor, "__iter__", indexing.rows, _subscripts_forever)
+patch_method(te.TensorSlice, "__iter__", indexing.further_rows, _subscripts_forever)
+patch_method(te.Tensor, "__contains__", comparisons.contains, lambda x, item: item in iter(x))
 
-_patch_attribute(te.Tensor, "shape", properties.shape)
-_patch_attribute(te.Tensor, "size", properties.size)
-_patch_attribute(te.Tensor, "T", methods.transpose)
+patch_attribute(te.Tensor, "shape", properties.shape)
+patch_attribute(te.Tensor, "size", properties.size)
+patch_attribute(te.Tensor, "T", methods.transpose)
 for _name, _function in methods.METHODS.items():
-    _patch_attribute(te.Tensor, _name, _function.__get__)
+    patch_attribute(te.Tensor, _name, _function.__get__)
 
 # NumPy leaves `np.float32(2) * x` to the tensor, and does not take it for a sequence.
-_patch_attribute(te.Tensor, "__array_priority__", lambda _: 1000)
-_patch_attribute(te.Tensor, "__array__", methods.as_object.__get__)
-_patch_method(te.Tensor, "__array_function__", methods.numpy_function, _as_numpy_does)
+patch_attribute(te.Tensor, "__array_priority__", lambda _: 1000)
+patch_attribute(te.Tensor, "__array__", methods.as_object.__get__)
+patch_method(te.Tensor, "__array_function__", methods.numpy_function, _as_numpy_does)

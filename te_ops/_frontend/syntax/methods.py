@@ -10,10 +10,23 @@ import numpy as np
 from tvm import ir, te, tirx, topi
 
 from te_ops._errors import BadType, BadValue
-from te_ops._frontend.syntax.operands import cast, elementwise, extents, known, operand, rounded
+from te_ops._frontend import markers
+from te_ops._frontend.counts import counted
+from te_ops._frontend.extents import is_run_time_constant
+from te_ops._frontend.intrinsics import mark
+from te_ops._frontend.syntax.operands import (
+    cast,
+    elementwise,
+    extents,
+    is_constant,
+    operand,
+    resolved,
+    rounded,
+)
 from te_ops._frontend.syntax.properties import name_of
 from te_ops._frontend.values import dtype_of, shape_of, working_dtype
 from te_ops._spec import ITEMSIZE, is_float
+from te_ops._symbolic.size import Size, equal, fix, maximum
 
 Axes = int | Sequence[int] | None
 
@@ -26,9 +39,11 @@ def astype(value: Any, dtype: Any, span: Any = None) -> Any:
         if not isinstance(dtype, str | ir.PrimType):
             raise
         name = str(dtype)  # TVM has spellings and dtypes of its own.
-    if isinstance(x, tirx.IntImm | tirx.FloatImm) and re.match(r"b?float(16|[468]_)", name):
+    if is_constant(x) and re.match(r"b?float(16|[468]_)", name):
         # TVM would keep all the constant's digits.
-        return tirx.const(rounded(x.value, name), name)
+        if is_run_time_constant(x) and name in ITEMSIZE:
+            return mark(markers.EXACT, x.astype(name))
+        return tirx.const(rounded(fix(resolved(x)), name), name)
     return x.astype(name, span)
 
 
@@ -37,7 +52,7 @@ def _integers(values: Sequence[Any], what: str) -> list[int]:
     if len(values) == 1 and isinstance(values[0], Sequence | np.ndarray):
         values = list(values[0])
     try:
-        return [operator.index(known(value)) for value in values]
+        return [n if isinstance(n, Size) else operator.index(n) for n in map(resolved, values)]
     except TypeError:
         raise BadType(f"{what} must be integers, got {tuple(values)}") from None
 
@@ -45,7 +60,7 @@ def _integers(values: Sequence[Any], what: str) -> list[int]:
 def axes_of(x: te.Tensor, axis: Any) -> list[int]:
     if axis is None:
         return list(range(x.ndim))
-    given = _integers([axis], "axes")
+    given = [*map(fix, _integers([axis], "axes"))]
     if not all(-x.ndim <= i < x.ndim for i in given):
         raise BadValue(f"a tensor of shape {shape_of(x)} has no axis {axis}")
     axes = [i % x.ndim for i in given]
@@ -60,7 +75,7 @@ def reshape(x: te.Tensor, *shape: Any, order: str = "C") -> te.Tensor:
         raise BadValue(f"reshape's order must be 'C', got {order!r}; transpose first")
     rest = math.prod(n for n in given if n != -1)
     sizes = [size // rest if n == -1 and rest else n for n in given]
-    if given.count(-1) > 1 or min(sizes, default=0) < 0 or math.prod(sizes) != size:
+    if given.count(-1) > 1 or any(n < 0 for n in sizes) or not equal(math.prod(sizes), size):
         raise BadValue(f"cannot reshape {shape_of(x)} to {tuple(given)}")
     return topi.reshape(x, extents(sizes))
 
@@ -111,7 +126,8 @@ def _statistic_dtypes(x: te.Tensor, dtype: Any) -> tuple[str, str]:
 
 
 def _average(x: te.Tensor, axis: Axes, keepdims: bool, ddof: float = 0) -> te.Tensor:
-    count = max(math.prod(shape_of(x)[i] for i in axes_of(x, axis)) - ddof, 0)
+    count: Any = math.prod(shape_of(x)[i] for i in axes_of(x, axis))
+    count = maximum(count - ddof, 0) if isinstance(ddof, int) else max(fix(count) - ddof, 0)
     total = reduce(topi.sum, x, axis, keepdims)
     return elementwise("mean", tirx.Div, total, cast(count, dtype_of(x)))
 
@@ -136,7 +152,7 @@ def _var(
     working, result = _statistic_dtypes(x, dtype)
     wide = converted(x, working)
     centered = wide - _average(wide, axis, keepdims=True)
-    return converted(_average(centered * centered, axis, keepdims, known(ddof)), result)
+    return converted(_average(centered * centered, axis, keepdims, fix(resolved(ddof))), result)
 
 
 def _max(x: te.Tensor, axis: Axes = None, out: None = None, keepdims: bool = False) -> te.Tensor:
@@ -177,5 +193,5 @@ def numpy_function(x: te.Tensor, function: Any, types: Any, arguments: Any, keyw
     if name in METHODS:
         return METHODS[name](*arguments, **keywords)
     if name in ("ndim", "shape"):
-        return x.ndim if name == "ndim" else shape_of(x)
+        return x.ndim if name == "ndim" else tuple(map(counted, shape_of(x)))
     raise BadType(f"np.{name} cannot compute on a tensor that is being traced; use topi")

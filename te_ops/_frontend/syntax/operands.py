@@ -4,7 +4,7 @@ An operand is a tensor, a scalar expression, or a Python number, which has no dt
 """
 
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
@@ -13,11 +13,15 @@ from tvm import ir, te, tirx
 from tvm.runtime import ObjectConvertible
 
 from te_ops._errors import BadType, BadValue, Error
-from te_ops._frontend.extents import to_tir
-from te_ops._frontend.values import broadcast_load, broadcast_shapes, dtype_of, shape_of
-from te_ops._spec import is_float
+from te_ops._frontend.counts import Count, uncounted
+from te_ops._frontend.extents import fixed, is_run_time_constant, size_of, to_tir
+from te_ops._frontend.values import broadcast_load, broadcast_shapes, const, dtype_of, shape_of
+from te_ops._spec import ITEMSIZE, is_float
+from te_ops._symbolic.size import Size
 
 Expr = Any
+
+FLOATS = tuple(filter(is_float, ITEMSIZE))
 
 
 class Incomparable(ObjectConvertible):
@@ -81,6 +85,24 @@ def known(value: Any) -> Any:
     return value.value if isinstance(value, tirx.IntImm | tirx.FloatImm) else value
 
 
+def is_constant(value: Any) -> bool:
+    """Whether it is a number or a constant, or would be one if the extents were fixed."""
+    return is_number(known(value)) or is_run_time_constant(value)
+
+
+def resolved(value: Any) -> Any:
+    """As `known`, but an integer of run-time extents is a `Size`, and any other is fixed."""
+    if not is_run_time_constant(value):
+        return known(uncounted(value))
+    return known(fixed(value)) if (size := size_of(value)) is None else size
+
+
+def operand_beside(value: Any, other: Any, dtypes: Collection[str]) -> Any:
+    """As `operand`, but a count stays open beside `dtypes`, where an int acts as an int64."""
+    is_open = type(value) is Count and not is_number(other) and dtype_of(other) in dtypes
+    return to_tir(uncounted(value)) if is_open else operand(value)
+
+
 def is_real(value: Any) -> bool:
     return isinstance(value, float) if is_number(value) else is_float(dtype_of(value))
 
@@ -92,6 +114,8 @@ def rounded(number: float, dtype: str) -> float:
 
 def cast(value: Any, dtype: str) -> Expr:
     """A scalar expression or a number as an expression of the dtype. An integer must fit."""
+    if isinstance(value, Size):
+        return const(value, dtype)
     if not is_number(value):
         return value.astype(dtype)
     if is_float(dtype):

@@ -8,9 +8,12 @@ import tvm_ffi
 from tvm import ir, te
 
 from te_ops._errors import BadType
-from te_ops._frontend.syntax.operands import known
-from te_ops._frontend.values import dtype_of, shape_of
+from te_ops._frontend.counts import counted
+from te_ops._frontend.extents import are_open, disguised
+from te_ops._frontend.syntax.operands import resolved
+from te_ops._frontend.values import dtype_of, same_shape, shape_of
 from te_ops._spec import dtype_name
+from te_ops._symbolic.size import Size, fix
 
 
 def name_of(dtype: Any) -> str:
@@ -45,19 +48,26 @@ class DtypeName(str):
         return getattr(prim_type if hasattr(prim_type, name) else np.dtype(str(self)), name)
 
 
+def _value(extent: Any) -> Any:
+    return fix(resolved(extent))
+
+
 class _Extents:
     """A mixin that lets a shape be compared and concatenated with Python's tuples and lists."""
 
     def __eq__(self: Any, other: object) -> bool:
         if not isinstance(other, tuple | list | tvm_ffi.Array):
             return NotImplemented
-        return [*map(known, self)] == [*map(known, other)]
+        ours, theirs = [*map(resolved, self)], [*map(resolved, other)]
+        if all(isinstance(extent, int | Size) for extent in (*ours, *theirs)):
+            return same_shape(ours, theirs)
+        return [*map(fix, ours)] == [*map(fix, theirs)]
 
     def __ne__(self: Any, other: object) -> bool:
         return not self == other
 
     def __hash__(self: Any) -> int:
-        return hash(tuple(self))
+        return hash(tuple(map(_value, self)))
 
     def __add__(self: Any, other: Any) -> Any:
         return type(self)([*self, *other])
@@ -70,7 +80,7 @@ class _Extents:
         return _Part(found) if isinstance(key, slice) else found
 
     def __repr__(self: Any) -> str:
-        return repr(tuple(map(known, self)))
+        return repr(tuple(map(_value, self)))
 
 
 class Shape(_Extents, tuple[Any, ...]):
@@ -86,8 +96,8 @@ def dtype(value: Any) -> DtypeName:
 
 
 def shape(tensor: te.Tensor) -> Shape:
-    return Shape(tensor.shape)
+    return Shape(map(disguised, tensor.shape) if are_open() else tensor.shape)
 
 
 def size(tensor: te.Tensor) -> int:
-    return math.prod(shape_of(tensor))
+    return counted(math.prod(shape_of(tensor)))

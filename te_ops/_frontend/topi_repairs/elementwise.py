@@ -13,7 +13,6 @@ from te_ops._frontend.syntax import flooring
 from te_ops._frontend.topi_repairs.routing import Stock, repairs
 from te_ops._frontend.topi_repairs.tensors import (
     as_number,
-    broadcast_load,
     cast,
     compute,
     is_infinite,
@@ -24,7 +23,7 @@ from te_ops._frontend.topi_repairs.tensors import (
     wide,
     widen,
 )
-from te_ops._frontend.values import dtype_of, shape_of
+from te_ops._frontend.values import broadcast_load, broadcast_shapes, dtype_of, shape_of
 from te_ops._spec import is_float
 
 
@@ -32,11 +31,12 @@ def _map(name: str, formula: Callable[..., Any], dtype: str, *operands: Any) -> 
     """A formula of broadcast operands, which rounds to `dtype` once. Scalars give a scalar."""
 
     def element(*at: Any) -> Any:
-        values = (broadcast_load(x, at) if isinstance(x, te.Tensor) else x for x in operands)
+        values = (broadcast_load(x, at, shape) if isinstance(x, te.Tensor) else x for x in operands)
         return formula(*(scalar(value, wide(dtype)) for value in values)).astype(dtype)
 
     shapes = [shape_of(x) for x in operands if isinstance(x, te.Tensor)]
-    return compute(np.broadcast_shapes(*shapes), element, name) if shapes else element()
+    shape = broadcast_shapes(*shapes)
+    return compute(shape, element, name) if shapes else element()
 
 
 def _promoted(a: Any, b: Any) -> str:

@@ -23,6 +23,7 @@ from te_ops._frontend.topi_repairs.tensors import (
     widen,
 )
 from te_ops._frontend.values import dtype_of, marked, shape_of
+from te_ops._symbolic.size import maximum
 
 
 def _axes(x: Any, axes: Any) -> list[int]:
@@ -32,7 +33,7 @@ def _axes(x: Any, axes: Any) -> list[int]:
 
 def _mean(x: Any, axes: Sequence[int]) -> Any:
     count = math.prod(shape_of(x)[axis] for axis in axes)
-    return topi.divide(topi.sum(x, list(axes), True), number(max(count, 1), dtype_of(x)))
+    return topi.divide(topi.sum(x, list(axes), True), number(maximum(count, 1), dtype_of(x)))
 
 
 def _standardised(x: Any, axes: Sequence[int], epsilon: Any) -> tuple[Any, Any, Any]:

@@ -22,6 +22,7 @@ from te_ops._frontend.topi_repairs.tensors import (
 )
 from te_ops._frontend.values import dtype_of, shape_of
 from te_ops._spec import is_float
+from te_ops._symbolic.size import are_constant
 
 
 def _summable(x: Any) -> Any:
@@ -63,11 +64,14 @@ def _pool(stock: Stock, x: Any, kernel: Any, stride: Any, dilation: Any, *rest: 
     # TOPI pads with the lowest finite number, which beats minus infinity.
     before, after = [0] * x.ndim, [0] * x.ndim
     axes = spatial_axes(x, layout, len(_ints(kernel)))
-    for axis, k, s, d, p in zip(
-        axes, *map(_ints, (kernel, stride, dilation, padding)), strict=False
+    for axis, k, s, d, p, tail in zip(
+        axes,
+        *map(_ints, (kernel, stride, dilation, padding, _ints(padding)[len(axes) :])),
+        strict=False,
     ):
-        reach = (shape_of(result)[axis] - 1) * s + (k - 1) * d + 1
-        before[axis], after[axis] = p, max(reach - p - shape_of(x)[axis], 0)
+        excess = (shape_of(result)[axis] - 1) * s + (k - 1) * d + 1 - p - shape_of(x)[axis]
+        # An extent is open only without `ceil_mode`, where no window passes the padding.
+        before[axis], after[axis] = p, max(excess, 0) if are_constant(excess) else tail
     if not any(before + after):
         return result
     padded = topi.nn.pad(x, before, after, number(-math.inf, dtype_of(x)))

@@ -27,7 +27,8 @@ def repairs(*names: str) -> Callable[[Repair], Repair]:
 
     def install(repair: Repair) -> Repair:
         for name in names:
-            _divert(operator.attrgetter(name)(topi), f"topi.{name}", repair)
+            route = functools.partial(_route, f"topi.{name}", repair)
+            exchange(operator.attrgetter(name)(topi), route)
         return repair
 
     return install
@@ -46,19 +47,21 @@ def culprit(error: BaseException) -> str | None:
     return None
 
 
-def _divert(function: Any, name: str, repair: Callable[..., Any]) -> None:
+def exchange(function: Any, route: Callable[[Stock, Any, Any], Any]) -> None:
+    """From now on the function calls `route`, with its former self and both kinds of argument."""
     stock = FunctionType(
         function.__code__, function.__globals__, None, function.__defaults__, function.__closure__
     )
     functools.update_wrapper(stock, function)
     del stock.__wrapped__  # type: ignore[attr-defined]
+    stock.__kwdefaults__ = function.__kwdefaults__
     stock.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
-    function.__kwdefaults__ = {"_route": functools.partial(_route, name, stock, repair)}
+    function.__kwdefaults__ = {"_route": functools.partial(route, stock)}
     function.__wrapped__ = getattr(function, "__wrapped__", stock)
     function.__code__ = (_in_tag_scope(None, None) if function.__closure__ else _plain).__code__
 
 
-def _route(name: str, stock: Stock, repair: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _route(name: str, repair: Callable[..., Any], stock: Stock, args: Any, kwargs: Any) -> Any:
     if not is_tracing():
         return stock(*args, **kwargs)
     bound = inspect.signature(stock).bind(*args, **kwargs)

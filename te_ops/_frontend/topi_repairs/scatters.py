@@ -17,7 +17,6 @@ from te_ops._errors import BadValue
 from te_ops._frontend.topi_repairs.routing import Stock, repairs
 from te_ops._frontend.topi_repairs.tensors import (
     axis_of,
-    broadcast_load,
     cast,
     checked,
     compute,
@@ -27,7 +26,7 @@ from te_ops._frontend.topi_repairs.tensors import (
     require_shape,
     wide,
 )
-from te_ops._frontend.values import dtype_of, shape_of
+from te_ops._frontend.values import broadcast_load, dtype_of, shape_of
 from te_ops._spec import is_float
 
 _COMBINE: dict[str, Callable[[Any, Any], Any]] = {

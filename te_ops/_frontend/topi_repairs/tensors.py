@@ -83,12 +83,6 @@ def is_infinite(value: Any) -> Any:
     return tirx.EQ(te.abs(value), number(math.inf, dtype_of(value)))
 
 
-def broadcast_load(x: Any, at: Sequence[Any]) -> Any:
-    shape = shape_of(x)
-    own = at[len(at) - len(shape) :]
-    return x(*(index(0) if n == 1 else i for n, i in zip(shape, own, strict=True)))
-
-
 def replaced(items: Sequence[Any], axis: int, item: Any) -> tuple[Any, ...]:
     return (*items[:axis], item, *items[axis + 1 :])
 
