@@ -17,7 +17,7 @@ from te_ops.testing import assert_close
 def batch_norm(x, gamma, beta, *, layout="NHWC", epsilon=1e-5):
     """(x − mean)/sqrt(variance + epsilon)·gamma + beta, with each channel's batch statistics."""
     axes = [axis for axis, letter in enumerate(layout) if letter != "C"]
-    count = math.prod(int(x.shape[axis]) for axis in axes)
+    count = math.prod(x.shape[axis] for axis in axes)
     mean = topi.sum(x, axes, keepdims=True) / count
     centered = x - mean
     variance = topi.sum(centered * centered, axes, keepdims=True) / count

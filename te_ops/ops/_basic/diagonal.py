@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from te_ops._frontend.values import shape_of
 from te_ops._spec import ITEMSIZE
-from te_ops.lang import te
+from te_ops._symbolic.size import is_nonnegative, minimum
+from te_ops.lang import const, te
 from te_ops.ops._core.checks import check_dtype, check_rank
 from te_ops.ops._core.common import catalogue_op, number
 from te_ops.ops._core.record import Invalid, record
@@ -27,8 +29,8 @@ def matrix_diag_part(x: Tensor) -> Tensor:
     """
     check_dtype(ITEMSIZE, x=x)
     check_rank(2, x=x)
-    *batch, rows, columns = x.shape
-    length = min(rows, columns, key=int)
+    *batch, _, _ = x.shape
+    length = const(minimum(*shape_of(x)[-2:]), "int64")
     return te.compute((*batch, length), lambda *index: x(*index, index[-1]), name="diagonal")
 
 
@@ -37,7 +39,7 @@ def _diag_part_bprop(x: Tensor, out: Tensor, dout: Tensor) -> tuple[Tensor]:
     def element(*index: Any) -> Any:
         *batch, row, column = index
         # Index by the shorter side, which cannot run past the end of the diagonal.
-        position = row if int(x.shape[-2]) <= int(x.shape[-1]) else column
+        position = row if is_nonnegative(shape_of(x)[-1] - shape_of(x)[-2]) else column
         return te.if_then_else(row == column, dout(*batch, position), number(0, dout))
 
     return (te.compute(x.shape, element, name="on_diagonal"),)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from te_ops._errors import BadType, BadValue
-from te_ops._frontend.values import dtype_of, shape_of
+from te_ops._frontend.values import broadcast_shapes, dtype_of, is_spread, shape_of
 from te_ops.lang import topi
 from te_ops.ops._core.checks import FLOATS, check_dtype, check_flag, check_same_shape
 from te_ops.ops._core.common import (
@@ -41,7 +41,7 @@ def _operands(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     """Check the two operands, and return them with one shape and dtype."""
     check_dtype(_NUMBERS, x=x, y=y)
     try:
-        shape = np.broadcast_shapes(shape_of(x), shape_of(y))
+        shape = broadcast_shapes(shape_of(x), shape_of(y))
     except ValueError:
         raise BadValue(
             f"x and y must broadcast together, got shapes {shape_of(x)} and {shape_of(y)}"
@@ -130,10 +130,10 @@ def _route(
 
 def _unbroadcast(gradient: Tensor, operand: Tensor) -> Tensor:
     dtype = dtype_of(operand if dtype_of(operand) in FLOATS else gradient)
-    if shape_of(gradient) == shape_of(operand):
-        return cast(gradient, dtype)
     padded = (1,) * (gradient.ndim - operand.ndim) + shape_of(operand)
-    axes = [axis for axis, extent in enumerate(padded) if extent == 1]
+    axes = [axis for axis, n in enumerate(shape_of(gradient)) if is_spread(padded[axis], n)]
+    if not axes or shape_of(gradient) == shape_of(operand):
+        return cast(gradient, dtype)
     total = topi.sum(widen(gradient) if dtype in FLOATS else gradient, axes, keepdims=True)
     added = gradient.ndim - operand.ndim
     return cast(topi.squeeze(total, list(range(added))) if added else total, dtype)

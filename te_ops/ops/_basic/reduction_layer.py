@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from te_ops._errors import BadValue
-from te_ops._frontend.values import dtype_of, shape_of
+from te_ops._frontend.values import dtype_of, ratio, shape_of
 from te_ops.lang import topi
 from te_ops.ops._core.checks import (
     FLOATS,
@@ -48,12 +48,12 @@ def reduction_layer(x: Tensor, *, axis: int, op: str, coeff: float) -> Tensor:
     check_number(coeff=coeff)
     axes = tuple(range(check_axis(x, axis=axis), x.ndim))
     divisor = _divisor(x, axis, op)
-    if divisor == 0:
+    if not divisor:
         raise BadValue(f"x must not be empty from axis {axis} on, got shape {shape_of(x)}")
 
     if dtype_of(x) in FLOATS:
         total = topi.sum(_terms(widen(x), op), axis=axes)
-        return round_like(total * number(coeff / divisor, total), x)
+        return round_like(total * ratio(coeff, divisor, dtype_of(total)), x)
     total = cast(topi.sum(_terms(cast(x, "int64"), op), axis=axes), "float32")
     scaled = (total * number(coeff, total)) / number(divisor, total)
     limits = np.iinfo(dtype_of(x))
@@ -76,8 +76,8 @@ def _reduction_bprop(
 ) -> tuple[Tensor]:
     op = op.upper()
     dy = topi.expand_dims(widen(dout), dout.ndim, x.ndim - dout.ndim)
-    factor = 2 * coeff if op == "SUMSQ" else coeff / _divisor(x, axis, op)
-    dx = broadcast(dy * number(factor, dy), shape_of(x))
+    factor = ratio(2 * coeff if op == "SUMSQ" else coeff, _divisor(x, axis, op), dtype_of(dy))
+    dx = broadcast(dy * factor, shape_of(x))
     if op == "ASUM":
         dx = dx * topi.sign(widen(x))
     elif op == "SUMSQ":

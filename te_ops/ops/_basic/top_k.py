@@ -9,6 +9,7 @@ import numpy as np
 from te_ops._errors import BadValue
 from te_ops._frontend.primitives import scatter_rows, select_largest
 from te_ops._frontend.values import shape_of
+from te_ops._symbolic.size import fix
 from te_ops.lang import te
 from te_ops.ops._core.checks import (
     FLOATS,
@@ -48,7 +49,7 @@ def top_k(x: Tensor, *, k: int, sorted: bool = True) -> Largest:
     """
     check_dtype(_DTYPES, x=x)
     check_rank(1, x=x)
-    n = shape_of(x)[-1]
+    n = _row_length(x)
     if not 1 <= n <= _LONGEST_ROW:
         raise BadValue(f"x must have rows of 1 to {_LONGEST_ROW} entries, got shape {shape_of(x)}")
     check_integer(1, n, k=k)
@@ -56,9 +57,13 @@ def top_k(x: Tensor, *, k: int, sorted: bool = True) -> Largest:
     return Largest(*select_largest(x, int(k), by_rank=bool(sorted)))
 
 
+def _row_length(x: Tensor) -> int:
+    return fix(shape_of(x)[-1], "top_k is compiled for the length of its rows")
+
+
 @top_k.bprop
 def _top_k_bprop(x: Tensor, *, out: Largest, dout: Largest, k: int, sorted: bool) -> tuple[Tensor]:
-    return (top_k_grad(dout.values, out.indices, n=shape_of(x)[-1]),)
+    return (top_k_grad(dout.values, out.indices, n=_row_length(x)),)
 
 
 @record(
@@ -122,7 +127,7 @@ def _gather_rows(x: Tensor, indices: Tensor) -> Tensor:
 
 @_gather_rows.bprop
 def _gather_bprop(x: Tensor, indices: Tensor, *, out: Tensor, dout: Tensor) -> tuple[Tensor, None]:
-    return top_k_grad(dout, indices, n=shape_of(x)[-1]), None
+    return top_k_grad(dout, indices, n=_row_length(x)), None
 
 
 def _grad_case(draw: Draw) -> Case:

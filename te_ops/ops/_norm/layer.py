@@ -9,7 +9,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, NamedTuple
 
 from te_ops._errors import BadValue
-from te_ops._frontend.values import dtype_of, shape_of
+from te_ops._frontend.values import dtype_of, same_shape, shape_of
+from te_ops._symbolic.size import Size
 from te_ops.lang import const, stop_gradient, te, topi
 from te_ops.ops._core.checks import FLOATS, check_dtype
 from te_ops.ops._core.common import Channels, cast, catalogue_op, number, round_like, select, widen
@@ -86,7 +87,7 @@ def track(
     dtype = dtype_of(batch.mean)
     for running in old[:2]:
         _check_vector(running, shape_of(batch.mean))
-    size = _scalar(count, "float64") if isinstance(count, int) else count
+    size = _scalar(count, "float64") if isinstance(count, int | Size) else count
     one = number(1, size)
     unbiased = batch.variance * cast(size / topi.maximum(size - one, one), dtype)
     batches = None if old.batches is None else old.batches + number(1, old.batches)
@@ -213,7 +214,7 @@ def batch_norm_backward(
 
 def _check_vector(tensor: Tensor, shape: tuple[int, ...]) -> None:
     check_dtype(FLOATS, **{tensor.name: tensor})
-    if shape_of(tensor) != shape:
+    if not same_shape(shape_of(tensor), shape):
         raise BadValue(
             f"{tensor.name} must have shape {shape}, one value for each channel of the input, "
             f"got {shape_of(tensor)}"

@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, NamedTuple
 
-from te_ops.lang import stop_gradient, te, topi
+from te_ops._frontend.values import dtype_of, ratio
+from te_ops._symbolic.size import is_nonnegative, maximum
+from te_ops.lang import const, stop_gradient, te, topi
 from te_ops.ops._core.common import Channels, masked, number, widen
 
 if TYPE_CHECKING:
@@ -14,6 +16,8 @@ if TYPE_CHECKING:
 # Sample i lies at the fraction (i·step) mod 1 of an axis. Unrelated irrational steps keep the
 # samples from sharing an image, a row or a column, and away from the corners, where padding is.
 _STEPS = tuple(math.sqrt(prime) for prime in (2, 3, 7, 13))
+# The denominator of those fractions. As integers they also apply to an extent at run time.
+_WHOLE = 2**24
 
 # No element of M lies more than sqrt(M) deviations from the mean, so a short channel cannot hold
 # a very bad pivot, and three samples do.
@@ -52,7 +56,7 @@ def running_moments(channels: Channels, old: Moments, batch: Moments, *, rate: f
     def blend(running: Tensor, current: Tensor) -> Tensor:
         return stop_gradient(running * number(1 - rate, running) + current * number(rate, current))
 
-    unbias = number(channels.count / max(channels.count - 1, 1), batch.variance)
+    unbias = ratio(channels.count, maximum(channels.count - 1, 1), dtype_of(batch.variance))
     return Moments(blend(old.mean, batch.mean), blend(old.variance, batch.variance * unbias))
 
 
@@ -74,18 +78,24 @@ def deviation(variance: Tensor, epsilon: float) -> Tensor:
 
 def _pivot(channels: Channels, x: Tensor) -> Tensor:
     """A median of medians of scattered elements, so that an outlier is not chosen."""
-    count = 3 if channels.count <= _SHORT_CHANNEL else 9
-    candidates = [_sample(channels, x, i + 1) for i in range(count)]
-    while len(candidates) > 1:
-        candidates = [_median(*candidates[i : i + 3]) for i in range(0, len(candidates), 3)]
-    (pivot,) = candidates
+
+    def of_three(first: int) -> Tensor:
+        return _median(*(_sample(channels, x, first + i) for i in range(3)))
+
+    pivot = of_three(1)
+    if not is_nonnegative(_SHORT_CHANNEL - channels.count):
+        short, long = pivot, _median(pivot, of_three(4), of_three(7))
+        # A run-time count chooses at run time. For a fixed one, TVM folds the choice away.
+        is_short = const(channels.count, "int64") <= _SHORT_CHANNEL
+        pivot = te.compute(long.shape, lambda c: te.if_then_else(is_short, short(c), long(c)))
     # inf − inf would turn an infinite mean into NaN.
     return stop_gradient(masked(topi.isfinite(pivot), pivot))
 
 
 def _sample(channels: Channels, x: Tensor, i: int) -> Tensor:
     extents = (channels.shape[axis] for axis in channels.other_axes)
-    position = [int(i * step % 1 * extent) for step, extent in zip(_STEPS, extents, strict=False)]
+    shares = (round(i * step % 1 * _WHOLE) for step in _STEPS)
+    position = [n * share // _WHOLE for n, share in zip(extents, shares, strict=False)]
     before, after = position[: channels.axis], position[channels.axis :]
     return te.compute([x.shape[channels.axis]], lambda c: x(*before, c, *after), name="sample")
 

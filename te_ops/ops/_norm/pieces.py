@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from te_ops._symbolic.size import maximum
 from te_ops.ops._core.checks import check_number
 from te_ops.ops._core.common import Channels, catalogue_op, round_like, widen
 from te_ops.ops._core.record import Invalid, record
@@ -193,7 +194,7 @@ def bn_training_reduce_grad(
     dgamma, dbeta, gamma, mean, variance = channels.vectors(
         dgamma=dgamma, dbeta=dbeta, gamma=gamma, mean=mean, variance=variance
     )
-    std, count = deviation(variance, epsilon), max(channels.count, 1)
+    std, count = deviation(variance, epsilon), maximum(channels.count, 1)
     a, b, c = dx_coefficients(dgamma, dbeta, gamma, std, count)
     return bn_grad3(dy, a, b, c, centered(channels, x, mean), layout=layout)
 

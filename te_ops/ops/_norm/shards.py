@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 def shard_moments(x: Tensor) -> Tensor:
     """The message (count, mean, Σ(x − mean)²)."""
     channels = _channels(x=x)
-    if channels.count == 0:
+    if not channels.count:
         return _message(channels, vector(channels, None), vector(channels, None))
     mean, variance = batch_moments(channels, x)
     squares = cast(variance, "float64") * const(channels.count, "float64")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from te_ops._errors import BadValue
-from te_ops._frontend.values import shape_of
+from te_ops._frontend.values import same_shape, shape_of
 from te_ops.lang import exact, topi
 from te_ops.ops._core.checks import FLOATS, check_axis, check_dtype, check_floats, check_integer
 from te_ops.ops._core.common import (
@@ -108,7 +108,7 @@ class Groups:
         if self.channels is None:
             return scalars(self.dtype, **tensors)
         for name, tensor in tensors.items():
-            if shape_of(tensor) != (self.channels.size,):
+            if not same_shape(shape_of(tensor), (self.channels.size,)):
                 raise BadValue(
                     f"{name} must have shape {(self.channels.size,)}, got {shape_of(tensor)}"
                 )

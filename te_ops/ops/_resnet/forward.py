@@ -156,7 +156,7 @@ def fused_bn_follow_relu_avgpool(
     check_same_shape(residual=residual, x=x)
     spatial_axes = channels.other_axes[1:]
     area = math.prod(channels.shape[axis] for axis in spatial_axes)
-    if area == 0:
+    if not area:
         raise BadValue(f"x must not be empty along H or W, got shape {channels.shape}")
     total = widen(residual) + widen(round_like(normalised, residual))
     pooled = topi.sum(widen(relu(round_like(total, residual))), axis=spatial_axes)
