@@ -287,7 +287,18 @@ def gcd(left: int, right: int) -> int:
 
 def is_nonnegative(size: int) -> bool:
     """Whether that is proved for all values of the extents."""
-    return size >= 0 if not isinstance(size, Size) else _prove(size)
+    return size >= 0 if not isinstance(size, Size) else not _is_refuted(size) and _prove(size)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _is_refuted(size: Size) -> bool:
+    """Whether it is negative at a few trial values. A proof that fails takes far longer."""
+    found = symbols(size)
+    try:
+        trials = ({s.name: s.least + step for s in found} for step in (0, 100_003))
+        return any(evaluate(size, values) < 0 for values in trials)
+    except ZeroDivisionError:  # Only a condition makes that divisor positive.
+        return False
 
 
 @functools.lru_cache(maxsize=1 << 14)
