@@ -11,9 +11,13 @@ from typing import Any
 from te_ops._errors import Unsupported
 from te_ops._runtime.artifact import Artifact, Requirements
 from te_ops._runtime.cuda.program import Launch, Program
+from te_ops._symbolic import encoding
 
 #: In ABI 1 a launch has no `numbers`, and never `waits`.
-ABI = 2
+FIXED_ABI = 2
+#: Only kernels with run-time extents need it. A launch has `sizes`, and those, its grid and the
+#: workspaces are encoded sizes.
+ABI = 3
 
 
 def capability(arch: str) -> tuple[int, int]:
@@ -21,8 +25,8 @@ def capability(arch: str) -> tuple[int, int]:
     return divmod(int(arch.removeprefix("sm_")), 10)
 
 
-def requirements(arch: str) -> Requirements:
-    return Requirements("cuda", "nvptx64-nvidia-cuda", (arch,), ABI, versions={}, libraries=())
+def requirements(arch: str, abi: int) -> Requirements:
+    return Requirements("cuda", "nvptx64-nvidia-cuda", (arch,), abi, versions={}, libraries=())
 
 
 def check(needs: Requirements) -> None:
@@ -34,8 +38,12 @@ def architecture(artifact: Artifact) -> str:
     return artifact.requirements.features[0]
 
 
-def encode_program(program: Program) -> bytes:
-    return json.dumps(dataclasses.asdict(program)).encode()
+def encode_program(program: Program, abi: int) -> bytes:
+    fields = dataclasses.asdict(program.map_sizes(encoding.encode))
+    if abi == FIXED_ABI:
+        for launch in fields["launches"]:
+            del launch["sizes"]
+    return json.dumps(fields).encode()
 
 
 def program(artifact: Artifact) -> Program:
@@ -45,7 +53,8 @@ def program(artifact: Artifact) -> Program:
         launch(**{name: tuple(v) if isinstance(v, list) else v for name, v in one.items()})
         for one in fields["launches"]
     )
-    return Program(launches, tuple(fields["alignments"]), tuple(fields["workspaces"]))
+    encoded = Program(launches, tuple(fields["alignments"]), tuple(fields["workspaces"]))
+    return encoded.map_sizes(encoding.decode)
 
 
 def cubin(artifact: Artifact) -> bytes | None:

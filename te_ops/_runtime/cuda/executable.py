@@ -1,6 +1,7 @@
 """The general call on a GPU: launches on the current stream of the arrays' library, and returns."""
 
 import contextlib
+from collections.abc import Mapping
 from typing import Any
 
 from te_ops._errors import BadType, BadValue, Error, Unsupported
@@ -13,6 +14,7 @@ from te_ops._runtime.cuda.launcher import Abi1Launcher, Launcher
 from te_ops._runtime.executable import Executable
 from te_ops._runtime.lock import LOCK
 from te_ops._spec import Spec
+from te_ops._symbolic.size import evaluate
 
 
 class CudaExecutable(Executable):
@@ -21,7 +23,7 @@ class CudaExecutable(Executable):
     def __init__(self, artifact: Artifact, named_tuple: type | None = None) -> None:
         binary.check(artifact.requirements)
         super().__init__(artifact, named_tuple)
-        self.program = binary.program(artifact)
+        self.program = self._unbound_program = binary.program(artifact)
         declared = iter(self.program.alignments)
         specs = self.signature.inputs + self.signature.outputs
         #: For each input and then each output of the signature.
@@ -29,6 +31,14 @@ class CudaExecutable(Executable):
         #: The positions of the inputs that may be given as numbers.
         self.scalars = [p for p, s in enumerate(self.signature.inputs) if s and not s.shape]
         self._launchers: dict[driver.Device, Launcher] = {}
+        # The first launcher on each GPU. The copies that `at` makes share these, and so the cubin.
+        self._loaded: dict[driver.Device, Launcher] = {}
+
+    def at(self, extents: Mapping[str, int]) -> "CudaExecutable":
+        bound = super().at(extents)
+        bound.program = self._unbound_program.map_sizes(lambda size: evaluate(size, extents))
+        bound._launchers = {}
+        return bound
 
     def to_save(self) -> Artifact:
         """With its cubin if there is a compiler here, so that none is needed where it is loaded."""
@@ -48,8 +58,10 @@ class CudaExecutable(Executable):
         device = driver.device(index)
         if device not in self._launchers:
             with LOCK:
-                if device not in self._launchers:
-                    self._launchers[device] = self._load(device)
+                if device not in self._loaded:
+                    self._loaded[device] = self._load(device)
+                loaded = self._loaded[device]
+                self._launchers[device] = loaded.at(self.program) if self.extents else loaded
         return self._launchers[device]
 
     def is_usable(self, array: Array, position: int) -> bool:

@@ -1,5 +1,6 @@
 """Loads a cubin on a GPU, and puts its program on a stream."""
 
+import copy
 import ctypes
 import struct
 import threading
@@ -20,12 +21,22 @@ class Launcher:
         self, device: Device, cubin: bytes, program: Program, scalars: Sequence[int] = ()
     ) -> None:
         self._device, self._launch = device, device.driver.api.cuLaunchKernelEx
-        functions = device.load(cubin, [launch.kernel for launch in program.launches])
-        self._threads = _Frames(device, functions, program, scalars)
-        self._offsets, self.workspace_bytes = program.workspace_layout()
+        self._functions = device.load(cubin, [launch.kernel for launch in program.launches])
+        self._scalars = scalars
+        self._lay_out(program)
         arguments = struct.Struct(f"{len(program.alignments)}Q" + f"{_SLOT}s" * len(scalars))
         self._set_arguments, self._temporaries_at = arguments.pack_into, arguments.size
         self._set_temporaries = struct.Struct(f"{len(self._offsets)}Q").pack_into
+
+    def at(self, program: Program) -> "Launcher":
+        """The same loaded functions, for the program at other values of its run-time extents."""
+        other = copy.copy(self)
+        other._lay_out(program)
+        return other
+
+    def _lay_out(self, program: Program) -> None:
+        self._threads = _Frames(self._device, self._functions, program, self._scalars)
+        self._offsets, self.workspace_bytes = program.workspace_layout()
 
     def __call__(self, stream: int, workspace: int, *arguments: Any) -> None:
         """The arguments are each input's and output's address, then each 0-d input's bytes.
@@ -55,13 +66,17 @@ class _Frame:
     ) -> None:
         count = len(program.alignments)
         self.slots = (ctypes.c_uint64 * (count + len(scalars) + len(program.workspaces)))()
+        self.sizes = [list(map(ctypes.c_int64, launch.sizes)) for launch in program.launches]
         self.stream = self.workspace = 0
         self.configs: list[LaunchConfig] = []
         self.calls = []
-        for function, launch in zip(functions, program.launches, strict=True):
+        for function, launch, sizes in zip(functions, program.launches, self.sizes, strict=True):
+            if not launch.grid[0]:
+                continue
             places = [b if b < count else b + len(scalars) for b in launch.buffers]
             places += [count + scalars.index(buffer) for buffer in launch.numbers]
             pointers = [ctypes.addressof(self.slots) + _SLOT * place for place in places]
+            pointers += map(ctypes.addressof, sizes)
             parameters = (ctypes.c_void_p * len(pointers))(*pointers)
             self.configs.append(device.configure(launch.grid, launch.block, waits=launch.waits))
             self.calls.append((ctypes.byref(self.configs[-1]), function, parameters, None))

@@ -126,11 +126,11 @@ def test_a_kernel_runs_on_a_later_architecture_and_not_an_earlier(emulated, comp
 
 def test_a_file_of_a_later_abi_is_refused(tmp_path):
     saved = artifact.decode(FIXTURE.read_bytes())
-    needs = dataclasses.replace(saved.requirements, abi=3)
+    needs = dataclasses.replace(saved.requirements, abi=4)
     (tmp_path / "later").write_bytes(
         artifact.encode(dataclasses.replace(saved, requirements=needs))
     )
-    with pytest.raises(te_ops.Error, match="column_sums: the kernel needs CUDA ABI 3"):
+    with pytest.raises(te_ops.Error, match="column_sums: the kernel needs CUDA ABI 4"):
         te_ops.load(tmp_path / "later")
 
 
