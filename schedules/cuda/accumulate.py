@@ -7,7 +7,8 @@ from te_ops._ir.expr import Node
 from te_ops._ir.index import Index
 from te_ops._ir.nest import Nest, Write
 from te_ops._ir.reducer import Reducer, named
-from te_ops.schedules.cuda.points import Point, ceil_div
+from te_ops.schedules.cuda.points import Point
+from te_ops.schedules.cuda.sizes import ceil_div
 from te_ops.schedules.cuda.thread import Thread, Variable
 
 #: One value for each member of a reducer's tuple.

@@ -15,11 +15,12 @@ from te_ops._ir.expr import NO_SHIFT, TRUE, Buffer
 from te_ops._ir.index import Axis, Index
 from te_ops._ir.nest import LOOKAHEAD, Nest, Stage
 from te_ops._ir.remarks import decline
+from te_ops._symbolic.size import are_constant, divides, floor_divide, hint
 from te_ops.schedules.cuda.config import MULTIPROCESSORS, PACKET_BYTES, Config
 from te_ops.schedules.cuda.inner import InnerReduction
 from te_ops.schedules.cuda.nests import NestRule, schedule_nest
 from te_ops.schedules.cuda.outer import OuterReduction
-from te_ops.schedules.cuda.points import ceil_div
+from te_ops.schedules.cuda.sizes import ceil_div, expected
 from te_ops.schedules.cuda.thread import Thread, below
 
 _BLOCK = -3
@@ -36,7 +37,10 @@ _SMALL_BLOCKS = 4
 
 @dataclass(frozen=True)
 class Fused:
-    """A block takes `per_block` of the slices; the last may get fewer."""
+    """A block takes `per_block` of the slices; the last may get fewer.
+
+    If their number is known only at run time, each that is left over gets a block of its own.
+    """
 
     #: The nests in order, each with the axis that it is sliced along. The first block does all of
     #: one that has None.
@@ -47,10 +51,15 @@ class Fused:
 
     @property
     def tasks(self) -> int:
-        return ceil_div(self.slices, self.per_block)
+        whole, rest = divmod(self.slices, self.per_block)
+        return whole + (min(rest, 1) if are_constant(rest) else rest)
+
+    @property
+    def _block(self) -> Index:
+        return Index.of(Axis(_BLOCK, self.tasks))
 
     def describe(self) -> str:
-        rules = self._rules(self.per_block)
+        rules = self._rules(self.per_block, self._block * self.per_block)
         if len(rules) == 1:
             return rules[0].describe()
         lines = "".join(f"\n  - {rule.describe()}" for rule in rules)
@@ -60,16 +69,17 @@ class Fused:
         whole, rest = divmod(self.slices, self.per_block)
         with thread.blocks(self.tasks, self.config.threads) as task:
             thread.define(Axis(_BLOCK, self.tasks), task)
-            for count, applies in (
-                (self.per_block, below(task, whole)),
-                (rest, ~below(task, whole)),
-            ):
-                if count:
-                    with thread.when(applies):
-                        self._emit_slices(thread, task, count)
+            first = self._block * self.per_block
+            with thread.when(below(task, whole) if rest != 0 else TRUE):
+                self._emit_slices(thread, task, self.per_block, first)
+            if rest != 0:
+                if not are_constant(rest):
+                    rest, first = 1, self._block + whole * (self.per_block - 1)
+                with thread.when(~below(task, whole)):
+                    self._emit_slices(thread, task, rest, first)
 
-    def _emit_slices(self, thread: Thread, task: Index, count: int) -> None:
-        pairs = zip(self._rules(count), self.members.values(), strict=True)
+    def _emit_slices(self, thread: Thread, task: Index, count: int, first: Index) -> None:
+        pairs = zip(self._rules(count, first), self.members.values(), strict=True)
         for position, (rule, axis) in enumerate(pairs):
             if position:
                 thread.barrier()
@@ -99,7 +109,7 @@ class Fused:
         for stage in stages[:LOOKAHEAD]:
             if (
                 not isinstance(stage, Nest)
-                or stage.size > self.config.merged_points * _SMALL_BLOCKS
+                or expected(stage.size) > self.config.merged_points * _SMALL_BLOCKS
             ):
                 break
             larger = fused._joined(stage)
@@ -111,18 +121,19 @@ class Fused:
 
     def _joined(self, nest: Nest) -> "Fused | str":
         """This launch with a small nest at its end, or the reason why the nest cannot join."""
-        if nest.size > (most := self.config.merged_points * self.tasks):
-            return f"it has {nest.size} points, and the previous launch's blocks may take {most}"
+        most = self.config.merged_points * ceil_div(expected(self.slices), self.per_block)
+        if (size := expected(nest.size)) > most:
+            return f"it has {size} points, and the previous launch's blocks may take {most}"
         made = self._written_strides()
         is_apart = nest.size == 1 and not made.keys() & nest.reads
         for axis in [None] if self.slices == 1 or is_apart else nest.kept:
             if axis is None or (
-                axis.extent % self.slices == 0 and self._reads_own_slices(nest, axis, made)
+                divides(self.slices, axis.extent) and self._reads_own_slices(nest, axis, made)
             ):
                 members = {**self.members, nest: axis}
                 return Fused(members, self.slices, self.per_block, self.config)
-        divides = any(axis.extent % self.slices == 0 for axis in nest.kept)
-        if not made.keys() & nest.reads or (nest.kept and not divides):
+        splits = any(divides(self.slices, axis.extent) for axis in nest.kept)
+        if not made.keys() & nest.reads or (nest.kept and not splits):
             return f"no axis of its results splits into the previous launch's {self.slices} slices"
         return "a block would need results from other blocks of the previous launch"
 
@@ -144,13 +155,13 @@ class Fused:
             for buffer in write.buffers
         }
 
-    def _rules(self, count: int) -> list[NestRule]:
+    def _rules(self, count: int, first: Index) -> list[NestRule]:
+        """The members' rules for `count` slices, from the slice `first` on."""
         rules = []
         for nest, axis in self.members.items():
             if axis:
-                per_slice = axis.extent // self.slices
-                start = Index.of(Axis(_BLOCK, self.tasks)) * (self.per_block * per_slice)
-                nest = blocks.restrict(nest, axis, start, count * per_slice)
+                per_slice = floor_divide(axis.extent, self.slices)
+                nest = blocks.restrict(nest, axis, first * per_slice, count * per_slice)
             rules.append(schedule_nest(nest, self.config, 1)[0])
         return rules
 
@@ -170,45 +181,55 @@ def _slices_per_block(chain: Chain, config: Config) -> int | str:
         return "a slice is not a contiguous run of every array"
     if any(axis in nest.reduced for nest, axis in chain.members.items()):
         return "a reduction runs across the slices, and blocks cannot combine their results"
+    slices, points = hint(chain.slices), floor_divide(chain.passes[0].size, chain.slices)
+    if expected(points) > hint(points):
+        return "a slice may be far larger than the caches"
     # Each block's runs must fill a cache line, and start on a packet's boundary.
     multiple = PACKET_BYTES // math.gcd(PACKET_BYTES, chain.run_bytes)
     least = multiple * ceil_div(_RUN_BYTES, multiple * chain.run_bytes)
-    most = min(config.cached_bytes // chain.slice_bytes, chain.slices)
+    most = min(config.cached_bytes // chain.slice_bytes, slices)
     need = f"a slice takes {in_bytes(chain.slice_bytes)}"
     if least > 1:
         need += f" in runs of {in_bytes(chain.run_bytes)}, so a block needs {least} to coalesce"
-    if least > chain.slices:
-        return f"{need}, and there are only {chain.slices}"
+    if least > slices:
+        return f"{need}, and there are only {slices}"
     if least > most:
         total = f"; they take {in_bytes(least * chain.slice_bytes)}" if least > 1 else ""
         return f"{need}{total}, and a block may take {in_bytes(config.cached_bytes)}"
-    if chain.slices * chain.slice_bytes > _SMALL_BYTES:
-        most = min(most, chain.slices // MULTIPROCESSORS)
+    if slices * chain.slice_bytes > _SMALL_BYTES:
+        most = min(most, slices // MULTIPROCESSORS)
     if least > most:
         return (
-            f"its {chain.slices} slices make {chain.slices // least} block(s),"
+            f"its {slices} slices make {slices // least} block(s),"
             f" too few for {MULTIPROCESSORS} multiprocessors"
         )
     counts = range(least, most + 1, multiple)
-    aim = min(_BLOCK_BYTES // chain.slice_bytes, chain.slices // (2 * MULTIPROCESSORS))
+    aim = min(_BLOCK_BYTES // chain.slice_bytes, slices // (2 * MULTIPROCESSORS))
     # An even split needs no second copy of the code.
-    even = [n for n in counts if chain.slices % n == 0 and aim <= 2 * n <= 4 * max(aim, least)]
+    even = [n for n in counts if slices % n == 0 and aim <= 2 * n <= 4 * max(aim, least)]
     return min(even or counts, key=lambda n: abs(n - aim))
 
 
 def start_small(nest: Nest, config: Config) -> Fused:
     """A launch of one small nest, sliced by its results unless one block can do it all."""
-    if not nest.kept or nest.size <= config.merged_points // 4:
+    # Results that may be many more than the hint says need blocks that grow with them.
+    growing = [axis for axis in nest.kept if not are_constant(axis.extent)]
+    if not nest.kept or (nest.size_hint <= config.merged_points // 4 and not growing):
         return Fused({nest: None}, 1, 1, config)
-    axis = max(nest.kept, key=lambda axis: axis.extent)
-    tasks = min(config.blocks, ceil_div(nest.size, config.threads))
-    step = min((abs(offset.coefficient(axis)) for _, offset in nest.streams), default=1)
+    axis = max(growing or nest.kept, key=lambda axis: hint(axis.extent))
+    tasks = min(config.blocks, ceil_div(nest.size_hint, config.threads))
+    step = min((abs(hint(offset.coefficient(axis))) for _, offset in nest.streams), default=1)
     together = ceil_div(_SMALL_SLICES, step or 1)
-    per_block = together * ceil_div(axis.extent, together * tasks)
-    return Fused({nest: axis}, axis.extent, min(axis.extent, per_block), config)
+    per_block = together * ceil_div(hint(axis.extent), together * tasks)
+    return _sliced(nest, axis, per_block, config)
 
 
 def start_with(rule: InnerReduction | OuterReduction, config: Config) -> Fused:
     """A launch of a reduction with one kept axis, in the blocks that it would have alone."""
     (axis,) = rule.nest.kept
-    return Fused({rule.nest: axis}, axis.extent, min(axis.extent, rule.results_per_block), config)
+    return _sliced(rule.nest, axis, rule.results_per_block, config)
+
+
+def _sliced(nest: Nest, axis: Axis, per_block: int, config: Config) -> Fused:
+    per_block = min(axis.extent, per_block) if are_constant(axis.extent) else per_block
+    return Fused({nest: axis}, axis.extent, per_block, config)

@@ -12,10 +12,12 @@ from tvm import ir, tirx
 
 from te_ops._ir.expr import Buffer
 from te_ops._ir.index import Index
+from te_ops._symbolic.size import are_constant
 from te_ops.schedules.arithmetic import storage_dtype
 from te_ops.schedules.builder import integer, shuffle, typed
 from te_ops.schedules.cuda import scalars
 from te_ops.schedules.cuda.config import PACKET_BYTES
+from te_ops.schedules.cuda.sizes import common_factor, split_constant
 
 _WORD = 4
 _Item = TypeVar("_Item")
@@ -27,9 +29,11 @@ def packets(
     """Group (buffer, offset, mask, item) accesses. Gives each packet's first offset and items."""
     runs: dict[tuple[Buffer, Index, Hashable], dict[int, _Item]] = {}
     for buffer, offset, mask, item in accesses:
-        runs.setdefault((buffer, Index(offset.terms), mask), {})[offset.constant] = item
+        varying, constant = split_constant(offset.constant)
+        runs.setdefault((buffer, Index(offset.terms, varying), mask), {})[constant] = item
     for (buffer, base, _), items in runs.items():
-        widest = math.gcd(PACKET_BYTES // buffer.itemsize, *(c for _, c in base.terms))
+        strides = (c for _, c in base.terms)
+        widest = common_factor(PACKET_BYTES // buffer.itemsize, base.constant, *strides)
         for first in sorted(items):
             if first not in items:
                 continue
@@ -156,6 +160,7 @@ class Arrays:
 
 
 def _array(dtype: str, size: int, name: str, scope: str) -> Any:
+    extent = integer(size) if are_constant(size) else tirx.Var("size", "int64")
     return tirx.decl_buffer(
-        [integer(size)], dtype, name, scope=scope, data_alignment=PACKET_BYTES, layout=None
+        [extent], dtype, name, scope=scope, data_alignment=PACKET_BYTES, layout=None
     )

@@ -9,8 +9,10 @@ from te_ops._ir import expr
 from te_ops._ir.expr import TRUE, Node
 from te_ops._ir.index import Axis, Index
 from te_ops._ir.nest import Nest
+from te_ops._symbolic.size import hint
 from te_ops.schedules.builder import digits
 from te_ops.schedules.cuda.config import PACKET_BYTES, Config
+from te_ops.schedules.cuda.sizes import common_factor, expected
 from te_ops.schedules.cuda.thread import Store, Thread, below
 
 # Unrolling stops at about this many operations in a thread, to spare registers and the compiler.
@@ -82,16 +84,17 @@ class Point:
 
 def _nonneg(index: Index) -> Node:
     """`4i + 1 ≥ 0` and `4i + 2 ≥ 0` are both `i ≥ 0`; lanes with one mask can share a packet."""
-    return expr.nonneg(index // (math.gcd(*(c for _, c in index.terms)) or 1))
+    strides = [c for _, c in index.terms]
+    return expr.nonneg(index // common_factor(math.gcd(*map(hint, strides)) or 1, *strides))
 
 
 def packet_width(nest: Nest, config: Config) -> int:
     """The points in a packet: 16 bytes of each large input, and at most 32 of any array."""
-    if nest.size <= config.threads:
+    if expected(nest.size) <= config.threads:
         return 1
     fastest = nest.axes[-1]
     accesses = nest.streams or [(load.attr, load.index) for load in nest.loads]
-    dense = [buffer for buffer, offset in accesses if abs(offset.coefficient(fastest)) == 1]
+    dense = [buffer for buffer, offset in accesses if offset.coefficient(fastest) in (1, -1)]
     if not dense:
         return 1
     narrowest = min(b.itemsize for b in [b for b in dense if b in nest.reads] or dense)
@@ -112,7 +115,3 @@ def floor_power(number: int) -> int:
 
 def ceil_power(number: int) -> int:
     return 1 << (number - 1).bit_length()
-
-
-def ceil_div(number: int, divisor: int) -> int:
-    return -(-number // divisor)

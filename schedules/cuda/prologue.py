@@ -14,6 +14,7 @@ from te_ops._ir.graph import Graph
 from te_ops._ir.index import Index
 from te_ops._ir.nest import Nest, Stage, Write
 from te_ops._ir.remarks import decline
+from te_ops._symbolic.size import hint
 from te_ops.schedules.cuda.checks import Trap
 from te_ops.schedules.groups import Setting, keys
 
@@ -30,7 +31,9 @@ class RecomputedTables:
         self._tables: dict[Buffer, tuple[Nest, Write]] = {}
         prologue = list(itertools.takewhile(lambda stage: stage not in large, stages))
         # Its launch would stay, and the inputs would be read after their new values are written.
-        has_output = any(s.size > 1 and s.written.keys() & graph.arguments for s in prologue)
+        has_output = any(
+            s.size not in (0, 1) and s.written.keys() & graph.arguments for s in prologue
+        )
         for nest in (stage for stage in prologue if isinstance(stage, Nest)):
             reasons = []
             for write in _tables_of_inputs(nest, graph):
@@ -79,7 +82,7 @@ def _why_stored(write: Write, stages: Sequence[Stage]) -> str | None:
         if any(load.args[0] is not TRUE or load.args[1] is not NO_SHIFT for load in loads):
             return "its table is read under a condition, or at an index that is data"
         # Only what varies along few axes can be hoisted again, and a window varies along more.
-        if any(reader.points(load.axes) > table.size for load in loads):
+        if any(hint(reader.points(load.axes)) > hint(table.size) for load in loads):
             return "its table is read through a window"
         if (operations := len(loads) * len(expr.walk(write.values))) > _MAX_OPERATIONS:
             return f"a reader would gain {operations} operations, and may gain {_MAX_OPERATIONS}"

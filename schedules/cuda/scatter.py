@@ -11,8 +11,9 @@ from te_ops._ir import expr
 from te_ops._ir.expr import TRUE, Buffer, Node
 from te_ops._ir.index import Index
 from te_ops._ir.nest import ScatterRows
+from te_ops._symbolic.size import are_constant, minimum
 from te_ops.schedules.cuda.config import PACKET_BYTES
-from te_ops.schedules.cuda.points import ceil_div
+from te_ops.schedules.cuda.sizes import ceil_div
 from te_ops.schedules.cuda.thread import Store, Thread, Variable, below
 
 _CHUNK = 2048
@@ -35,7 +36,8 @@ class Scatter:
 
     def emit(self, thread: Thread) -> None:
         (result,) = self.stage.outputs
-        width = math.gcd(PACKET_BYTES // result.itemsize, result.size, _CHUNK // self.threads)
+        width = math.gcd(PACKET_BYTES // result.itemsize, _CHUNK // self.threads)
+        width = math.gcd(width, result.size) if are_constant(result.size) else width
         with thread.blocks(self.tasks, self.threads) as task:
             chunk = thread.arrays.shared(result.dtype, _CHUNK, slot=0)
             firsts = [(thread.number + i) * width for i in range(0, _CHUNK // width, self.threads)]
@@ -45,17 +47,18 @@ class Scatter:
                 owners = thread.arrays.shared("int32", _CHUNK, slot=1)
                 thread.store([Store(owners, at, _NOBODY) for at in mine])
                 self._put_values(thread, chunk, owners, task * _CHUNK)
-            stores = []
+            size, stores = thread.version.rewrite({result.size: width})(result.size), []
+            ends = [ceil_div(size - i, width) * width for i in range(width)]
             for first in firsts:
                 offset = task * _CHUNK + first
                 values = thread.read([expr.load(chunk, first + i) for i in range(width)])
-                inside = below(offset, result.size)
-                stores += [Store(result, offset + i, v, inside) for i, v in enumerate(values)]
+                for i, (value, end) in enumerate(zip(values, ends, strict=True)):
+                    stores.append(Store(result, offset + i, value, below(offset, end)))
             thread.store(stores)
 
     def _put_values(self, thread: Thread, chunk: Buffer, owners: Buffer, start: Index) -> None:
         (values, positions), width, count = self.stage.inputs, self.stage.width, self.stage.count
-        rows = min(ceil_div(_CHUNK - 1, width) + 1, values.size // count)
+        rows = minimum(ceil_div(_CHUNK - 1, width) + 1, values.size // count)
         with thread.loop(ceil_div(rows * count, self.threads)) as turn:
             entry = start // width * count + turn * self.threads + thread.number
             exists = below(entry, values.size)

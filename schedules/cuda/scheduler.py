@@ -9,6 +9,7 @@ from te_ops._ir.expr import Buffer
 from te_ops._ir.graph import Graph
 from te_ops._ir.nest import Extern, Nest, Opaque, ScatterRows, SelectLargest, Stage
 from te_ops._ir.remarks import decline
+from te_ops._symbolic.size import hint
 from te_ops.schedules import aliasing
 from te_ops.schedules.cuda import fused, transposing
 from te_ops.schedules.cuda.checks import with_traps
@@ -22,6 +23,7 @@ from te_ops.schedules.cuda.outer import OuterReduction
 from te_ops.schedules.cuda.prologue import RecomputedTables, postpone_counters
 from te_ops.schedules.cuda.scatter import Scatter
 from te_ops.schedules.cuda.selection import Selection, selections
+from te_ops.schedules.cuda.sizes import expected
 from te_ops.schedules.cuda.tables import hoist_if_it_pays
 from te_ops.schedules.cuda.transposing import Transposing
 from te_ops.schedules.cuda.updates import postpone_updates
@@ -59,7 +61,7 @@ def schedule(
 
     settings = assign_settings(stages, hoist, config, OPTIONS, tuned)
     settings = postpone_updates(postpone_counters(settings, graph), graph)
-    steps = [step for step in _schedule(list(settings), settings) if step.schedule.tasks]
+    steps = [step for step in _schedule(list(settings), settings) if step.schedule.tasks != 0]
     return _alternate_directions(steps)
 
 
@@ -76,7 +78,9 @@ def _schedule(stages: Sequence[Stage], settings: Mapping[Stage, Setting]) -> lis
         config = settings[first].config
         if not isinstance(first, Nest):
             made, pending = _schedule_extern(first, config), pending[1:]
-        elif first.size > config.merged_points and (found := fused.match_passes(pending, config)):
+        elif expected(first.size) > config.merged_points and (
+            found := fused.match_passes(pending, config)
+        ):
             chain, rule = found
             rule, pending = rule.extended(chain.after)
             steps += _schedule(chain.before, settings)
@@ -90,10 +94,10 @@ def _schedule(stages: Sequence[Stage], settings: Mapping[Stage, Setting]) -> lis
 def _alternate_directions(steps: Sequence[Step]) -> list[Step]:
     """Run an elementwise pass backwards, to start on what the pass before it left in L2."""
     result, recent = [], set[Buffer]()
-    largest = max((step.size for step in steps), default=0)
+    largest = max((hint(step.size) for step in steps), default=0)
     for step in steps:
         rule = step.schedule
-        if step.size == largest:
+        if hint(step.size) == largest:
             streams = {b for s in step.stages if isinstance(s, Nest) for b, _ in s.streams}
             if isinstance(rule, Elementwise) and recent & streams:
                 step, streams = replace(step, schedule=replace(rule, backwards=True)), set()
@@ -106,7 +110,7 @@ def _schedule_nest(nest: Nest, rest: list[Stage], config: Config) -> tuple[list[
     """The steps for a nest and for any small ones that join it, and the stages that are left."""
     if is_worth_a_remark(nest) and (reason := transposing.why_not(nest)):
         decline("transposing", nest, reason)
-    is_small = nest.size <= config.merged_points
+    is_small = expected(nest.size) <= config.merged_points
     rule, finish = schedule_nest(nest, config, 1 if is_small and nest.reduced else config.blocks)
     alone = Step((rule.nest,), rule)
     if finish:

@@ -11,9 +11,11 @@ from te_ops._ir import expr
 from te_ops._ir.expr import Buffer
 from te_ops._ir.index import Index
 from te_ops._ir.nest import SelectLargest
+from te_ops._symbolic.size import hint
 from te_ops.schedules.cuda import radix, sorting
 from te_ops.schedules.cuda.config import MULTIPROCESSORS, PACKET_BYTES, WARP, Config
-from te_ops.schedules.cuda.points import ceil_div, ceil_power
+from te_ops.schedules.cuda.points import ceil_power
+from te_ops.schedules.cuda.sizes import ceil_div
 from te_ops.schedules.cuda.thread import Store, Thread, below
 
 _MAX_THREADS = 1024
@@ -101,7 +103,9 @@ def selections(stage: SelectLargest, config: Config) -> list[Selection]:
     """One launch, or two if the rows are too few for the GPU."""
     (x,), width, count = stage.inputs, stage.width, stage.count
     rows = x.size // width
-    pieces = min(MULTIPROCESSORS // max(rows, 1), width // max(_MIN_PIECE, _MIN_THINNING * count))
+    pieces = min(
+        MULTIPROCESSORS // max(hint(rows), 1), width // max(_MIN_PIECE, _MIN_THINNING * count)
+    )
     if pieces < 2:
         return [_configure(stage, width, config)]
     # Rounding up leaves the last piece more than half as long as the others, so it has enough.

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from te_ops._ir.expr import Buffer
 from te_ops._ir.nest import Nest
+from te_ops._symbolic.size import hint
 from te_ops.schedules.cuda.config import DEFAULT
 from te_ops.schedules.cuda.transposing import Transposing
 
@@ -16,7 +17,7 @@ def slow_paths(nest: Nest, names: Mapping[Buffer, str]) -> Iterator[str]:
     transposing = not nest.reduced and Transposing.match(nest, DEFAULT)
     directions = [fastest, transposing.across.axis] if transposing else [fastest]
     for load in nest.loads:
-        far_apart = all(abs(load.index.coefficient(axis)) > _NEAR for axis in directions)
+        far_apart = all(abs(hint(load.index.coefficient(axis))) > _NEAR for axis in directions)
         if far_apart or fastest in load.args[1].axes:
             yield f"{names[load.attr]} is read one element at a time"
     for write in nest.writes:

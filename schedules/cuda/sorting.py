@@ -6,7 +6,8 @@ Every comparison points the same way, so any length works: missing entries would
 from te_ops._ir import expr
 from te_ops._ir.expr import TRUE, Buffer
 from te_ops._ir.index import Index
-from te_ops.schedules.cuda.points import ceil_div, ceil_power
+from te_ops.schedules.cuda.points import ceil_power
+from te_ops.schedules.cuda.sizes import ceil_div
 from te_ops.schedules.cuda.thread import Store, Thread, Variable
 
 

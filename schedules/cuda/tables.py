@@ -7,6 +7,7 @@ from te_ops._fusion.reasons import is_worth_a_remark
 from te_ops._ir.expr import Buffer
 from te_ops._ir.nest import Nest
 from te_ops._ir.remarks import decline
+from te_ops._symbolic.size import hint
 from te_ops.schedules.cuda.config import Config
 
 # Roughly, in instructions.
@@ -45,9 +46,13 @@ def _instructions(nest: Nest) -> int:
     for node in nest.nodes:
         if node.args:
             uses = 1 if node.axes.issuperset(nest.axes) else _USES
-            if nest.axes and nest.axes[-1] not in node.axes and nest.axes[-1].extent % _USES == 0:
+            if (
+                nest.axes
+                and nest.axes[-1] not in node.axes
+                and hint(nest.axes[-1].extent) % _USES == 0
+            ):
                 uses *= _USES
             if nest.reduced and not node.axes & nest.reduced:
                 uses *= _USES
-            total += nest.size // uses * (1 if node.op in _CHEAP else _COSTLY)
+            total += nest.size_hint // uses * (1 if node.op in _CHEAP else _COSTLY)
     return total

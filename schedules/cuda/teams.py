@@ -9,7 +9,8 @@ from te_ops._ir.nest import Nest, Write
 from te_ops._ir.reducer import Reducer
 from te_ops.schedules.cuda.accumulate import Values, combine_all, masked
 from te_ops.schedules.cuda.config import WARP
-from te_ops.schedules.cuda.points import Point, ceil_div, floor_power
+from te_ops.schedules.cuda.points import Point, floor_power
+from te_ops.schedules.cuda.sizes import ceil_div
 from te_ops.schedules.cuda.thread import Store, Thread, below
 
 

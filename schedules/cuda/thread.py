@@ -16,6 +16,8 @@ from te_ops.schedules.builder import integer
 from te_ops.schedules.cuda import memory, scalars
 from te_ops.schedules.cuda.checks import Trap
 from te_ops.schedules.cuda.code import KernelBody
+from te_ops.schedules.cuda.index_width import IndexWidth
+from te_ops.schedules.cuda.versions import Version
 
 _WHOLE_WARP = 0xFFFFFFFF
 
@@ -46,8 +48,15 @@ def below(number: Index, limit: int) -> Node:
 class Thread(KernelBody):
     """A kernel's builder. It caches values, so memory that changes must be loaded with `read`."""
 
-    def __init__(self, names: Mapping[Buffer, str], numbers: Collection[Buffer] = ()) -> None:
-        super().__init__()
+    def __init__(
+        self,
+        names: Mapping[Buffer, str],
+        numbers: Collection[Buffer] = (),
+        width: IndexWidth | None = None,
+        version: Version | None = None,
+    ) -> None:
+        super().__init__(width)
+        self.version = version or Version()
         self.arrays = memory.Arrays(names, numbers)
         self._arithmetic = scalars.CudaArithmetic()
 
@@ -162,19 +171,19 @@ class Thread(KernelBody):
 
     def _fetch(self, load: Node, offset: Index, width: int) -> Any:
         buffer, (mask, shift) = load.attr, load.args
-        value = self.arrays.load(buffer, width, self._at(offset // width, shift))
+        value = self.arrays.load(buffer, width, self._at(buffer, offset // width, shift))
         if mask is not TRUE:
             value = tirx.if_then_else(*self._evaluate([mask]), value, memory.zeros(buffer, width))
         return self.bind(value)
 
     def _put(self, buffer: Buffer, offset: Index, shift: Node, elements: Sequence[Any]) -> None:
-        at = self._at(offset // len(elements), self._arithmetic.value(shift))
+        at = self._at(buffer, offset // len(elements), self._arithmetic.value(shift))
         view = self.arrays.view(buffer, len(elements))
         self.emit(tirx.BufferStore(view, memory.pack(buffer, elements), [at]))
 
-    def _at(self, offset: Index, shift: Node) -> Any:
+    def _at(self, buffer: Buffer, offset: Index, shift: Node) -> Any:
         if shift is NO_SHIFT:
-            return self.index(offset)
+            return self.index_below(offset, buffer.size)
         (at,) = self._evaluate([shift])
         if offset == Index():
             return at

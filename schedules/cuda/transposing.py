@@ -6,13 +6,15 @@ registers. The threads of a block lie in a rectangle too, so each array is used 
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from te_ops._ir.index import Axis
+from te_ops._ir.index import Axis, Index
 from te_ops._ir.nest import Nest
+from te_ops._symbolic.size import are_constant, hint
 from te_ops.schedules.cuda import points
 from te_ops.schedules.cuda.config import Config
-from te_ops.schedules.cuda.points import Point, ceil_div, ceil_power
+from te_ops.schedules.cuda.points import Point, ceil_power
+from te_ops.schedules.cuda.sizes import ceil_div, expected
 from te_ops.schedules.cuda.thread import Thread, below
 
 # A warp then covers 8 packets one way and 4 the other.
@@ -32,6 +34,17 @@ class Side:
     def blocks(self) -> int:
         return ceil_div(self.axis.extent, self.threads * self.points)
 
+    def line(self, first: Index) -> list[Point]:
+        """A thread's points. They share one guard if the extent is a multiple of their number."""
+        count, extent = self.points, self.axis.extent
+        guards = [below(first, ceil_div(extent - i, count) * count) for i in range(count)]
+        return [Point.numbered([self.axis], first + i, guard) for i, guard in enumerate(guards)]
+
+    def of(self, nest: Nest) -> "Side":
+        """The same side in another version of the nest."""
+        (axis,) = (axis for axis in nest.axes if axis.position == self.axis.position)
+        return replace(self, axis=axis)
+
 
 @dataclass(frozen=True)
 class Transposing:
@@ -42,16 +55,13 @@ class Transposing:
     @staticmethod
     def match(nest: Nest, config: Config) -> "Transposing | None":
         dense = _transposed_axes(nest)
-        if not dense or nest.size <= config.threads:
+        if not dense or expected(nest.size) <= config.threads:
             return None
         across, along, width = dense[-1], nest.axes[-1], points.packet_width(nest, config)
         width = min(width, 8, points.floor_power(math.isqrt(_MAX_OPERATIONS // len(nest.nodes))))
-        high, long = (
-            axis.extent if axis.extent <= width else math.gcd(axis.extent, width)
-            for axis in (across, along)
-        )
-        threads = max(_THREADS_ALONG, config.threads // ceil_power(across.extent // high))
-        threads = min(threads, ceil_power(along.extent // long))
+        high, long = _points(across, width), _points(along, width)
+        rows, columns = ceil_div(hint(across.extent), high), ceil_div(hint(along.extent), long)
+        threads = min(max(_THREADS_ALONG, config.threads // ceil_power(rows)), ceil_power(columns))
         return Transposing(
             nest, Side(across, config.threads // threads, high), Side(along, threads, long)
         )
@@ -72,23 +82,30 @@ class Transposing:
 
     def emit(self, thread: Thread) -> None:
         with thread.blocks(self.tasks, self.across.threads * self.along.threads) as task:
-            lines, place = [], thread.number
-            for side in (self.along, self.across):
-                task, block = thread.divide(task, side.blocks)
-                place, within = thread.divide(place, side.threads)
-                first = (block * side.threads + within) * side.points
-                inside = below(first, side.axis.extent)
-                lines.append(
-                    [Point.numbered([side.axis], first + i, inside) for i in range(side.points)]
-                )
-            origin = Point.counted(thread, self._others, task)
-            tile = [origin | a | b for a, b in itertools.product(*lines)]
-            thread.store([store for point in tile for store in point.stores(self.nest)])
+            sides = {side.axis.extent: side.points for side in (self.along, self.across)}
+            nest = thread.version.of(self.nest, sides)
+            Transposing(nest, self.across.of(nest), self.along.of(nest))._emit_tile(thread, task)
+
+    def _emit_tile(self, thread: Thread, task: Index) -> None:
+        lines, place = [], thread.number
+        for side in (self.along, self.across):
+            task, block = thread.divide(task, side.blocks)
+            place, within = thread.divide(place, side.threads)
+            lines.append(side.line((block * side.threads + within) * side.points))
+        origin = Point.counted(thread, self._others, task)
+        tile = [origin | a | b for a, b in itertools.product(*lines)]
+        thread.store([store for point in tile for store in point.stores(self.nest)])
+
+
+def _points(axis: Axis, width: int) -> int:
+    if not are_constant(axis.extent):
+        return width
+    return axis.extent if axis.extent <= width else math.gcd(axis.extent, width)
 
 
 def why_not(nest: Nest) -> str | None:
     """Why the rule does not take a nest with a transposed array; None for any other nest."""
-    strides = ([abs(offset.coefficient(axis)) for axis in nest.axes] for _, offset in nest.streams)
+    strides = ([abs(hint(offset.coefficient(a))) for a in nest.axes] for _, offset in nest.streams)
     if not any(0 < min(outer, default=0) < fastest for *outer, fastest in strides):
         return None
     if nest.reduced:

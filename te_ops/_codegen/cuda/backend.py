@@ -3,8 +3,9 @@
 It needs no GPU and no CUDA compiler: the source becomes a cubin when it is first run, or saved.
 """
 
+import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import tvm
@@ -18,8 +19,10 @@ from te_ops._runtime.cuda import binary
 from te_ops._runtime.cuda.program import Launch, Program
 from te_ops.schedules.cuda import checks, scheduler
 from te_ops.schedules.cuda.config import DEFAULT, OPTIONS, SHARED_BYTES
+from te_ops.schedules.cuda.index_width import IndexWidth
 from te_ops.schedules.cuda.slow_paths import slow_paths
 from te_ops.schedules.cuda.thread import Thread
+from te_ops.schedules.cuda.versions import Version
 from te_ops.schedules.explain import explain
 from te_ops.schedules.groups import Tuned
 from te_ops.schedules.step import Schedule, Step
@@ -53,7 +56,7 @@ class CudaBackend(Backend):
 
     def generate(self, graph: Graph, steps: Sequence[Step], names: Sequence[str]) -> Emitted:
         arch = str(self.target.options)
-        temporaries = [buffer for buffer in workspace(graph, steps)[0] if buffer.size]
+        temporaries = [buffer for buffer in workspace(graph, steps)[0] if buffer.size != 0]
         buffers = [*graph.arguments, *temporaries]
         # The suffix keeps a name clear of C++'s own, and of those that the rules use.
         identifiers = {
@@ -63,20 +66,23 @@ class CudaBackend(Backend):
         identifiers |= {buffer: f"t{i}" for i, buffer in enumerate(temporaries)}
         scalars = [b for b, spec in zip(buffers, graph.inputs, strict=False) if not spec.shape]
 
+        width, abi = IndexWidth.assume(graph), binary.ABI if graph.symbols else binary.FIXED_ABI
+
         sources, tir = [prelude()], tvm.IRModule()
         launches, alignments = [], {buffer: buffer.itemsize for buffer in buffers}
-        for number, step in enumerate(steps):
-            name, thread = f"te_ops_step{number}", _emit(step, Thread(identifiers, scalars))
+        new_thread = functools.partial(Thread, identifiers, scalars, width)
+        for name, step, thread, applies in _kernels(steps, new_thread):
             used = sorted(thread.arrays.pointers, key=buffers.index)
             # A stage's name may be in it, and a backslash or `??/` would join the next line on.
             comment = re.sub(r"[^ -~]|[\\?]", "_", step.schedule.describe().splitlines()[0])
             sources.append(f"// {comment}\n")
             tir[name] = function = function_of(thread, used)
             sources.append(print_function(function, name, arch))
-            grid, block = (thread.grid, 1, 1), (thread.threads, 1, 1)
+            grid, block = (thread.grid[0] * applies, *thread.grid[1:]), (thread.threads, 1, 1)
             numbers = tuple(buffers.index(buffer) for buffer in used if buffer in scalars)
             pointers = tuple(map(buffers.index, used))
-            launches.append(Launch(name, grid, block, pointers, numbers, waits=True))
+            sizes = tuple(thread.sizes)
+            launches.append(Launch(name, grid, block, pointers, numbers, waits=True, sizes=sizes))
             alignments |= {b: max(alignments[b], n) for b, n in thread.arrays.alignments.items()}
 
         program = Program(
@@ -87,13 +93,25 @@ class CudaBackend(Backend):
         code = CudaCode(
             source="".join(sources),
             tir=tir,
-            objects=(binary.encode_program(program),),
-            requirements=binary.requirements(arch),
+            objects=(binary.encode_program(program, abi),),
+            requirements=binary.requirements(arch, abi),
             in_place=scheduler.in_place_pairs(graph, steps),
             program=program,
         )
         # Printing is quick, and sets an environment variable, so none of it is left for later.
         return Emitted(tir, lambda: code)
+
+
+def _kernels(
+    steps: Sequence[Step], new_thread: Callable[[Version], Thread]
+) -> Iterator[tuple[str, Step, Thread, int]]:
+    """Each version of each step, with its name, and a size that is 1 where it runs and else 0."""
+    for number, step in enumerate(steps):
+        name, aligned = f"te_ops_step{number}", Version(aligned=True)
+        thread = _emit(step, new_thread(aligned))
+        yield name, step, thread, aligned.applies
+        if aligned.applies != 1:
+            yield f"{name}_unaligned", step, _emit(step, new_thread(Version())), 1 - aligned.applies
 
 
 def _emit(step: Step, thread: Thread) -> Thread:

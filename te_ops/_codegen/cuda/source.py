@@ -27,7 +27,7 @@ def function_of(thread: Thread, parameters: Sequence[Buffer], *further: Any) -> 
     pointers = [arrays.pointers[buffer] for buffer in parameters]
     numbers = [arrays.numbers[buffer] for buffer in parameters if buffer in arrays.numbers]
     body = sequence([*arrays.declarations(), thread.body()])
-    return tirx.PrimFunc([*pointers, *numbers, *further], body)
+    return tirx.PrimFunc([*pointers, *numbers, *thread.sizes.values(), *further], body)
 
 
 def print_function(function: Any, name: str, arch: str) -> str:

@@ -10,6 +10,9 @@ from te_ops._pipeline.passes import run_passes
 from te_ops._pipeline.trace import trace
 from te_ops._runtime.arguments import read
 from te_ops._runtime.target import Target
+from te_ops._spec import with_extents
+from te_ops._symbolic.assumptions import assuming
+from te_ops._symbolic.size import evaluate
 from te_ops.schedules.cuda.config import DEFAULT
 from te_ops.schedules.cuda.scheduler import fused_stages
 from te_ops.schedules.groups import keys
@@ -43,14 +46,29 @@ class Built:
         self.source = self.code.source
         self.launches = self.code.program.launches
 
-    def __call__(self, *arrays, overwriting=None):
+    def __call__(self, *arrays, overwriting=None, **extents):
         """`overwriting` maps outputs to the inputs whose memory they take."""
-        outputs, alignments = list(self.graph.outputs), list(self.code.program.alignments)
+        outputs = [with_extents(spec, extents) for spec in self.graph.outputs]
+        program = self.program_at(**extents)
+        alignments = list(program.alignments)
         for output, source in (overwriting or {}).items():
             outputs[output], alignments[source] = source, 16
-        program = replace(self.code.program, alignments=tuple(alignments))
+        program = replace(program, alignments=tuple(alignments))
         device = hardware if hardware.is_chosen() else emulator
         return device.run(self.source, program, arrays, outputs)
+
+    def program_at(self, **extents):
+        """With only the launches that run there."""
+        program = self.code.program.map_sizes(lambda size: evaluate(size, extents))
+        return replace(program, launches=tuple(one for one in program.launches if one.grid[0]))
+
+
+def built_for(function, *specs, hints, example=None, **options):
+    """A kernel with run-time extents, and in `conditions` what it has assumed about them."""
+    with assuming(example or hints, hints) as assumed:
+        built = Built(function, *specs, **options)
+    built.conditions, built.reasons = assumed.conditions, assumed.reasons
+    return built
 
 
 def assert_same(actual, expected, story=""):
