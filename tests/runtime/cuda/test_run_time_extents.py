@@ -4,8 +4,10 @@ import json
 
 from numpy.testing import assert_array_equal
 
+import te_ops
 from te_ops import Spec
 from te_ops._runtime.cuda import driver
+from tests.runtime.cuda.test_kernels import remove_compilers
 from tests.runtime.small_ops import ramp, summarise
 from tests.symbolic.kernels import Variant
 
@@ -33,3 +35,12 @@ def test_only_run_time_extents_need_the_later_abi():
     # A release that knows only ABI 2 would refuse a further field.
     for launch in json.loads(fixed.objects[0])["launches"]:
         assert launch.keys() == {"kernel", "grid", "block", "buffers", "numbers", "waits"}
+
+
+def test_a_saved_kernel_serves_every_extent_without_a_compiler(emulated_gpu, monkeypatch, tmp_path):
+    summarise.compile(*SPECS, target="cuda").save(tmp_path / "kernel.teops")
+    remove_compilers(monkeypatch)
+    kernel = te_ops.load(tmp_path / "kernel.teops")
+    for shape in [(1, 1), (301, 8), (7, 13)]:
+        x = ramp(*shape)
+        assert_array_equal(emulated_gpu.get(kernel(emulated_gpu.put(x), 1.0).total), x.sum(0))
