@@ -20,7 +20,7 @@ from te_ops.schedules.cuda.config import MULTIPROCESSORS, PACKET_BYTES, Config
 from te_ops.schedules.cuda.inner import InnerReduction
 from te_ops.schedules.cuda.nests import NestRule, schedule_nest
 from te_ops.schedules.cuda.outer import OuterReduction
-from te_ops.schedules.cuda.sizes import ceil_div, expected
+from te_ops.schedules.cuda.sizes import ample, ceil_div, expected
 from te_ops.schedules.cuda.thread import Thread, below
 
 _BLOCK = -3
@@ -204,7 +204,7 @@ def _slices_per_block(chain: Chain, config: Config) -> int | str:
             f" too few for {MULTIPROCESSORS} multiprocessors"
         )
     counts = range(least, most + 1, multiple)
-    aim = min(_BLOCK_BYTES // chain.slice_bytes, slices // (2 * MULTIPROCESSORS))
+    aim = min(_BLOCK_BYTES // chain.slice_bytes, ample(chain.slices) // (2 * MULTIPROCESSORS))
     # An even split needs no second copy of the code.
     even = [n for n in counts if slices % n == 0 and aim <= 2 * n <= 4 * max(aim, least)]
     return min(even or counts, key=lambda n: abs(n - aim))

@@ -12,7 +12,7 @@ from te_ops._ir.nest import Nest
 from te_ops._symbolic.size import hint
 from te_ops.schedules.builder import digits
 from te_ops.schedules.cuda.config import PACKET_BYTES, Config
-from te_ops.schedules.cuda.sizes import common_factor, expected
+from te_ops.schedules.cuda.sizes import ample, common_factor
 from te_ops.schedules.cuda.thread import Store, Thread, below
 
 # Unrolling stops at about this many operations in a thread, to spare registers and the compiler.
@@ -90,7 +90,7 @@ def _nonneg(index: Index) -> Node:
 
 def packet_width(nest: Nest, config: Config) -> int:
     """The points in a packet: 16 bytes of each large input, and at most 32 of any array."""
-    if expected(nest.size) <= config.threads:
+    if ample(nest.size) <= config.threads:
         return 1
     fastest = nest.axes[-1]
     accesses = nest.streams or [(load.attr, load.index) for load in nest.loads]

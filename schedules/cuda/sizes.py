@@ -4,7 +4,9 @@ from functools import reduce
 
 from te_ops._symbolic.size import Size, example, floor_divide, gcd, hint
 
-# A kernel is used at sizes up to about this many times its hints.
+# A kernel should be fast at sizes up to this many times its hints.
+_HEADROOM = 16
+# An example that is this many times the hint shows the hint to be wrong.
 _HINT_ERROR = 100
 
 
@@ -16,6 +18,14 @@ def ceil_div(number: int, divisor: int) -> int:
 def expected(size: int) -> int:
     """The hint, unless the example is far larger: for a choice that is very slow if that is low."""
     return example(size) if example(size) > _HINT_ERROR * hint(size) else hint(size)
+
+
+def ample(size: int) -> int:
+    """The top of the range to be fast in: for a choice that costs little on less data.
+
+    Small calls take about as long as their launches, however those are shaped.
+    """
+    return expected(size) * _HEADROOM if isinstance(size, Size) else size
 
 
 def common_factor(number: int, *sizes: int) -> int:

@@ -103,6 +103,12 @@ def test_passes_over_the_same_rows_share_a_launch(shape):
     assert len(built.program_at(**hints).launches) == 1
 
 
+def test_small_hints_still_give_packets_and_full_blocks():
+    built = built_for(centred, *floats(("n", "c")), hints={"n": 256, "c": 256})
+    assert "x 1 points" not in built.explanation
+    assert built.program_at(n=4_096, c=256).launches[0].grid[0] <= 4_096 // 8
+
+
 @pytest.mark.parametrize(("hint", "width", "launches"), [(300, 333, 1), (2, 16_390, 2)])
 def test_selection(hint, width, launches):
     def function(x):
