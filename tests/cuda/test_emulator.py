@@ -188,7 +188,7 @@ def test_catches_an_output_that_is_not_all_written():
 
 
 @pytest.mark.parametrize(
-    "sizes", [{"grid": (0, 1, 1)}, {"grid": (1, 65536, 1)}, {"block": (65, 1, 1)}], ids=str
+    "sizes", [{"grid": (1, 0, 1)}, {"grid": (1, 65536, 1)}, {"block": (65, 1, 1)}], ids=str
 )
 def test_refuses_a_launch_that_a_gpu_would(sizes):
     with pytest.raises(emulator.Fault, match="invalid launch configuration"):
