@@ -132,7 +132,7 @@ def test_an_op_that_needs_a_number_specialises_and_says_so(tmp_path):
     made = te_ops.op(lambda x: x * float(len(range(int(x.shape[0]))))).compile(VECTOR)
     assert made(np.ones(3, "float32")).tolist() == [3] * 3
     assert "specialised for each value of n, since test_dynamic_kernel.py:" in made.explain()
-    with pytest.raises(te_ops.Error, match="cannot be saved.*each value of n"):
+    with pytest.raises(te_ops.Error, match=r"cannot be saved.*each value of n"):
         made.save(tmp_path / "kernel.teops")
     assert not list(tmp_path.iterdir())
 

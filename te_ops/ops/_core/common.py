@@ -38,6 +38,13 @@ def catalogue_op(function: Callable[..., Any]) -> Op:
     return made
 
 
+def layer_op(function: Callable[..., Any]) -> Op:
+    """An op of the accelerated layers. A model's layers share its kernel, whatever their shapes."""
+    made = catalogue_op(function)
+    made._definition.dynamic = True
+    return made
+
+
 def compute_dtype(tensor: Tensor) -> str:
     """The dtype of arithmetic on this tensor, and of its statistics."""
     return working_dtype(dtype_of(tensor))

@@ -13,7 +13,7 @@ from te_ops._frontend.values import dtype_of, same_shape, shape_of
 from te_ops._symbolic.size import Size
 from te_ops.lang import const, stop_gradient, te, topi
 from te_ops.ops._core.checks import FLOATS, check_dtype
-from te_ops.ops._core.common import Channels, cast, catalogue_op, number, round_like, select, widen
+from te_ops.ops._core.common import Channels, cast, layer_op, number, round_like, select, widen
 from te_ops.ops._norm.batch_norm import Gradients
 from te_ops.ops._norm.moments import Moments, batch_moments, centered, deviation
 
@@ -151,7 +151,7 @@ def gradients(
 
 
 @updates_running(3)
-@catalogue_op
+@layer_op
 def batch_norm_training(
     x: Tensor,
     weight: Tensor | None,
@@ -174,7 +174,7 @@ def batch_norm_training(
     return y, *batch, *track(old, batch, channels.count, momentum, skip_nonfinite=skip_nonfinite)
 
 
-@catalogue_op
+@layer_op
 def batch_norm_inference(
     x: Tensor,
     weight: Tensor | None,
@@ -192,7 +192,7 @@ def batch_norm_inference(
     return (y, *used) if keep else (y,)
 
 
-@catalogue_op
+@layer_op
 def batch_norm_backward(
     dy: Tensor,
     x: Tensor,

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from te_ops.lang import const, te, topi
 from te_ops.ops._core.checks import check_number, check_rank
-from te_ops.ops._core.common import Channels, cast, catalogue_op, filled, masked, number, round_like
+from te_ops.ops._core.common import Channels, cast, filled, layer_op, masked, number, round_like
 from te_ops.ops._norm.layer import (
     Running,
     affine,
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from tvm.te import Tensor
 
 
-@catalogue_op
+@layer_op
 def shard_moments(x: Tensor) -> Tensor:
     """The message (count, mean, Σ(x − mean)²)."""
     channels = _channels(x=x)
@@ -38,7 +38,7 @@ def shard_moments(x: Tensor) -> Tensor:
 
 
 @updates_running(3)
-@catalogue_op
+@layer_op
 def normalise_shard(
     x: Tensor,
     messages: Tensor,
@@ -64,7 +64,7 @@ def normalise_shard(
     return y, *batch, *track(old, batch, count, momentum, skip_nonfinite=skip_nonfinite)
 
 
-@catalogue_op
+@layer_op
 def shard_sums(
     dy: Tensor, x: Tensor, mean: Tensor, variance: Tensor, *, epsilon: float
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -76,7 +76,7 @@ def shard_sums(
     return _message(channels, total, dot), dgamma, total
 
 
-@catalogue_op
+@layer_op
 def shard_gradient(
     dy: Tensor,
     x: Tensor,

@@ -11,8 +11,8 @@ from te_ops.lang import exact, topi
 from te_ops.ops._basic.relu import relu, relu_grad
 from te_ops.ops._core.common import (
     Channels,
-    catalogue_op,
     filled,
+    layer_op,
     masked,
     number,
     round_like,
@@ -39,7 +39,7 @@ def _gradient_mask(groups: Groups, x: Tensor, used: Rounding, codes: Any, relu: 
     return topi.logical_and(passes, topi.greater(x, number(0, x))) if relu else passes
 
 
-@catalogue_op
+@layer_op
 def quantize_activation(
     x: Tensor,
     residual: Tensor | None,
@@ -64,7 +64,7 @@ def quantize_activation(
     return y, mask, *updated
 
 
-@catalogue_op
+@layer_op
 def quantize_activation_grad(passes: Tensor, dy: Tensor) -> Tensor:
     return masked(passes, dy)
 
@@ -101,7 +101,7 @@ class _Normaliser(NamedTuple):
 
 
 @updates_running(5)
-@catalogue_op
+@layer_op
 def normalise_and_quantize(
     x: Tensor,
     gamma: Tensor,
@@ -159,7 +159,7 @@ def _gradient_at_norm(
     return masked(_gradient_mask(whole, normalised, Rounding(*rounding), codes, relu), widen(dy))
 
 
-@catalogue_op
+@layer_op
 def normalise_and_quantize_grad(
     x: Tensor,
     dy: Tensor,

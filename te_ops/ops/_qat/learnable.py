@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from te_ops.lang import switch, topi
-from te_ops.ops._core.common import catalogue_op, drop_axis, filled, masked, round_like, widen
+from te_ops.ops._core.common import drop_axis, filled, layer_op, masked, round_like, widen
 from te_ops.ops._qat.quantizer import UPDATED, State, observe, rounding
 from te_ops.ops._quantize.affine import fake_quantize_learnable_grad
 from te_ops.ops._quantize.affine_grid import Groups, nearest_code
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from tvm.te import Tensor
 
 
-@catalogue_op
+@layer_op
 def learn_and_quantize(
     x: Tensor,
     least_scale: Tensor,
@@ -41,7 +41,7 @@ def learn_and_quantize(
     return y, *used, *map(groups.shaped_like, (*new, scale, zero_point), state[-UPDATED:])
 
 
-@catalogue_op
+@layer_op
 def learn_and_quantize_grad(
     x: Tensor, dy: Tensor, scale: Tensor, zero_point: Tensor, factor: Tensor, **grid: Any
 ) -> tuple[Tensor, ...]:

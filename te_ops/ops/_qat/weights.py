@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from te_ops._frontend.values import shape_of
 from te_ops.lang import exact, topi
-from te_ops.ops._core.common import broadcast, cast, catalogue_op, filled, masked, number, select
+from te_ops.ops._core.common import broadcast, cast, filled, layer_op, masked, number, select
 from te_ops.ops._qat.quantizer import Rounding, State, choose_rounding
 from te_ops.ops._quantize.affine_grid import Groups, Range
 
@@ -45,7 +45,7 @@ def _folded(rows: Groups, weight: Tensor, gamma: Tensor | None, std: Tensor | No
     return weight if gamma is None else exact(weight * rows.spread(Fold.of(gamma, std).factor))
 
 
-@catalogue_op
+@layer_op
 def round_weight(
     weight: Tensor,
     gamma: Tensor | None,
@@ -59,13 +59,13 @@ def round_weight(
     return cast(Rounding(*rounding).apply(rows, _folded(rows, weight, gamma, std), codes), dtype)
 
 
-@catalogue_op
+@layer_op
 def weight_range(weight: Tensor) -> tuple[Tensor, ...]:
     """The least and the greatest weight of each channel."""
     return tuple(Groups.of(0, weight=weight).range(weight))
 
 
-@catalogue_op
+@layer_op
 def observe_weight(
     low: Tensor,
     high: Tensor,
@@ -94,7 +94,7 @@ def observe_weight(
     return finite, scale, zero_point, *updated
 
 
-@catalogue_op
+@layer_op
 def round_weight_grad(
     weight: Tensor,
     d_rounded: Tensor,
