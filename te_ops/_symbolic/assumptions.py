@@ -56,14 +56,14 @@ class Assumptions:
             sizes.ORACLE.reset(token)
 
     def is_nonnegative(self, size: Size) -> bool:
-        holds = sizes.evaluate(size, self.values) >= 0
+        holds = self._value(size) >= 0
         size = _not_constant(size if holds else -size - 1)
         self._add(Condition(size, ">="))
         self._raise_least(size)
         return holds
 
     def is_zero(self, size: Size) -> bool:
-        if sizes.evaluate(size, self.values) == 0:
+        if self._value(size) == 0:
             self._add(Condition(size, "=="))
             self._solve(size)
             return True
@@ -80,6 +80,10 @@ class Assumptions:
             self._add(Condition(difference, "=="))
             self.refinements[symbol.name] = value
             self.reasons.setdefault(symbol.name, reason or f"{_asker()} needs its value")
+        return self._value(size)
+
+    def _value(self, size: Size) -> int:
+        assert not sizes.varies(size), f"{_asker()} asks about {size}, which varies within a call"
         return sizes.evaluate(size, self.values)
 
     def _add(self, condition: Condition) -> None:
@@ -124,6 +128,12 @@ def assuming(
 ) -> contextlib.AbstractContextManager[Assumptions]:
     """Compile for these values of the extents inside the block."""
     return Assumptions(values, hints).in_force()
+
+
+def conditions() -> list[Condition]:
+    """Those that the compile under way has made so far."""
+    oracle = sizes.ORACLE.get(None)
+    return list(oracle.conditions) if isinstance(oracle, Assumptions) else []
 
 
 def _at(size: Size, symbol: sizes.Symbol, step: int) -> int:

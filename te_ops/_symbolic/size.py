@@ -45,7 +45,16 @@ class Max:
     right: int
 
 
-Atom: TypeAlias = Symbol | FloorDiv | Max
+@dataclass(frozen=True)
+class Count:
+    """`left`, but from 1 to `right` unless that is 0. Proofs know only that it is at least 1."""
+
+    left: int
+    right: int = 0
+    name: str = ""
+
+
+Atom: TypeAlias = Symbol | FloorDiv | Max | Count
 #: A product of atoms, sorted by their text. The empty product is 1.
 Monomial: TypeAlias = tuple[Atom, ...]
 
@@ -102,7 +111,7 @@ class Size(_Int):
     def __add__(self, other: int) -> int:
         if not isinstance(other, int | Size):
             return NotImplemented
-        return polynomial([*self.terms, *_terms(other)]) if other != 0 else self
+        return _sum(self, other) if other != 0 else self
 
     def __mul__(self, other: int) -> int:
         if not isinstance(other, int | Size):
@@ -214,6 +223,40 @@ def minimum(left: int, right: int) -> int:
     return left if is_nonnegative(right - left) else left + right - maximum(left, right)
 
 
+def count(size: int, most: int = 0) -> int:
+    """A schedule's count: the size, but at least 1, and at most `most` if that is given.
+
+    Unlike `maximum` and `minimum`, it proves nothing, and keeps later proofs short.
+    """
+    if most == 1 or are_constant(size, most):
+        return 1 if most == 1 else max(1, min(size, most or size))
+    match _terms(size):
+        case [((Count(),), 1)] if most == 0:
+            return size
+    return _of(Count(size, most))
+
+
+def varying(name: str, most: int) -> Size:
+    """A count of up to `most` that differs between tasks, such as the rows in a block.
+
+    The code that sets it gives it a value. Nothing may be assumed of it, and its hint is `most`'s.
+    """
+    return _of(Count(most, name=name))
+
+
+def varies(size: int) -> bool:
+    return any(
+        (isinstance(atom, Count) and bool(atom.name)) or varies(atom.left) or varies(atom.right)
+        for atom in _atoms(size)
+        if not isinstance(atom, Symbol)
+    )
+
+
+def largest(size: int) -> int:
+    """A size that rises with the varying counts in it, where each is at its most."""
+    return substitute(size, {})
+
+
 def substitute(size: int, values: Mapping[str, int]) -> int:
     """The size with some extents replaced, by their names."""
 
@@ -221,6 +264,8 @@ def substitute(size: int, values: Mapping[str, int]) -> int:
         if isinstance(atom, Symbol):
             return values[atom.name] if atom.name in values else _of(atom)
         left, right = substitute(atom.left, values), substitute(atom.right, values)
+        if isinstance(atom, Count):
+            return count(left, right)
         return floor_divide(left, right) if isinstance(atom, FloorDiv) else maximum(left, right)
 
     if not isinstance(size, Size):
@@ -293,11 +338,11 @@ def is_nonnegative(size: int) -> bool:
 @functools.lru_cache(maxsize=1 << 14)
 def _prove(size: Size) -> bool:
     """Eliminates quotients and maxima, outermost first, by bounds on them."""
-    compound = [atom for atom in _atoms(size) if not isinstance(atom, Symbol)]
+    compound = [atom for atom in _atoms(size) if not isinstance(atom, Symbol | Count)]
     if not compound:
-        # With each symbol counted from its least value, it is enough that no term is negative.
-        shifted = {s.name: symbol(s.name, 0) + s.least for s in symbols(size)}
-        return all(factor >= 0 for _, factor in _terms(substitute(size, shifted)))
+        # With each atom counted from its least value, it is enough that no term is negative.
+        shifted = sum(c * math.prod(map(_from_least, monomial)) for monomial, c in size.terms)
+        return all(factor >= 0 for _, factor in _terms(shifted))
     common = math.gcd(*(factor for monomial, factor in size.terms if monomial))
     if common > 1:  # Rounding the constant down keeps the bounds below from losing a step.
         return is_nonnegative(divide(size, common)[0])
@@ -316,6 +361,10 @@ def _prove(size: Size) -> bool:
         return False
     # An integer is at least 0 if it is more than −1.
     return is_nonnegative(rest * divisor + factor * dividend + divisor - 1)
+
+
+def _from_least(atom: Atom) -> int:
+    return _of(atom) + (atom.least if isinstance(atom, Symbol) else 1)
 
 
 def _decide(size: int) -> bool:
@@ -407,6 +456,11 @@ def polynomial(terms: Iterable[tuple[Monomial, int]]) -> int:
 
 
 @functools.lru_cache(maxsize=1 << 14)
+def _sum(left: int, right: int) -> int:
+    return polynomial([*_terms(left), *_terms(right)])
+
+
+@functools.lru_cache(maxsize=1 << 14)
 def _product(left: int, right: int) -> int:
     pairs = ((a, b) for a in _terms(left) for b in _terms(right))
     return polynomial((tuple(sorted(a + b, key=_spell_atom)), x * y) for (a, x), (b, y) in pairs)
@@ -421,9 +475,12 @@ def _spell(terms: Iterable[tuple[Monomial, int]]) -> str:
     return text
 
 
+@functools.lru_cache(maxsize=1 << 12)
 def _spell_atom(atom: Atom) -> str:
     if isinstance(atom, Symbol):
         return atom.name
+    if isinstance(atom, Count):
+        return f"{atom.name or 'count'}({atom.left}{f', {atom.right}' * (atom.right != 0)})"
     if isinstance(atom, Max):
         return f"max({atom.left}, {atom.right})"
     left, right = (
