@@ -9,6 +9,7 @@ from tvm import ir, tirx
 
 from te_ops._ir.index import Index
 from te_ops._spec import is_float
+from te_ops._symbolic import size as sizes
 
 # Only TIR's node constructors are used in this package: its operators fold floats unsafely.
 
@@ -64,21 +65,34 @@ def pointer(address: Any, dtype: str) -> Any:
     return ir.Call("tirx.reinterpret", [address], ret_ty=ir.PointerType(ir.PrimType(dtype)))
 
 
+def as_integer(address: Any) -> Any:
+    return ir.Call("tirx.reinterpret", [address], ret_ty="int64")
+
+
 def sequence(statements: list[Any]) -> Any:
     if len(statements) > 1:
         return tirx.SeqStmt(statements)
     return statements[0] if statements else tirx.Evaluate(integer(0, "int32"))
 
 
-def floor_divide(value: Any, dividend: Index, divisor: int, width: int = 1) -> Any:
-    """Floor division, as a cheaper unsigned division of a dividend shifted above zero."""
+def floor_divide(
+    value: Any,
+    dividend: Index,
+    divisor: int,
+    width: int = 1,
+    size: Callable[[int, str], Any] = integer,
+) -> Any:
+    """Floor division, as a cheaper unsigned division of a dividend shifted above zero.
+
+    `size` gives a size as TIR, in a dtype.
+    """
     dtype = str(value.ty.dtype)
 
     def spread(number: int) -> Any:
-        scalar = integer(number, dtype.partition("x")[0])
+        scalar = size(number, dtype.partition("x")[0])
         return tirx.Broadcast(scalar, width) if width > 1 else scalar
 
-    lift = max(0, -(dividend.bounds[0] // divisor))
+    lift = sizes.maximum(0, -sizes.floor_divide(dividend.bounds[0], divisor))
     lifted = tirx.Cast(f"u{dtype}", tirx.Add(value, spread(lift * divisor)))
     quotient = tirx.Div(lifted, tirx.Cast(f"u{dtype}", spread(divisor)))
     return tirx.Sub(tirx.Cast(dtype, quotient), spread(lift))

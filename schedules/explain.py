@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from te_ops._ir.expr import Buffer
 from te_ops._ir.graph import Graph
 from te_ops._ir.nest import Nest
+from te_ops._symbolic.size import hint, symbol
 from te_ops.schedules.step import Step
 from te_ops.schedules.workspace import workspace
 
@@ -25,15 +26,15 @@ def explain(
     names = dict(zip(graph.arguments, argument_names, strict=True))
     temporaries, workspace_bytes = workspace(graph, steps)
     names |= {buffer: f"t{i}" for i, buffer in enumerate(temporaries)}
-    largest = max((step.size for step in steps), default=0)
+    largest = max((step.size_hint for step in steps), default=0)
 
     lines, passes = [], 0
     for step in steps:
-        is_pass = 2 * step.size >= largest
+        is_pass = 2 * step.size_hint >= largest
         passes += is_pass
         rule, _, details = step.schedule.describe().partition("\n")
         title = f"pass {passes}" if is_pass else "small step"
-        tasks = f"{step.schedule.tasks} {task}(s)"
+        tasks = f"{hint(step.schedule.tasks)} {task}(s)"
         origin = f"{configuration} configuration"
         if step.tuned:
             changes = ", ".join(f"{name}={value}" for name, value in sorted(step.tuned.items()))
@@ -41,7 +42,7 @@ def explain(
         lines.append(f"{title}: {rule}, {tasks}, {origin}")
         lines += details.splitlines()
         # A stage fills its buffers. Its own count leaves out the axis of a split reduction.
-        written = {b: b.nbytes for stage in step.stages for b in stage.written}
+        written = {b: hint(b.nbytes) for stage in step.stages for b in stage.written}
         read = {b: n for stage in step.stages for b, n in stage.reads.items() if b not in written}
         for verb, moved in (("reads", read), ("writes", written)):
             listed = ", ".join(names[buffer] for buffer in names if buffer in moved)
@@ -50,9 +51,12 @@ def explain(
             nests = [
                 stage
                 for stage in step.stages
-                if isinstance(stage, Nest) and stage.size == step.size > 1
+                if isinstance(stage, Nest) and stage.size == step.size and stage.size_hint > 1
             ]
             notes = dict.fromkeys(note for nest in nests for note in slow_paths(nest, names))
             lines += (f"  slow: {note}" for note in notes)
-    lines.append(f"workspace: {workspace_bytes} bytes")
+    lines.append(f"workspace: {hint(workspace_bytes)} bytes")
+    if graph.symbols:
+        typical = ", ".join(f"{s.name} = {hint(symbol(*s))}" for s in graph.symbols)
+        lines.append(f"bytes and counts vary with the run-time extents, and are for {typical}")
     return "\n".join(lines)

@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from te_ops._ir.expr import Buffer
 from te_ops._ir.nest import Stage
+from te_ops._symbolic.size import hint
 
 
 class Schedule(Protocol):
@@ -30,7 +32,17 @@ class Step:
     group: str | None = None
     #: The fields of that configuration that tuning has changed, with their values.
     tuned: Mapping[str, Any] = field(default_factory=dict)
+    #: Parts of the workspace that only the schedule uses.
+    scratch: tuple[Buffer, ...] = ()
 
     @property
     def size(self) -> int:
-        return max(stage.size for stage in self.stages)
+        return max((stage.size for stage in self.stages), key=hint)
+
+    @property
+    def size_hint(self) -> int:
+        return hint(self.size)
+
+    @property
+    def written(self) -> list[Buffer]:
+        return [*(buffer for stage in self.stages for buffer in stage.written), *self.scratch]

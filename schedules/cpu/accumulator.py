@@ -7,10 +7,11 @@ from te_ops._ir.expr import Buffer, Node
 from te_ops._ir.index import Axis, Index
 from te_ops._ir.nest import Write
 from te_ops._ir.reducer import Reducer, named
+from te_ops._symbolic.size import are_constant
 from te_ops.schedules.cpu import vectors
 from te_ops.schedules.cpu.builder import Builder
 from te_ops.schedules.cpu.stack import aligned_address
-from te_ops.schedules.cpu.tiles import Lanes, Point
+from te_ops.schedules.cpu.tiles import Lanes, Point, count_points
 from te_ops.schedules.cpu.vectors import Vector
 
 
@@ -24,7 +25,7 @@ class Slots:
     def __init__(self, tile: Sequence[Lanes], reduced: frozenset[Axis]) -> None:
         self.width = tile[0].width
         self.of_vector: list[int] = []
-        self._reduced = reduced
+        self.reduced = reduced
         self._results: list[list[Point | None]] = []
         for lanes in tile:
             results = self._results_of(lanes)
@@ -41,7 +42,7 @@ class Slots:
         return len(self._results)
 
     def _results_of(self, lanes: Lanes) -> list[Point | None]:
-        kept = [axis not in self._reduced for axis in lanes.axes]
+        kept = [axis not in self.reduced for axis in lanes.axes]
         return [point and tuple(map(int.__mul__, point, kept)) for point in lanes.points]
 
     def members(self, tile: Sequence[Lanes]) -> dict[Point, list[int]]:
@@ -59,22 +60,21 @@ class Accumulator:
     A float32 sum keeps its totals in float64, so its error does not grow with its length.
     """
 
-    def __init__(
-        self, builder: Builder, write: Write, slots: Slots, rows: int, *, several_runs: bool
-    ) -> None:
+    def __init__(self, builder: Builder, write: Write, slots: Slots, rows: int, runs: int) -> None:
         assert write.reducer
         self.write = write
         self._builder, self._slots, self._rows = builder, slots, rows
         self._reducer = self._total_reducer = write.reducer
         self._running = self._totals = self._allocate(self._reducer)
-        if several_runs:
+        # An extreme is exact without totals, and a run-time count of runs is often 1.
+        if runs != 1 and (are_constant(runs) or self._reducer.kind not in ("max", "min")):
             if self._reducer.kind == "add" and self._reducer.dtypes == ["float32"]:
                 self._total_reducer = named("add", "float64")
             self._totals = self._allocate(self._total_reducer)
 
-    def terms(self, vector: Vector) -> list[Node]:
+    def terms(self, write: Write, vector: Vector) -> list[Node]:
         """One vector's terms, with the identity in its idle lanes."""
-        pairs = zip(self.write.values, self._reducer.identity, strict=True)
+        pairs = zip(write.values, self._reducer.identity, strict=True)
         live = vector.live()
         return vector.compute([expr.select(live, value, identity) for value, identity in pairs])
 
@@ -114,7 +114,10 @@ class Accumulator:
             high = [vectors.pick([value], width, range(width // 2, width)) for value in values]
             values, width = vector.compute(self._total_reducer.combine(low, high)), width // 2
 
-        results = Lanes(tile[0].origin, tile[0].axes, tuple(members))
+        first, left = tile[0], None
+        if first.left and first.axes[0] not in slots.reduced:
+            left = first.left // (count_points(tile) // len(members))
+        results = Lanes(first.origin, first.axes, tuple(members), left)
         targets = zip(self.write.buffers, values, strict=True)
         Vector(builder, results).assign([(b, self.write.offset, value) for b, value in targets])
 

@@ -3,20 +3,25 @@
 import itertools
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, reduce
+from pathlib import Path
 from typing import Any
 
 from tvm import ir, tirx
 
 from te_ops._ir.expr import Buffer
 from te_ops._ir.index import Axis, Index
+from te_ops._symbolic.size import Count, Max, Monomial, Size, is_nonnegative
 from te_ops.schedules.arithmetic import Arithmetic, storage_dtype
-from te_ops.schedules.builder import floor_divide, integer, pointer, sequence
-from te_ops.schedules.cpu.machine import Machine
+from te_ops.schedules.builder import as_integer, floor_divide, integer, pointer, sequence
+from te_ops.schedules.cpu.machine import PARALLEL_BYTES, Machine
 from te_ops.schedules.cpu.masks import MaskArithmetic
 
 # Clear of the positions of a nest's own axes.
 _FIRST_LOOP = 1000
+# Loops over a tile's accumulators must be unrolled, for those to stay in registers.
+_MAX_UNROLLED = 12
+_LOOPS = Path(__file__).with_name("loops.ll").read_text()
 
 
 class Builder:
@@ -35,6 +40,9 @@ class Builder:
         self._variables: dict[Axis, Any] = {}
         self._positions = itertools.count(_FIRST_LOOP)
         self._blocks: list[list[Any]] = [[]]
+        #: The variables that hold the terms of sizes, and the block in which new ones are set.
+        self._products: dict[Monomial, Any] = {}
+        self._prologue = self._blocks[0]
 
     def body(self) -> Any:
         body = sequence(self._blocks[0])
@@ -65,14 +73,13 @@ class Builder:
         """Call a further function, which takes the addresses as integers. Returns its status."""
         name = f"te_ops_stage{len(self.callees)}"
         self.callees[name] = function
-        addresses = (ir.Call("tirx.reinterpret", [p], ret_ty="int64") for p in pointers)
-        return self.bind(tirx.call_extern("int32", name, *addresses))
+        return self.bind(tirx.call_extern("int32", name, *map(as_integer, pointers)))
 
     def declare(self, buffer: Buffer, address: Any, name: str) -> None:
         """Place a buffer at an address, which is aligned only to its element."""
         dtype = storage_dtype(buffer.dtype)
         self.buffers[buffer] = tirx.decl_buffer(
-            [integer(buffer.size)], dtype, name, data_alignment=buffer.itemsize, layout=None
+            [self.size(buffer.size)], dtype, name, data_alignment=buffer.itemsize, layout=None
         )
         self.emit(tirx.DeclBuffer(self.buffers[buffer], data=pointer(address, dtype)))
 
@@ -88,14 +95,74 @@ class Builder:
     def address(self, buffer: Buffer, offset: Index) -> Any:
         return tirx.address_of(tirx.BufferLoad(self.buffers[buffer], [self.index(offset)]))
 
+    def size(self, size: int, dtype: str = "int64") -> Any:
+        """What depends on run-time extents is computed once, ahead of all loops."""
+        if not isinstance(size, Size):
+            return integer(size, dtype)
+        terms = (
+            tirx.Mul(self._product(monomial), integer(factor)) if monomial else integer(factor)
+            for monomial, factor in size.terms
+        )
+        total = reduce(tirx.Add, terms)
+        return total if dtype == "int64" else tirx.Cast(dtype, total)
+
+    def set_extent(self, extent: Size, value: Any) -> None:
+        """Give a run-time extent its value."""
+        ((monomial, _),) = extent.terms
+        self._set(monomial, value)
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """A place to set a varying count. What follows from it is computed here too."""
+        outer = self._products, self._prologue
+        self._products, self._prologue = dict(self._products), self._blocks[-1]
+        yield
+        self._products, self._prologue = outer
+
+    def _product(self, monomial: Monomial) -> Any:
+        if monomial not in self._products:
+            factors = (self._product((atom,)) for atom in monomial)
+            is_atom = len(monomial) == 1
+            self._set(monomial, self._atom(*monomial) if is_atom else reduce(tirx.Mul, factors))
+        return self._products[monomial]
+
+    def _atom(self, atom: Any) -> Any:
+        assert not getattr(atom, "name", ""), f"{atom} has no value here"
+        left, right = self.size(atom.left), self.size(atom.right)
+        if isinstance(atom, Count):
+            left = tirx.Max(left, integer(1))
+            return tirx.Min(left, right) if atom.right != 0 else left
+        if isinstance(atom, Max):
+            return tirx.Max(left, right)
+        if isinstance(atom.right, int) and atom.right.bit_count() == 1:
+            return tirx.RShift(left, integer(atom.right.bit_length() - 1))
+        # TIR's division rounds towards zero, but the complement of a negative number is not one.
+        sign = tirx.RShift(left, integer(63))
+        return tirx.BitwiseXor(tirx.Div(tirx.BitwiseXor(left, sign), right), sign)
+
+    def _set(self, monomial: Monomial, value: Any) -> None:
+        # A parallel loop's closure would take a slot by its address, and a variable by its value.
+        self._products[monomial] = tirx.Var("n", "int64")
+        self._blocks.append(self._prologue)
+        self.emit(tirx.Bind(self._products[monomial], self.bind(value)))
+        self._blocks.pop()
+
+    def define(self, axis: Axis, value: Any) -> Index:
+        """Let an axis that no loop counts have this value."""
+        self._variables[axis] = self.bind(value)
+        return Index.of(axis)
+
+    def new_axis(self, extent: int) -> Axis:
+        return Axis(next(self._positions), extent)
+
     def index(self, index: Index) -> Any:
-        result = integer(index.constant)
+        result = self.size(index.constant)
         for atom, coefficient in index.terms:
             if isinstance(atom, Axis):
                 value = self._variables[atom]
             else:
-                value = floor_divide(self.index(atom.dividend), atom.dividend, atom.divisor)
-            result = tirx.Add(result, tirx.Mul(value, integer(coefficient)))
+                value = floor_divide(self.index(atom.dividend), *atom, size=self.size)
+            result = tirx.Add(result, tirx.Mul(value, self.size(coefficient)))
         return result
 
     @contextmanager
@@ -116,25 +183,44 @@ class Builder:
         axis: Axis | None = None,
     ) -> Iterator[Index]:
         """Count from 0 to `extent`, or to `limit` if that is lower."""
-        axis = axis or Axis(next(self._positions), extent)
-        stop = integer(extent)
-        if limit is not None and limit.bounds[0] < extent:
+        axis = axis or self.new_axis(extent)
+        stop = self.size(extent)
+        if limit is not None and not is_nonnegative(limit.bounds[0] - extent):
             stop = tirx.Min(stop, self.index(limit))
         elif extent == 1:
             yield Index()
             return
         variable = self._variables[axis] = tirx.Var("i", "int64")
+        has_run_time_extents = bool(self._products)
+        is_short = isinstance(stop, tirx.IntImm) and extent <= _MAX_UNROLLED
         with self.block() as body:
+            if has_run_time_extents and not is_short:
+                self._tell_llvm("keep_rolled")
             yield Index.of(axis)
         kind = tirx.ForKind.PARALLEL if parallel else tirx.ForKind.SERIAL
         self.emit(tirx.For(variable, integer(0), stop, kind, body[0]))
+
+    @contextmanager
+    def tasks(self, count: int, work: int, *, parallel: bool = True) -> Iterator[Index]:
+        """A loop that threads share, except in a call where its `work`, in bytes, is small."""
+        if parallel and isinstance(work, Size) and count != 1:
+            is_small = tirx.LT(self.size(work), integer(PARALLEL_BYTES))
+            if isinstance(count, Size):
+                is_small = tirx.Or(is_small, tirx.EQ(self.size(count), integer(1)))
+            self._tell_llvm("announce_loop", tirx.Cast("int8", is_small))
+        with self.loop(count, parallel=parallel) as task:
+            yield task
+
+    def _tell_llvm(self, name: str, *arguments: Any) -> None:
+        self.imports.add(_LOOPS)
+        self.emit(tirx.Evaluate(tirx.call_extern("void", f"te_ops_{name}", *arguments)))
 
     @contextmanager
     def when(self, index: Index) -> Iterator[None]:
         """Run the body only if the index is at least 0."""
         with self.block() as body:
             yield
-        if index.bounds[0] >= 0:
+        if is_nonnegative(index.bounds[0]):
             self.emit(body[0])
         else:
             self.emit(tirx.IfThenElse(tirx.GE(self.index(index), integer(0)), body[0], None))

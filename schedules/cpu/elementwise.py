@@ -6,12 +6,14 @@ from typing import ClassVar
 
 from te_ops._ir.index import Axis, Index
 from te_ops._ir.nest import Nest
+from te_ops._symbolic.size import Size, count, hint
 from te_ops.schedules.builder import digits
 from te_ops.schedules.cpu import nest_rule
 from te_ops.schedules.cpu.builder import Builder
 from te_ops.schedules.cpu.cache_policy import CachePolicy
 from te_ops.schedules.cpu.config import Config
 from te_ops.schedules.cpu.machine import Machine
+from te_ops.schedules.cpu.nest_rule import pieces
 from te_ops.schedules.cpu.prefetch import prefetch
 from te_ops.schedules.cpu.tiles import Tile
 
@@ -40,16 +42,18 @@ class Elementwise:
         tile = nest_rule.tile_for(nest, machine, config)
         tasks = nest_rule.task_count(nest, config) if parallel else 1
         rows = math.prod(axis.extent for axis in tile.outer(nest))
-        run, longest = math.ceil(tile.count / math.ceil(tasks / rows)), nest.size // tasks
+        run, longest = pieces(tile.count, pieces(tasks, rows)), nest.size_hint // hint(tasks)
+        if isinstance(nest.size, Size) and hint(rows) >= config.tasks:
+            run = tile.count  # Whole rows save a division for each.
         if _transposed_axes(nest, tile):
-            run, longest = min(run, math.ceil(_TRANSPOSE_RUN / tile.size)), 0
-        share = math.ceil(rows * math.ceil(tile.count / run) / tasks)
+            run, longest = count(run, pieces(_TRANSPOSE_RUN, tile.size)), 0
+        share = 1 if rows == 1 else pieces(rows * pieces(tile.count, run), tasks)
         return Elementwise(nest, tile, run, share, policy.resolved(nest, longest), config.together)
 
     @property
     def tasks(self) -> int:
         rows = math.prod(axis.extent for axis in self.tile.outer(self.nest))
-        return math.ceil(rows * math.ceil(self.tile.count / self.run) / self.share)
+        return pieces(rows * pieces(self.tile.count, self.run), self.share)
 
     def describe(self) -> str:
         return f"elementwise, {self.tile.describe()}{self.policy.describe()}"
@@ -58,9 +62,9 @@ class Elementwise:
         nest, tile = self.nest, self.tile
         across = _transposed_axes(nest, tile)
         outer = [axis for axis in tile.outer(nest) if axis not in across]
-        runs = math.ceil(tile.count / self.run)
+        runs = pieces(tile.count, self.run)
         extents = [*(axis.extent for axis in outer), runs, *(axis.extent for axis in across)]
-        with builder.loop(self.tasks, parallel=True) as task:
+        with builder.tasks(self.tasks, nest_rule.work(nest)) as task:
             emitter = nest_rule.TileEmitter(builder, nest, tile, self.policy, self.interleave)
             first = task * self.share
             with builder.loop(self.share, limit=Index((), math.prod(extents)) - first) as piece:
@@ -68,10 +72,10 @@ class Elementwise:
                 run = position.pop(len(outer))
                 origin = dict(zip(outer + across, position, strict=True))
                 emitter.prepare(origin)
-                for number, short in tile.loop(builder, run * self.run, self.run):
-                    vectors = tile.vectors(origin, number, short=short)
+                for number, tail in tile.loop(builder, run * self.run, self.run):
+                    vectors = tile.vectors(origin, number, tail)
                     prefetch(builder, nest, vectors, self.policy)
-                    emitter.run(vectors)
+                    emitter.run(vectors, is_tail=tail is not None)
             emitter.close()
 
 

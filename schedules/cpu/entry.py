@@ -7,6 +7,7 @@ from tvm import ir, tirx
 
 from te_ops._ir.expr import Buffer
 from te_ops._ir.graph import Graph
+from te_ops._symbolic.size import Size, symbol
 from te_ops.schedules.builder import integer, pointer
 from te_ops.schedules.cpu.builder import Builder
 from te_ops.schedules.cpu.fallback import Fallback
@@ -32,15 +33,16 @@ def functions(graph: Graph, steps: Sequence[Step], machine: Machine) -> tuple[An
     _declare_arguments(builder, graph, arrays)
 
     offsets, size = workspace(graph, steps)
-    on_heap = size > _STACK_BYTES
+    on_heap = isinstance(size, Size) or size > _STACK_BYTES
     if on_heap:
-        start = tirx.call_extern("handle", "aligned_alloc", integer(ALIGNMENT), integer(size))
+        start = tirx.call_extern("handle", "aligned_alloc", integer(ALIGNMENT), builder.size(size))
     else:
         start = aligned_address(builder, size)
     base = tirx.Var("workspace", start.ty)
     builder.emit(tirx.Bind(base, start))
     if on_heap:
-        message = f"there is no memory for {size} bytes of workspace"
+        amount = "the" if isinstance(size, Size) else f"{size} bytes of"
+        message = f"there is no memory for {amount} workspace"
         _require(builder, tirx.Not(tirx.isnullptr(base)), "MemoryError", message)
 
     statuses = []
@@ -86,17 +88,28 @@ def _outlined_function(
 
 
 def _emit(builder: Builder, steps: Sequence[Step], base: Any, offsets: Offsets) -> None:
-    stages = [stage for step in steps for stage in step.stages]
-    _declare_temporaries(builder, [b for s in stages for b in s.reads | s.written], base, offsets)
+    used = [b for step in steps for stage in step.stages for b in stage.reads | stage.written]
+    _declare_temporaries(builder, used + [b for s in steps for b in s.scratch], base, offsets)
     for step in steps:
         step.schedule.emit(builder)
 
 
 def _declare_arguments(builder: Builder, graph: Graph, arrays: Any) -> None:
-    table = Buffer("int64", len(graph.arguments))
+    """The table holds the inputs, an array of the run-time extents if any, and the outputs."""
+
+    def element(buffer: Buffer, i: int) -> Any:
+        return tirx.BufferLoad(builder.buffers[buffer], [integer(i)])
+
+    inputs, symbols = len(graph.inputs), graph.symbols
+    table = Buffer("int64", len(graph.arguments) + bool(symbols))
     builder.declare(table, arrays, "arrays")
+    if symbols:
+        extents = Buffer("int64", len(symbols))
+        builder.declare(extents, element(table, inputs), "extents")
+        for i, named in enumerate(symbols):
+            builder.set_extent(symbol(*named), element(extents, i))
     for i, buffer in enumerate(graph.arguments):
-        builder.declare(buffer, tirx.BufferLoad(builder.buffers[table], [integer(i)]), f"arg{i}")
+        builder.declare(buffer, element(table, i + bool(symbols and i >= inputs)), f"arg{i}")
 
 
 def _declare_temporaries(
@@ -104,7 +117,7 @@ def _declare_temporaries(
 ) -> None:
     for buffer in buffers:
         if buffer not in builder.buffers:
-            address = tirx.handle_add_byte_offset(base, integer(offsets[buffer]))
+            address = tirx.handle_add_byte_offset(base, builder.size(offsets[buffer]))
             builder.declare(buffer, address, "temporary")
 
 

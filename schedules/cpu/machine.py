@@ -15,6 +15,8 @@ PARTIAL_SHARE = 1 / 32
 PARALLEL_BYTES = 256 << 10
 #: A step that moves more than this leaves little of its output in any cache.
 CACHE_BYTES = 32 << 20
+#: A kernel with run-time extents should be fast at up to this many times its hints' work.
+HINT_RANGE = 16
 # One core of these has so few lines in flight that it writes faster through its caches.
 _SLOW_NONTEMPORAL = ("skylake-avx512", "cascadelake", "cooperlake")
 

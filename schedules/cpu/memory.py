@@ -7,6 +7,7 @@ from tvm import tirx
 
 from te_ops._ir.expr import Buffer
 from te_ops._ir.index import Index
+from te_ops._symbolic.size import are_constant
 from te_ops.schedules.arithmetic import storage_dtype
 from te_ops.schedules.builder import constant, integer, integers, shuffle, typed
 from te_ops.schedules.cpu.builder import Builder
@@ -61,7 +62,7 @@ def load(
 ) -> tuple[Any, int]:
     """Load a vector, and return it with its width. Only consecutive lanes can take a mask."""
     array, width = builder.buffers[buffer], len(offsets)
-    used = sorted({offset for offset in offsets if offset is not None})
+    used = [offset for offset in dict.fromkeys(offsets) if offset is not None]
 
     def element(offset: int) -> Any:
         return tirx.BufferLoad(array, [builder.index(start + offset)])
@@ -78,8 +79,10 @@ def load(
         ]
         return shuffle(pieces, range(width)), width
 
-    span = range(used[0], used[-1] + 1)
-    if len(span) <= SHUFFLE_REACH * width:
+    is_near = are_constant(*used)
+    if is_near:
+        used.sort()
+    if is_near and len(span := range(used[0], used[-1] + 1)) <= SHUFFLE_REACH * width:
         padded = [*span, *[None] * (-len(span) % width)]
         sources, places = [load(builder, buffer, start, padded)[0]], list(span)
     else:
@@ -118,6 +121,52 @@ def store(builder: Builder, buffer: Buffer, start: Index, offsets: Offsets, valu
         if offset is not None:
             scalar = shuffle([value], [lane]) if width > 1 else value
             builder.emit(tirx.BufferStore(array, scalar, [builder.index(start + offset)]))
+
+
+def store_before(
+    builder: Builder,
+    buffer: Buffer,
+    start: Index,
+    offsets: Offsets,
+    value: Any,
+    end: Index,
+    mask: Any,
+) -> None:
+    """Store the lanes before `end`, which `mask` has. Those that are always idle must be last."""
+    array, live = builder.buffers[buffer], [offset for offset in offsets if offset is not None]
+    if not is_consecutive(live):
+        for lane, offset in enumerate(live):
+            with builder.when(end - (lane + 1)):
+                store(builder, buffer, start, [offset], shuffle([value], [lane]))
+    elif builder.machine.masks:
+        for piece in _pieces(builder, buffer, offsets, masked=True):
+            at = _ramp(builder, start + live[0] + piece.start, len(piece))
+            if len(piece) == 1:
+                with builder.when(end - (piece.start + 1)):
+                    lone = offsets[piece.start : piece.stop]
+                    store(builder, buffer, start, lone, shuffle([value], piece))
+            else:
+                part, its_mask = shuffle([value], piece), shuffle([mask], piece)
+                builder.emit(tirx.Evaluate(tirx.op.masked_store(array, part, at, its_mask)))
+    else:
+        count = tirx.Max(tirx.Min(builder.index(end), integer(len(live))), integer(0))
+        _store_by_bits(builder, buffer, start + live[0], value, count)
+
+
+def _store_by_bits(builder: Builder, buffer: Buffer, start: Index, value: Any, count: Any) -> None:
+    """Store `count` lanes with a plain store for each bit of it: 7 lanes are 4, then 2, then 1."""
+    count, width = builder.bind(count), value.ty.dtype.lanes
+    for size in (1 << bit for bit in reversed(range(width.bit_length()))):
+        is_set = tirx.NE(tirx.BitwiseAnd(count, integer(size)), integer(0))
+        at = tirx.Add(builder.index(start), tirx.BitwiseAnd(count, integer(-2 * size)))
+        at = tirx.Ramp(at, integer(1), size) if size > 1 else at
+        low = shuffle([value], range(size))
+        builder.emit(
+            tirx.IfThenElse(is_set, tirx.BufferStore(builder.buffers[buffer], low, [at]), None)
+        )
+        if 1 < size < width:
+            high = shuffle([value], [lane % width for lane in range(size, 2 * size)])
+            value, width = builder.bind(tirx.Select(is_set, high, low)), size
 
 
 def prefetch(builder: Builder, buffer: Buffer, offset: Index, *, soon: bool) -> None:

@@ -2,62 +2,122 @@
 
 import contextlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from te_ops._fusion.reasons import in_bytes
 from te_ops._ir import expr
 from te_ops._ir.expr import Buffer, Node
 from te_ops._ir.index import Axis, Index
 from te_ops._ir.nest import Nest, Write
+from te_ops._symbolic.size import Size, are_constant, ceil_div, count, hint
 from te_ops.schedules.cpu.builder import Builder
 from te_ops.schedules.cpu.cache_policy import CachePolicy, dense_axes
 from te_ops.schedules.cpu.config import Config
-from te_ops.schedules.cpu.machine import CACHE_LINE, PARALLEL_BYTES, Machine
+from te_ops.schedules.cpu.machine import CACHE_LINE, HINT_RANGE, PARALLEL_BYTES, Machine
 from te_ops.schedules.cpu.nontemporal import NontemporalWriter
-from te_ops.schedules.cpu.tiles import Lanes, Tile
+from te_ops.schedules.cpu.tiles import Lanes, Tile, count_points
 from te_ops.schedules.cpu.vectors import Vector
 
 _TASK_BYTES = 32 << 10
 _LIGHT_NODES, _HEAVY_NODES = 20, 64
+_SMALL_NEST = 4096
 
 
 def cost(nest: Nest) -> int:
     """An estimate of the nest's time, in bytes: its traffic, plus an equivalent for arithmetic."""
+    size = nest.size_hint
     # A load that skips along an array pays for the rest of each cache line too.
     skipped = sum(
-        min(CACHE_LINE, buffer.nbytes // max(nest.size, 1)) - buffer.itemsize
+        min(CACHE_LINE, hint(buffer.nbytes) // max(size, 1)) - buffer.itemsize
         for buffer, offset in nest.streams
-        if nest.axes and abs(offset.coefficient(nest.axes[-1])) > 1
+        if nest.axes and abs(hint(offset.coefficient(nest.axes[-1]))) > 1
     )
-    return nest.traffic + nest.size * max(skipped, 0) + nest.size * len(nest.nodes) // 4
+    return nest.traffic + size * max(skipped, 0) + size * len(nest.nodes) // 4
+
+
+def work(nest: Nest) -> int:
+    """Its cost at the extents of each call, roughly."""
+    if not isinstance(nest.size, Size):
+        return cost(nest)
+    return nest.size * ceil_div(cost(nest), max(nest.size_hint, 1))
+
+
+def may_need_threads(work: int) -> bool:
+    return hint(work) * (HINT_RANGE if isinstance(work, Size) else 1) >= PARALLEL_BYTES
 
 
 def why_serial(nest: Nest, config: Config) -> str | None:
     """Why the nest should run on one thread; None if it should run on several."""
     if config.parallel is not None:
         return None if config.parallel else "the configuration has parallel=False"
-    if (work := cost(nest)) >= PARALLEL_BYTES:
+    if may_need_threads(work(nest)):
         return None
     return (
-        f"its work is like moving {in_bytes(work)},"
+        f"its work is like moving {in_bytes(cost(nest))},"
         f" and waking threads pays from {in_bytes(PARALLEL_BYTES)}"
     )
 
 
 def task_count(nest: Nest, config: Config) -> int:
+    if isinstance(nest.size, Size):
+        points = max(1, _TASK_BYTES * nest.size_hint // cost(nest))
+        return count(nest.size // points, config.tasks)
     return min(config.tasks, max(2, cost(nest) // _TASK_BYTES))
+
+
+def pieces(total: int, size: int) -> int:
+    """How many pieces of a size cover the total; or, the size at which so many pieces do."""
+    if total == size or total == 1:
+        return 1
+    return total if size == 1 else count(ceil_div(total, size))
 
 
 def tile_for(nest: Nest, machine: Machine, config: Config) -> Tile:
     """A tile with vectors enough to hide latency, and few enough to compile quickly."""
+    if nest.size_hint < _SMALL_NEST and _has_run_time_stride(nest):
+        # A gather is as slow as scalar code, and takes many times as long to compile.
+        return Tile(nest.axes[-1], 1, (), 1)
+    vectors, row_vectors = _vectors(nest, machine, config)
+    tile = Tile.of(nest, machine.lanes, vectors, row_vectors=row_vectors)
+    row = hint(tile.axis.extent) * (tile.size // tile.step)
+    is_small = nest.size_hint < _SMALL_NEST
+    if are_constant(tile.axis.extent) or (row > tile.size and not is_small):
+        return tile
+    # The row is likely shorter than that tile, and would all be tail.
+    if row >= 2 * machine.lanes and not nest.reduced and not is_small:
+        return Tile.of(nest, machine.lanes, row // machine.lanes, row_vectors=0)
+    vectors = min(vectors, ceil_div(row, machine.lanes))
+    return masked(Tile.of(nest, machine.lanes, vectors, row_vectors=0), nest, machine)
+
+
+def _has_run_time_stride(nest: Nest) -> bool:
+    strides = (load.index.coefficient(axis) for load in nest.loads for axis in nest.axes[-1:])
+    return not are_constant(*strides)
+
+
+def _vectors(nest: Nest, machine: Machine, config: Config) -> tuple[int, int]:
+    """The vectors in a tile, and in the longest row that is not cut."""
     if config.vectors:
-        return Tile.of(nest, machine.lanes, config.vectors, row_vectors=config.vectors + 1)
-    if nest.size < 4096:
-        return Tile.of(nest, machine.lanes, 1, row_vectors=4)
+        return config.vectors, config.vectors + 1
+    if nest.size_hint < _SMALL_NEST:
+        return 1, 4
     if len(nest.nodes) > _HEAVY_NODES:
-        return Tile.of(nest, machine.lanes, 2, row_vectors=4)
+        return 2, 4
     itemsize = min((buffer.itemsize for buffer, _ in nest.streams), default=4)
     is_short = 4 * machine.lanes * itemsize < 2 * CACHE_LINE and len(nest.nodes) <= _LIGHT_NODES
-    return Tile.of(nest, machine.lanes, 8 if is_short else 4, row_vectors=8)
+    return 8 if is_short else 4, 8
+
+
+def masked(tile: Tile, nest: Nest, machine: Machine) -> Tile:
+    """The tile with one body for whole and short tiles alike, if masks make that cheap.
+
+    It compiles faster, but takes a fifth longer over a long row.
+    """
+    if not machine.masks or are_constant(tile.axis.extent % tile.step):
+        return tile
+    accesses = [load.index for load in nest.loads if tile.axis in load.axes]
+    accesses += [write.offset for write in nest.writes if not write.reducer]
+    return replace(tile, masked=all(tile.axis in dense_axes(nest, at) for at in accesses))
 
 
 class TileEmitter:
@@ -70,7 +130,7 @@ class TileEmitter:
         self._plain = [write for write in nest.writes if not write.reducer]
         room = len(tile.vectors({}, Index())) * tile.width
         self._writers = {
-            write: NontemporalWriter(builder, write.buffers[0], room)
+            write: NontemporalWriter(builder, write.buffers[0], room, policy.excess)
             for write in self._plain
             if write.buffers[0] in policy.nontemporal
             and tile.axis in dense_axes(nest, write.offset)
@@ -95,11 +155,11 @@ class TileEmitter:
         for vector in self._prepared:
             vector.compute(fixed_despite(moving - set(self._tile.inner)))
 
-    def run(self, tile: Sequence[Lanes]) -> list[Vector]:
+    def run(self, tile: Sequence[Lanes], *, is_tail: bool) -> list[Vector]:
         """Store a tile's elementwise results. The vectors then hold the terms of its reductions."""
         vectors = list(map(Vector.moved_to, self._prepared, tile))
         with contextlib.ExitStack() as stack:
-            targets = [self._target(write, tile, stack) for write in self._plain]
+            targets = [self._target(write, tile, stack, is_tail) for write in self._plain]
             for first in range(0, len(vectors), self._interleave):
                 group = vectors[first : first + self._interleave]
                 Vector.compute_interleaved(group, self._lowered())
@@ -112,13 +172,15 @@ class TileEmitter:
             writer.close()
 
     def _target(
-        self, write: Write, tile: Sequence[Lanes], stack: contextlib.ExitStack
+        self, write: Write, tile: Sequence[Lanes], stack: contextlib.ExitStack, is_tail: bool
     ) -> tuple[Buffer, Index, Node]:
-        if write not in self._writers:
+        # A run-time tail at the very end of a contiguous run is not worth the code.
+        ends_run = is_tail and dense_axes(self._nest, write.offset)[:1] == (self._tile.axis,)
+        if write not in self._writers or (ends_run and isinstance(self._tile.axis.extent, Size)):
             return write.buffers[0], write.offset, write.values[0]
         start = write.offset.substitute(tile[0].origin)
-        count = sum(point is not None for lanes in tile for point in lanes.points)
-        window = stack.enter_context(self._writers[write].staged(start, count))
+        staged = self._writers[write].staged(start, count_points(tile), tile[0].left)
+        window = stack.enter_context(staged)
         return window, write.offset - start, write.values[0]
 
     def _lowered(self) -> list[Node]:

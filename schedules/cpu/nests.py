@@ -9,7 +9,7 @@ from te_ops.schedules.cpu.config import DEFAULT, Config
 from te_ops.schedules.cpu.elementwise import Elementwise
 from te_ops.schedules.cpu.machine import Machine
 from te_ops.schedules.cpu.reduction import Reduction
-from te_ops.schedules.cpu.unroll_and_jam import unroll_and_jam, unroll_factor
+from te_ops.schedules.cpu.unroll_and_jam import remainder, unroll_and_jam, unroll_factor
 from te_ops.schedules.step import Step
 
 
@@ -33,7 +33,8 @@ def schedule_nest(
         unroll_and_jam(nest, factor), machine, config, policy, parallel=parallel
     )
     if reduction.splits == 1:
-        return [Step((nest,), reduction)]
+        return [Step((nest,), replace(reduction, remainder=remainder(nest, factor)))]
     partial, finish = with_partials(nest, reduction.split_axis)
-    first = Step((partial,), replace(reduction, nest=unroll_and_jam(partial, factor)))
+    jammed, rest = unroll_and_jam(partial, factor), remainder(partial, factor)
+    first = Step((partial,), replace(reduction, nest=jammed, remainder=rest))
     return [first, *schedule_nest(finish, machine, DEFAULT, parallel=False)]

@@ -9,7 +9,7 @@ from tvm import tirx
 
 from te_ops._ir.expr import Buffer
 from te_ops._ir.index import Index
-from te_ops.schedules.builder import integer
+from te_ops.schedules.builder import as_integer, integer
 from te_ops.schedules.cpu.builder import Builder
 from te_ops.schedules.cpu.machine import CACHE_LINE
 from te_ops.schedules.cpu.stack import aligned_address
@@ -21,10 +21,14 @@ _BATCH_BYTES = 384
 
 
 class NontemporalWriter:
-    """One task's non-temporal stores to one array, up to `size` consecutive elements at a time."""
+    """One task's non-temporal stores to one array, up to `size` consecutive elements at a time.
 
-    def __init__(self, builder: Builder, array: Buffer, size: int) -> None:
+    In a call where `excess` is negative, the results go straight to the array instead.
+    """
+
+    def __init__(self, builder: Builder, array: Buffer, size: int, excess: int) -> None:
         self._builder, self._array, self._size = builder, array, size
+        self._excess = Index((), excess)
         room = _BATCH_BYTES + size * array.itemsize + CACHE_LINE
         self._staging = aligned_address(builder, room)
         self._stream = builder.address(builder.local("int64", 3), Index())
@@ -32,19 +36,27 @@ class NontemporalWriter:
         self._call("open", self._stream)
 
     @contextmanager
-    def staged(self, start: Index, count: int) -> Iterator[Buffer]:
-        """A buffer whose first `count` elements go to the array, from `start` on."""
+    def staged(self, start: Index, count: int, end: Index | None) -> Iterator[Buffer]:
+        """A buffer whose first `count` elements, or `end` if fewer, go to the array at `start`."""
         builder, window = self._builder, Buffer(self._array.dtype, self._size)
-        arguments = self._stream, self._staging, builder.address(self._array, start)
-        builder.declare(
-            window, tirx.call_extern("handle", "te_ops_bypass_reserve", *arguments), "staged"
+        target = builder.address(self._array, start)
+        address = tirx.call_extern(
+            "handle", "te_ops_bypass_reserve", self._stream, self._staging, target
         )
+        if not self._excess.is_constant:
+            is_large = tirx.GE(builder.index(self._excess), integer(0))
+            address = tirx.if_then_else(is_large, as_integer(address), as_integer(target))
+        builder.declare(window, address, "staged")
         yield window
-        sizes = integer(count * self._array.itemsize), integer(_BATCH_BYTES)
-        self._call("commit", self._stream, self._staging, *sizes)
+        nbytes = integer(count * self._array.itemsize)
+        if end:
+            nbytes = tirx.Min(nbytes, builder.index(end * self._array.itemsize))
+        with builder.when(self._excess):
+            self._call("commit", self._stream, self._staging, nbytes, integer(_BATCH_BYTES))
 
     def close(self) -> None:
-        self._call("close", self._stream, self._staging)
+        with self._builder.when(self._excess):
+            self._call("close", self._stream, self._staging)
 
     def _call(self, name: str, *arguments: Any) -> None:
         self._builder.emit(

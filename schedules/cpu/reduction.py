@@ -13,12 +13,15 @@ With several splits, each stores partial results, and a small second nest combin
 """
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
+from tvm import tirx
+
 from te_ops._ir.index import Axis, Index
-from te_ops._ir.nest import Nest
+from te_ops._ir.nest import Nest, Write
+from te_ops._symbolic.size import are_constant, ceil_div, count, hint
 from te_ops.schedules.builder import digits
 from te_ops.schedules.cpu import nest_rule
 from te_ops.schedules.cpu.accumulator import Accumulator, Slots
@@ -27,6 +30,7 @@ from te_ops.schedules.cpu.cache_policy import CachePolicy
 from te_ops.schedules.cpu.config import Config
 from te_ops.schedules.cpu.elementwise import Elementwise
 from te_ops.schedules.cpu.machine import CORES, PARTIAL_SHARE, Machine
+from te_ops.schedules.cpu.nest_rule import TileEmitter, pieces
 from te_ops.schedules.cpu.prefetch import Span, prefetch
 from te_ops.schedules.cpu.tiles import Tile
 
@@ -36,6 +40,9 @@ _MAX_RUN = 32
 # A block's accumulators should stay in the first-level cache.
 _RUNNING_BYTES = 16 << 10
 _SPLIT = -2
+
+#: The axes' values, the place in a group, and the piece of the short tile if it is that one.
+_Place = tuple[dict[Axis, Index], Index, Index | None]
 
 
 @dataclass(frozen=True)
@@ -47,35 +54,41 @@ class _Loops:
 
     @staticmethod
     def kept_and_reduced(nest: Nest, tile: Tile) -> tuple["_Loops", "_Loops"]:
-        axes = tile.outer(nest) + ([tile.axis] if tile.count > 1 else [])
+        axes = tile.outer(nest) + ([tile.axis] if tile.count != 1 else [])
         kept = [axis for axis in axes if axis not in nest.reduced]
         return _Loops(tile, kept), _Loops(tile, [axis for axis in axes if axis not in kept])
 
     def extents(self, group: int = 1) -> list[int]:
         """The trip counts, when the fastest loop goes `group` at a time."""
         counts = [self.tile.count if axis == self.tile.axis else axis.extent for axis in self.axes]
-        return [*counts[:-1], math.ceil(counts[-1] / group)] if counts else [1]
+        return [*counts[:-1], ceil_div(counts[-1], group)] if counts else [1]
 
     def groups(self, group: int) -> int:
         return math.prod(self.extents(group))
+
+    def runs_together(self, run: int) -> int:
+        """How many runs are added up as one, where a run-time extent leaves each of them short."""
+        iterations = self.extents()[-1]
+        if len(self.axes) == 1 or are_constant(iterations) or hint(iterations) > run // 2:
+            return 1
+        if self.axes[-1] == self.tile.axis and not self.tile.masked:
+            iterations += self.tile.step // self.tile.tail_step - 1  # Each piece is an addition.
+        return count(run // count(iterations))
 
     def outside(self, other: "_Loops") -> list[Axis]:
         """Those of these loops that are slower than the other's fastest."""
         return [axis for axis in self.axes if other.axes and axis < other.axes[-1]]
 
-    def group(
-        self, builder: Builder, number: Index, size: int
-    ) -> Iterator[tuple[dict[Axis, Index], Index, bool]]:
-        """Loop over one group. Yields the axes' values, the place in the group, and whether the
-        tile is the short one, once for each copy of the body."""
+    def group(self, builder: Builder, number: Index, size: int) -> Iterator[_Place]:
+        """Loop over one group. Yields once for each copy of the body."""
         *outer, last = digits(number, self.extents(size))
         first = last * size
         if self.tile.axis in self.axes[-1:]:
-            for tile, short in self.tile.loop(builder, first, size):
-                yield dict(zip(self.axes, [*outer, tile], strict=True)), tile - first, short
+            for tile, tail in self.tile.loop(builder, first, size):
+                yield dict(zip(self.axes, [*outer, tile], strict=True)), tile - first, tail
         else:
             with builder.loop(size, limit=Index((), self.extents()[-1]) - first) as i:
-                yield dict(zip(self.axes, [*outer, first + i], strict=False)), i, False
+                yield dict(zip(self.axes, [*outer, first + i], strict=False)), i, None
 
 
 @dataclass(frozen=True)
@@ -90,6 +103,8 @@ class Reduction:
     parallel: bool
     policy: CachePolicy
     interleave: int
+    #: The terms that unroll-and-jam has left over. The tasks share them as they do the others.
+    remainder: Nest | None = None
 
     @staticmethod
     def default(
@@ -97,30 +112,40 @@ class Reduction:
     ) -> "Reduction":
         tile = nest_rule.tile_for(nest, machine, config)
         kept, reduced = _Loops.kept_and_reduced(nest, tile)
-        accumulators = sum(len(write.values) for write in nest.writes if write.reducer)
-        run, block, splits = min(reduced.extents()[-1], _MAX_RUN), 1, 1
+        accumulators = sum(len(write.values) for write in _reductions(nest))
+        iterations, rows = reduced.extents()[-1], hint(kept.extents()[-1])
+        run = min(iterations, _MAX_RUN) if are_constant(iterations) else _MAX_RUN
+        block = splits = 1
+
+        def groups() -> int:
+            return hint(kept.groups(block))
 
         if reduced.outside(kept):
             # Neighbouring results read neighbouring memory, so take enough of them to stream.
             itemsize = min((buffer.itemsize for buffer, _ in nest.streams), default=4)
             room = _RUNNING_BYTES // (accumulators * len(_slots(nest, tile)) * tile.width * 4)
-            enough = config.stretch // (_row_points(kept, reduced) * itemsize)
-            block = max(1, min(kept.extents()[-1], room, enough))
+            enough = config.stretch // (hint(_row_points(kept, reduced)) * itemsize)
+            block = max(1, min(rows, room, enough))
 
         if parallel:
             wanted = nest_rule.task_count(nest, config)
-            partial_bytes = 4 * accumulators * nest.points(frozenset(nest.kept))
-            runs = reduced.groups(run)
-            most_splits = max(1, min(runs, int(nest.traffic * PARTIAL_SHARE / partial_bytes)))
-            most_splits = _even(runs, most_splits)
-            while block > 1 and kept.groups(block) * most_splits < min(wanted, CORES):
+            runs = ceil_div(reduced.groups(run), reduced.runs_together(run))
+            partial_bytes = 4 * accumulators * hint(nest.points(frozenset(nest.kept)))
+            affordable = nest.traffic * PARTIAL_SHARE / partial_bytes
+            most_splits = _even(hint(runs), max(1, min(hint(runs), int(affordable))))
+            while block > 1 and groups() * most_splits < min(hint(wanted), CORES):
                 block = math.ceil(block / 2)
-            if kept.groups(block) < CORES:
-                splits = _even(runs, min(most_splits, math.ceil(wanted / kept.groups(block))))
-        block = _even(kept.extents()[-1], block)
-        longest = nest.size // (splits * kept.groups(block))
-        if reduced.outside(kept) and kept.groups(block) > 1:
-            longest = block * _row_points(kept, reduced)
+            if groups() < CORES:
+                splits = _even(hint(runs), min(most_splits, pieces(hint(wanted), groups())))
+            if splits > 1 and not are_constant(nest.size):
+                # The same limits, at the extents of each call. A split may then have no terms.
+                terms = nest.points(nest.reduced)
+                most = count(runs, count(terms // math.ceil(hint(terms) / affordable)))
+                splits = count(pieces(wanted, kept.groups(block)), most)
+        block = _even(rows, block)
+        longest = nest.size_hint // (hint(splits) * groups())
+        if reduced.outside(kept) and groups() > 1:
+            longest = block * hint(_row_points(kept, reduced))
         policy = policy.resolved(nest, longest)
         return Reduction(nest, tile, run, block, splits, parallel, policy, config.together)
 
@@ -135,7 +160,7 @@ class Reduction:
         return self.splits * kept.groups(self.block) if self.parallel else 1
 
     def describe(self) -> str:
-        split = f", split {self.splits} ways" if self.splits > 1 else ""
+        split = f", split {hint(self.splits)} ways" if hint(self.splits) > 1 else ""
         return (
             f"{_pattern(self.nest)} reduction, {self.tile.describe()}, "
             f"runs of {self.run}, blocks of {self.block}{split}{self.policy.describe()}"
@@ -144,7 +169,8 @@ class Reduction:
     def emit(self, builder: Builder) -> None:
         kept, _ = _Loops.kept_and_reduced(self.nest, self.tile)
         extents = [self.splits, kept.groups(self.block)]
-        with builder.loop(math.prod(extents), parallel=self.parallel) as task:
+        work = nest_rule.work(self.nest)
+        with builder.tasks(math.prod(extents), work, parallel=self.parallel) as task:
             _Task(builder, self, *digits(task, extents)).emit()
 
 
@@ -154,54 +180,87 @@ class _Task:
     def __init__(self, builder: Builder, rule: Reduction, split: Index, block: Index) -> None:
         self._builder, self._rule, self._split, self._block = builder, rule, split, block
         self._kept, self._reduced = _Loops.kept_and_reduced(rule.nest, rule.tile)
-        self._runs = math.ceil(self._reduced.groups(rule.run) / rule.splits)
-        slots = _slots(rule.nest, rule.tile)
-        self._accumulators = [
-            Accumulator(builder, write, slots, rule.block, several_runs=self._runs > 1)
-            for write in rule.nest.writes
-            if write.reducer
-        ]
-        self._emitter = nest_rule.TileEmitter(
-            builder, rule.nest, rule.tile, rule.policy, rule.interleave
-        )
-        self._emitter.prepare({})
+        self._runs = self._reduced.groups(rule.run)
 
     def emit(self) -> None:
-        rule, first_run = self._rule, self._split * self._runs
-        remaining = Index((), self._reduced.groups(rule.run)) - first_run
-        with self._builder.loop(self._runs, limit=remaining) as i:
-            for origin, row, short in self._tiles(first_run + i):
-                self._accumulate(origin, row, short=short)
-            for accumulator in self._accumulators:
-                accumulator.finish_run()
-        self._emitter.close()
-        for origin, row, short in self._rows():
+        builder, rule, slots = self._builder, self._rule, _slots(self._rule.nest, self._rule.tile)
+        parts = [self, self._remainder(rule.remainder)] if rule.remainder else [self]
+        runs = sum(part._runs for part in parts)
+        share = pieces(runs, rule.splits)
+        accumulators = [
+            Accumulator(builder, write, slots, rule.block, share)
+            for write in _reductions(rule.nest)
+        ]
+        emitters = [part._emitter() for part in parts]
+        first = self._split * share
+        remaining = Index((), runs) - first
+        with builder.loop(share, limit=remaining) as i:
+            run = first + i
+            if len(parts) == 1:
+                self._add_run(run, emitters[0], accumulators)
+            else:
+                with builder.when(run * -1 + (self._runs - 1)):
+                    self._add_run(run, emitters[0], accumulators)
+                with builder.when(run - self._runs):
+                    parts[1]._add_run(run - self._runs, emitters[1], accumulators)
+            with builder.when(self._ends_a_sum(i, share, remaining)):
+                for accumulator in accumulators:
+                    accumulator.finish_run()
+        emitters[0].close()
+        for origin, row, tail in self._rows():
             origin[rule.split_axis] = self._split
-            tile = rule.tile.vectors(origin, origin.get(rule.tile.axis, Index()), short=short)
-            for accumulator in self._accumulators:
-                accumulator.store(row, tile)
+            vectors = rule.tile.vectors(origin, origin.get(rule.tile.axis, Index()), tail)
+            for accumulator in accumulators:
+                accumulator.store(row, vectors)
 
-    def _rows(self) -> Iterator[tuple[dict[Axis, Index], Index, bool]]:
+    def _remainder(self, nest: Nest) -> "_Task":
+        """The same task on the terms that unroll-and-jam has left over, in less code."""
+        rule = self._rule
+        tile = replace(rule.tile, axis=nest.axes[rule.nest.axes.index(rule.tile.axis)])
+        if tile.axis != rule.tile.axis:
+            tile = replace(tile, step=tile.tail_step)
+        tile = nest_rule.masked(tile, nest, self._builder.machine)
+        policy = CachePolicy(prefetch=0, nontemporal=frozenset())
+        rule = replace(rule, nest=nest, tile=tile, policy=policy)
+        return _Task(self._builder, rule, self._split, self._block)
+
+    def _emitter(self) -> TileEmitter:
+        rule = self._rule
+        emitter = TileEmitter(self._builder, rule.nest, rule.tile, rule.policy, rule.interleave)
+        emitter.prepare({})
+        return emitter
+
+    def _add_run(self, run: Index, emitter: TileEmitter, sums: Sequence[Accumulator]) -> None:
+        rule = self._rule
+        for origin, row, tail in self._tiles(run):
+            tile = rule.tile.vectors(origin, origin.get(rule.tile.axis, Index()), tail)
+            prefetch(self._builder, rule.nest, tile, rule.policy, self._span(origin, row))
+            vectors = emitter.run(tile, is_tail=tail is not None)
+            for accumulator, write in zip(sums, _reductions(rule.nest), strict=True):
+                accumulator.add(row, [accumulator.terms(write, vector) for vector in vectors])
+
+    def _ends_a_sum(self, i: Index, share: int, remaining: Index) -> Index:
+        """At least 0 if the running values join the totals after the task's i-th run."""
+        builder, together = self._builder, self._reduced.runs_together(self._rule.run)
+        if together == 1:
+            return Index()
+        runs = tirx.Min(builder.size(share), builder.index(remaining))
+        later = builder.define(builder.new_axis(share), tirx.Sub(runs, builder.index(i + 1)))
+        return later % together * -1
+
+    def _rows(self) -> Iterator[_Place]:
         return self._kept.group(self._builder, self._block, self._rule.block)
 
-    def _tiles(self, run: Index) -> Iterator[tuple[dict[Axis, Index], Index, bool]]:
-        def iterations() -> Iterator[tuple[dict[Axis, Index], Index, bool]]:
+    def _tiles(self, run: Index) -> Iterator[_Place]:
+        def iterations() -> Iterator[_Place]:
             return self._reduced.group(self._builder, run, self._rule.run)
 
         if self._reduced.outside(self._kept) == self._reduced.axes:
             for term, _, _ in iterations():
-                yield from ((term | at, row, short) for at, row, short in self._rows())
+                yield from ((term | at, row, tail) for at, row, tail in self._rows())
         else:
             for at, row, _ in self._rows():
-                yield from ((term | at, row, short) for term, _, short in iterations())
-
-    def _accumulate(self, origin: dict[Axis, Index], row: Index, *, short: bool) -> None:
-        rule = self._rule
-        tile = rule.tile.vectors(origin, origin.get(rule.tile.axis, Index()), short=short)
-        prefetch(self._builder, rule.nest, tile, rule.policy, self._span(origin, row))
-        vectors = self._emitter.run(tile)
-        for accumulator in self._accumulators:
-            accumulator.add(row, list(map(accumulator.terms, vectors)))
+                yield from ((term | at, row, tail) for term, _, tail in iterations())
 
     def _span(self, origin: dict[Axis, Index], row: Index) -> Span | None:
         outside = self._reduced.outside(self._kept)
@@ -221,6 +280,10 @@ def _row_points(kept: _Loops, reduced: _Loops) -> int:
         return tile.size
     inside = [axis for axis in reduced.axes if axis > kept.axes[-1]]
     return math.prod(axis.extent for axis in {*inside, *tile.axes})
+
+
+def _reductions(nest: Nest) -> list[Write]:
+    return [write for write in nest.writes if write.reducer]
 
 
 def _even(total: int, size: int) -> int:

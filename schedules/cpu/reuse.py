@@ -12,11 +12,12 @@ from te_ops._ir import expr
 from te_ops._ir.expr import Buffer, Node
 from te_ops._ir.index import flatten
 from te_ops._ir.nest import Nest, Write
+from te_ops._symbolic.size import hint
 from te_ops.schedules.arithmetic import Arithmetic
 from te_ops.schedules.cpu.vectors import library_calls
 
-# The kept values lie on a thread's stack.
-_MAX_BYTES = 256 << 10
+#: The kept values lie on a thread's stack.
+MAX_BYTES = 256 << 10
 # Fewer operations than this are done as quickly as a value is stored and loaded.
 _COSTLY = 16
 _FREE = ("const", "load", "fence", "bitcast")
@@ -31,10 +32,10 @@ def keep_costly(nests: Sequence[Nest]) -> tuple[list[Nest], list[Buffer], str | 
         later = [j for j in range(i + 1, len(nests)) if nests[j].axes == first.axes]
         while value := _costly_in_common(first, [nests[j] for j in later]):
             buffer, offset = Buffer(value.dtype, first.size), flatten(first.axes)
-            if (needed := sum(b.nbytes for b in [*kept, buffer])) > _MAX_BYTES:
+            if (needed := sum(hint(b.nbytes) for b in [*kept, buffer])) > MAX_BYTES:
                 why_not = (
                     f"a block's costly values would take {in_bytes(needed)} of stack,"
-                    f" and may take {in_bytes(_MAX_BYTES)}"
+                    f" and may take {in_bytes(MAX_BYTES)}"
                 )
                 break
             kept.append(buffer)

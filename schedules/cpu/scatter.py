@@ -8,7 +8,7 @@ from te_ops._ir import expr
 from te_ops._ir.nest import ScatterRows
 from te_ops.schedules.cpu import vectors
 from te_ops.schedules.cpu.builder import Builder
-from te_ops.schedules.cpu.machine import PARALLEL_BYTES
+from te_ops.schedules.cpu.nest_rule import may_need_threads
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Scatter:
     @property
     def tasks(self) -> int:
         (rows,) = self.stage.outputs
-        return rows.size // self.stage.width if rows.nbytes >= PARALLEL_BYTES else 1
+        return rows.size // self.stage.width if may_need_threads(rows.nbytes) else 1
 
     def describe(self) -> str:
         return f"scatter of {self.stage.count} into {self.stage.width}"
@@ -29,10 +29,10 @@ class Scatter:
     def emit(self, builder: Builder) -> None:
         (values, positions), (rows,) = self.stage.inputs, self.stage.outputs
         width, count = self.stage.width, self.stage.count
-        if not rows.size:
+        if rows.size == 0:
             return
         zero = [expr.const(0, rows.dtype)]
-        with builder.loop(rows.size // width, parallel=self.tasks > 1) as row:
+        with builder.tasks(rows.size // width, rows.nbytes, parallel=self.tasks != 1) as row:
             whole, rest = divmod(width, self.lanes)
             with builder.loop(whole) as i:
                 vectors.write(builder, [rows], row * width + i * self.lanes, zero, self.lanes)

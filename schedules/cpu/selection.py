@@ -18,7 +18,8 @@ from te_ops.schedules.builder import integer
 from te_ops.schedules.cpu import memory
 from te_ops.schedules.cpu.builder import Builder
 from te_ops.schedules.cpu.heap import Heap
-from te_ops.schedules.cpu.machine import CACHE_LINE, PARALLEL_BYTES
+from te_ops.schedules.cpu.machine import CACHE_LINE
+from te_ops.schedules.cpu.nest_rule import may_need_threads
 from te_ops.schedules.cpu.tiles import consecutive
 from te_ops.schedules.cpu.vectors import Register, Vector, scalars
 
@@ -42,15 +43,15 @@ class Selection:
 
     @property
     def tasks(self) -> int:
-        # Each element that enters a heap costs about as much as reading 4 KiB.
-        cost = self.stage.inputs[0].nbytes + self.stage.outputs[0].size * 4096
-        return _rows(self.stage) if cost >= PARALLEL_BYTES else 1
+        return _rows(self.stage) if may_need_threads(_work(self.stage)) else 1
 
     def describe(self) -> str:
         return f"selection of {self.stage.count} from {self.stage.width}, by scan and heap"
 
     def emit(self, builder: Builder) -> None:
-        with builder.loop(_rows(self.stage), parallel=self.tasks > 1) as number:
+        with builder.tasks(
+            _rows(self.stage), _work(self.stage), parallel=self.tasks != 1
+        ) as number:
             row = _Row(builder, self.stage, number)
             row.fill()
             groups, rest = divmod(self.stage.width - self.stage.count, _GROUP)
@@ -64,6 +65,11 @@ class Selection:
 
 def _rows(stage: SelectLargest) -> int:
     return stage.inputs[0].size // stage.width
+
+
+def _work(stage: SelectLargest) -> int:
+    # Each element that enters a heap costs about as much as reading 4 KiB.
+    return stage.inputs[0].nbytes + stage.outputs[0].size * 4096
 
 
 def _entry_bits(stage: SelectLargest) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from te_ops._ir.expr import Buffer
 from te_ops._ir.nest import Nest
+from te_ops._symbolic.size import hint
 from te_ops.schedules.arithmetic import Arithmetic
 from te_ops.schedules.cpu.memory import SHUFFLE_REACH
 from te_ops.schedules.cpu.vectors import library_calls
@@ -13,7 +14,7 @@ def slow_paths(nest: Nest, names: Mapping[Buffer, str]) -> Iterator[str]:
     fastest = nest.axes[-1]
     for load in nest.loads:
         divided = any(fastest in quotient.dividend.axes for quotient in load.index.quotients())
-        far_apart = abs(load.index.coefficient(fastest)) > SHUFFLE_REACH
+        far_apart = abs(hint(load.index.coefficient(fastest))) > SHUFFLE_REACH
         if divided or far_apart or fastest in load.args[1].axes:
             yield f"{names[load.attr]} is read one element at a time"
     for write in nest.writes:

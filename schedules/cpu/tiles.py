@@ -6,15 +6,21 @@ lanes, a tile of 16 pixels is three full vectors, whose lanes hold these channel
     0120120120120120 | 1201201201201201 | 2012012012012012
 
 Which point each lane holds is known at compile time, and decides how each array is accessed.
+
+If the axis has a run-time extent, what is left after the whole tiles is done in a loop over pieces
+of a tile, here of one such row of three vectors, with a run-time count of the live lanes. For
+an axis that is likely short, every tile may have such a count instead, and there is no other code.
 """
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from te_ops._ir.index import Axis, Index
 from te_ops._ir.nest import Nest
+from te_ops._symbolic.size import Size, are_constant, ceil_div, divides
 from te_ops.schedules.cpu.builder import Builder
 
 Point = tuple[int, ...]
@@ -33,6 +39,11 @@ class Lanes:
     origin: Mapping[Axis, Index]
     axes: tuple[Axis, ...]
     points: tuple[Point | None, ...]
+    #: In a tile that a run-time extent may cut short, the points from the tile's first to the end
+    #: of `axes[0]`: at least one. Lanes past them are idle too.
+    left: Index | None = None
+    #: The points of the tile that come before this vector.
+    place: int = 0
 
     @property
     def width(self) -> int:
@@ -41,7 +52,7 @@ class Lanes:
     def offsets(self, index: Index) -> list[int | None]:
         """What each lane adds to the index's value at the origin, ignoring quotients."""
         steps = [index.coefficient(axis) for axis in self.axes]
-        return [None if p is None else sum(map(int.__mul__, p, steps)) for p in self.points]
+        return [None if p is None else sum(map(operator.mul, p, steps)) for p in self.points]
 
     def divides(self, index: Index) -> bool:
         """Whether a quotient in the index differs from lane to lane."""
@@ -51,6 +62,11 @@ class Lanes:
         return replace(
             self, points=tuple(p if on else None for p, on in zip(self.points, live, strict=True))
         )
+
+
+def count_points(tile: Sequence[Lanes]) -> int:
+    """The lanes in these vectors that are live, unless a run-time tail ends before them."""
+    return sum(point is not None for lanes in tile for point in lanes.points)
 
 
 def consecutive(width: int) -> tuple[Lanes, Index]:
@@ -65,6 +81,10 @@ class Tile:
     step: int
     inner: tuple[Axis, ...]
     width: int
+    #: The values of the axis that one iteration of a run-time tail takes.
+    tail_step: int = 1
+    #: Whether every tile has a run-time count of live lanes, so that the short one is no exception.
+    masked: bool = False
 
     @staticmethod
     def of(nest: Nest, width: int, vectors: int, *, row_vectors: int) -> "Tile":
@@ -78,18 +98,22 @@ class Tile:
         def fill(points: int) -> float:
             return points / (math.ceil(points / width) * width)
 
-        enough = _SMALL_NEST_FILL if nest.size < _SMALL_NEST else _GOOD_FILL
+        enough = _SMALL_NEST_FILL if nest.size_hint < _SMALL_NEST else _GOOD_FILL
         cut, row = len(nest.axes) - 1, 1
-        while cut > 0 and fill(row * nest.axes[cut].extent) < enough:
-            row *= nest.axes[cut].extent
+        while cut > 0 and are_constant(n := nest.axes[cut].extent) and fill(row * n) < enough:
+            row *= n
             cut -= 1
-        axis = nest.axes[cut]
-        if axis.extent * row <= row_vectors * width:
+        axis, most = nest.axes[cut], max(1, _MAX_VECTORS * width // row)
+        if are_constant(axis.extent) and axis.extent * row <= row_vectors * width:
             step = axis.extent
         else:
-            steps = range(1, min(axis.extent, max(1, _MAX_VECTORS * width // row)) + 1)
+            steps = range(1, (min(axis.extent, most) if are_constant(axis.extent) else most) + 1)
             step = max(steps, key=lambda s: (fill(s * row), -abs(s * row - vectors * width)))
-        return Tile(axis, step, nest.axes[cut + 1 :], width)
+        # Each piece must start a vector, and add to the same accumulators as the tile's first.
+        piece = width // math.gcd(width, row)
+        if step % piece or (nest.reduced and axis not in nest.reduced):
+            piece = step
+        return Tile(axis, step, nest.axes[cut + 1 :], width, piece)
 
     @property
     def axes(self) -> tuple[Axis, ...]:
@@ -102,32 +126,44 @@ class Tile:
     @property
     def count(self) -> int:
         """The tiles along the axis; the last may be short."""
-        return math.ceil(self.axis.extent / self.step)
+        return ceil_div(self.axis.extent, self.step)
 
     def outer(self, nest: Nest) -> list[Axis]:
         return [axis for axis in nest.axes if axis not in self.axes]
 
     def describe(self) -> str:
-        return f"{math.ceil(self.size / self.width)} x {self.width} lanes"
+        return f"{math.ceil(self.size / self.width)} x {self.width}{' masked' * self.masked} lanes"
 
     def vectors(
-        self, origin: Mapping[Axis, Index], number: Index, *, short: bool = False
+        self, origin: Mapping[Axis, Index], number: Index, tail: Index | None = None
     ) -> list[Lanes]:
-        """The vectors of the tile with this number."""
-        steps = self.axis.extent % self.step if short else self.step
+        """The vectors of the tile with this number, or of a piece of the short one."""
+        first, steps, left, masked = number * self.step, self.step, None, self.masked
+        if tail is not None:
+            steps = self.axis.extent % self.step
+            if isinstance(steps, Size):
+                first, steps = first + tail * self.tail_step, self.tail_step
+                masked = not divides(steps, self.axis.extent)
+        if masked:
+            left = (first * -1 + self.axis.extent) * (self.size // self.step)
         points = itertools.product(range(steps), *(range(axis.extent) for axis in self.inner))
-        origin = {**origin, self.axis: number * self.step, **dict.fromkeys(self.inner, Index())}
+        origin = {**origin, self.axis: first, **dict.fromkeys(self.inner, Index())}
         rows = itertools.zip_longest(*[points] * self.width)
-        return [Lanes(origin, self.axes, row) for row in rows]
+        return [Lanes(origin, self.axes, row, left, i * self.width) for i, row in enumerate(rows)]
 
-    def loop(self, builder: Builder, first: Index, count: int) -> Iterator[tuple[Index, bool]]:
-        """Emit a loop over `count` tiles.
+    def loop(
+        self, builder: Builder, first: Index, count: int
+    ) -> Iterator[tuple[Index, Index | None]]:
+        """Emit a loop over `count` tiles, of which the first must exist.
 
-        Yields the tile's number, and whether it is the short one, once for each copy of the body.
+        Yields once for each copy of the body: the tile's number, and if that is the short one, the
+        number of a piece of it.
         """
-        whole, rest = divmod(self.axis.extent, self.step)
-        with builder.loop(min(count, whole), limit=Index((), whole) - first) as i:
-            yield first + i, False
-        if rest:
-            with builder.when(first + (count - 1 - whole)):
-                yield Index((), whole), True
+        whole, rest = (self.count, 0) if self.masked else divmod(self.axis.extent, self.step)
+        most = min(count, whole) if are_constant(count, whole) else count
+        with builder.loop(most, limit=Index((), whole) - first) as i:
+            yield first + i, None
+        if rest != 0:
+            pieces = 1 if are_constant(rest) else ceil_div(rest, self.tail_step)
+            with builder.when(first + (count - 1 - whole)), builder.loop(pieces) as piece:
+                yield Index((), whole), piece

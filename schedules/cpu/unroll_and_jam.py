@@ -4,12 +4,15 @@
                                                                       + (x[m + 4, c] − p[c])
 
 The running sum and the table are then touched half as often, and more reads are in flight.
+
+A run-time extent may leave a few iterations over. A reduction adds those after the others.
 """
 
 from dataclasses import replace
 
 from te_ops._ir.index import Axis, Index
 from te_ops._ir.nest import Nest, Write
+from te_ops._symbolic.size import Size, divides, hint
 from te_ops.schedules.cpu.config import Config
 
 _STREAMS = 4
@@ -18,9 +21,9 @@ _MIN_POINTS = 1 << 15
 
 
 def unroll_factor(nest: Nest, config: Config) -> int:
-    """How many copies of the body to jam together: a divisor of the outermost extent."""
+    """How many copies of the body to jam together."""
     most = _wanted_factor(nest, config) if _is_candidate(nest, config) else 1
-    return next((n for n in range(most, 1, -1) if _splits_evenly(nest, n)), 1)
+    return next((n for n in range(most, 1, -1) if _splits(nest, n)), 1)
 
 
 def why_not(nest: Nest, config: Config) -> str | None:
@@ -39,17 +42,31 @@ def why_not(nest: Nest, config: Config) -> str | None:
 
 def _is_candidate(nest: Nest, config: Config) -> bool:
     if nest.reduced:
-        return nest.axes[0] in nest.reduced and bool(config.jam or nest.size >= _MIN_POINTS)
+        return nest.axes[0] in nest.reduced and bool(config.jam or nest.size_hint >= _MIN_POINTS)
     return bool(nest.axes) and (config.jam or 1) > 1
 
 
-def _splits_evenly(nest: Nest, factor: int) -> bool:
-    return nest.axes[0].extent % factor == 0 and nest.axes[0].extent > factor
+def _splits(nest: Nest, factor: int) -> bool:
+    extent = nest.axes[0].extent
+    may_leave_some = isinstance(extent, Size) and bool(nest.reduced)
+    return (may_leave_some or divides(factor, extent)) and hint(extent) > factor
 
 
 def _wanted_factor(nest: Nest, config: Config) -> int:
     """Aim at a few streams: a core reads those faster than one, but more evict one another."""
     return config.jam or min(_STREAMS // max(len(nest.streams), 1), _MAX_NODES // len(nest.nodes))
+
+
+def remainder(nest: Nest, factor: int) -> Nest | None:
+    """The iterations that `unroll_and_jam` leaves over. In a call there may be none."""
+    if factor == 1 or divides(factor, nest.axes[0].extent):
+        return None
+    whole, *others = nest.axes
+    rest = Axis(whole.position, whole.extent % factor)
+    mapping = {axis: Index.of(axis) for axis in others}
+    return nest.reindexed(
+        [rest, *others], mapping | {whole: Index.of(rest) + (whole.extent - rest.extent)}
+    )
 
 
 def unroll_and_jam(nest: Nest, factor: int) -> Nest:

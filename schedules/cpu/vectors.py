@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from tvm import ir, tirx
@@ -11,6 +11,7 @@ from tvm.target import codegen
 from te_ops._ir import expr
 from te_ops._ir.expr import NO_SHIFT, Buffer, Node
 from te_ops._ir.index import Index, Quotient
+from te_ops._symbolic.size import are_constant
 from te_ops.schedules.builder import (
     OPERATORS,
     constant,
@@ -24,6 +25,7 @@ from te_ops.schedules.cpu import memory
 from te_ops.schedules.cpu.builder import Builder
 from te_ops.schedules.cpu.tiles import Lanes, consecutive
 
+_INT32_REACH = 2**29
 _INTRINSICS = {
     "fence": "llvm.arithmetic.fence",
     **{name: f"llvm.{name}" for name in ("fabs", "floor", "ceil", "trunc", "nearbyint", "sqrt")},
@@ -70,10 +72,13 @@ class Vector:
         registers = [self._register(node) for node in stored]
         lanes = self._lanes
         for (buffer, offset, _), register in zip(targets, registers, strict=True):
-            start = offset.substitute(lanes.origin)
-            memory.store(
-                self._builder, buffer, start, lanes.offsets(offset), register.spread(lanes.width)
-            )
+            start, offsets = offset.substitute(lanes.origin), lanes.offsets(offset)
+            value = register.spread(lanes.width)
+            if lanes.left:
+                end, mask = lanes.left - lanes.place, self.tir(self.live())
+                memory.store_before(self._builder, buffer, start, offsets, value, end, mask)
+            else:
+                memory.store(self._builder, buffer, start, offsets, value)
 
     def tir(self, value: Node) -> Any:
         """The value in every lane, as TIR."""
@@ -85,9 +90,20 @@ class Vector:
     def live(self) -> Node:
         """True in the lanes that are not idle."""
         flags = tuple(int(point is not None) for point in self._lanes.points)
-        return (
-            expr.TRUE if all(flags) else Register(integers(flags, "bool"), len(flags)).node("bool")
-        )
+        if all(flags):
+            return self._before_end
+        return Register(integers(flags, "bool"), len(flags)).node("bool") & self._before_end
+
+    @cached_property
+    def _before_end(self) -> Node:
+        """True in the lanes of a run-time tail that lie inside the axis."""
+        lanes = self._lanes
+        if not lanes.left:
+            return expr.TRUE
+        left = tirx.Cast("int32", tirx.Min(self._builder.index(lanes.left), integer(_INT32_REACH)))
+        places = integers(tuple(range(lanes.place, lanes.place + lanes.width)), "int32")
+        mask = tirx.LT(places, tirx.Broadcast(left, lanes.width))
+        return Register(mask, lanes.width).node("bool")
 
     @staticmethod
     def compute_interleaved(vectors: Sequence["Vector"], lowered: Sequence[Node]) -> None:
@@ -118,9 +134,7 @@ class Vector:
                 index, width = self._index(node.index, _narrowest(node.index))
                 value = tirx.Cast(typed("int64", width), index)
             case "nonneg":
-                dtype = _narrowest(node.index)
-                index, width = self._index(node.index, dtype)
-                value = tirx.GE(index, Register(integer(0, dtype), 1).spread(width))
+                value, width = self._is_nonnegative(node.index)
             case "bitcast" if node.args[0].op == "const":
                 # TVM takes a reinterpreted literal 0 for a null pointer.
                 literal = self._builder.bind(self._registers[node.args[0]].tir)
@@ -131,19 +145,34 @@ class Vector:
                 value = _operation(node, [arg.spread(width) for arg in args], width)
         return Register(self._builder.bind(value), width)
 
+    def _is_nonnegative(self, index: Index) -> tuple[Any, int]:
+        lanes, dtype = self._lanes, _narrowest(index)
+        offsets = (
+            [offset or 0 for offset in lanes.offsets(index)] if _is_regular(lanes, index) else []
+        )
+        if not are_constant(*index.bounds) and 0 < max(map(abs, offsets), default=0) < _INT32_REACH:
+            # Far from 0 all lanes have the first one's sign, so it can be clamped into 32 bits.
+            start, dtype = self._builder.index(index.substitute(lanes.origin)), "int32"
+            start = tirx.Max(tirx.Min(start, integer(_INT32_REACH)), integer(-_INT32_REACH))
+            first, width = tirx.Broadcast(tirx.Cast(dtype, start), lanes.width), lanes.width
+            value = tirx.Add(first, integers(tuple(offsets), dtype))
+        else:
+            value, width = self._index(index, dtype)
+        return tirx.GE(value, Register(integer(0, dtype), 1).spread(width)), width
+
     def _index(self, index: Index, dtype: str) -> tuple[Any, int]:
-        lanes = self._lanes
+        lanes, size = self._lanes, self._builder.size
         if not index.axes.intersection(lanes.axes) or lanes.width == 1:
             return tirx.Cast(dtype, self._builder.index(index.substitute(lanes.origin))), 1
         quotients = [(a, c) for a, c in index.terms if isinstance(a, Quotient)]
         linear = index - Index(tuple(quotients))
         start = tirx.Cast(dtype, self._builder.index(linear.substitute(lanes.origin)))
-        offsets = tuple(offset or 0 for offset in lanes.offsets(linear))
-        total = tirx.Add(tirx.Broadcast(start, lanes.width), integers(offsets, dtype))
+        offsets = [size(0 if offset is None else offset, dtype) for offset in lanes.offsets(linear)]
+        total = tirx.Add(tirx.Broadcast(start, lanes.width), shuffle(offsets, range(lanes.width)))
         for (dividend, divisor), coefficient in quotients:
             value, width = self._index(dividend, dtype)
-            quotient = Register(floor_divide(value, dividend, divisor, width), width)
-            factor = tirx.Broadcast(integer(coefficient, dtype), lanes.width)
+            quotient = Register(floor_divide(value, dividend, divisor, width, size), width)
+            factor = tirx.Broadcast(size(coefficient, dtype), lanes.width)
             total = tirx.Add(total, tirx.Mul(quotient.spread(lanes.width), factor))
         return total, lanes.width
 
@@ -152,7 +181,11 @@ class Vector:
         lanes, unknown = self._lanes, expr.TRUE
         for condition in expr.conjuncts(mask):
             start = condition.index.substitute(lanes.origin)
-            if condition.op == "nonneg" and not start.terms and not lanes.divides(condition.index):
+            if (
+                condition.op == "nonneg"
+                and start.is_constant
+                and _is_regular(lanes, condition.index)
+            ):
                 offsets = lanes.offsets(condition.index)
                 lanes = lanes.only([start.constant + (offset or 0) >= 0 for offset in offsets])
             else:
@@ -162,13 +195,15 @@ class Vector:
 
         if shift is NO_SHIFT and not lanes.divides(node.index):
             start, offsets = node.index.substitute(lanes.origin), lanes.offsets(node.index)
+            if lanes.axes[0] in node.axes:
+                unknown &= self._before_end
             if unknown is expr.TRUE:
                 return memory.load(self._builder, node.attr, start, offsets)
             if memory.is_consecutive(offsets):
                 return self._masked_load(node.attr, start, offsets, unknown, lanes), lanes.width
         # The general case: each lane has an address of its own, clamped in case it is masked.
         at = expr.index_value(node.index) + shift
-        last = node.attr.size - 1
+        last = expr.index_value(Index((), node.attr.size - 1))
         address = self._register(expr.select(at > 0, expr.select(at < last, at, last), 0))
         return tirx.BufferLoad(self._builder.buffers[node.attr], [address.tir]), address.width
 
@@ -178,19 +213,31 @@ class Vector:
         """A masked load. Where masks are emulated, a vector wholly inside takes a plain load."""
         live = self._register(mask).spread(lanes.width)
         masked, _ = memory.load(self._builder, buffer, start, offsets, live)
-        inside = _holds_in_every_lane(mask, lanes)
-        if inside is expr.FALSE or memory.can_mask(self._builder, buffer):
+        if memory.can_mask(self._builder, buffer):
+            return masked
+        if lanes.left:
+            # Only the array's last row has no elements after it to read in vain.
+            used = [start + offset for offset in offsets if offset is not None]
+            inside = expr.nonneg(used[0]) & ~expr.nonneg(used[-1] - buffer.size)
+        else:
+            inside = _holds_in_every_lane(mask, lanes)
+        if inside is expr.FALSE:
             return masked
         plain = Register(*memory.load(self._builder, buffer, start, offsets)).spread(lanes.width)
         condition = scalars(self._builder).tir(inside)
         return tirx.if_then_else(condition, plain, masked)
 
 
+def _is_regular(lanes: Lanes, index: Index) -> bool:
+    """Whether each lane's value is the first one's plus a known number."""
+    return not lanes.divides(index) and are_constant(*map(index.coefficient, lanes.axes))
+
+
 def _holds_in_every_lane(mask: Node, lanes: Lanes) -> Node:
     """A scalar condition that implies the mask."""
     everywhere = expr.TRUE
     for condition in expr.conjuncts(mask):
-        if condition.op != "nonneg" or lanes.divides(condition.index):
+        if condition.op != "nonneg" or not _is_regular(lanes, condition.index):
             return expr.FALSE
         least = min(offset for offset in lanes.offsets(condition.index) if offset is not None)
         everywhere &= expr.nonneg(condition.index.substitute(lanes.origin) + least)
@@ -200,11 +247,14 @@ def _holds_in_every_lane(mask: Node, lanes: Lanes) -> Node:
 def _narrowest(index: Index) -> str:
     """An index's dtype: int32, whose vectors are half the size, if every partial sum fits."""
     sums = [index, *(quotient.dividend for quotient in index.quotients())]
+    divisors = [quotient.divisor for quotient in index.quotients()]
     parts = [Index((term,)) for s in sums for term in s.terms] + [
         Index((), s.constant) for s in sums
     ]
+    if not are_constant(*(b for part in parts for b in part.bounds), *divisors):
+        return "int64"
     reach = sum(max(map(abs, part.bounds)) for part in parts)
-    return "int32" if reach < 2**29 else "int64"
+    return "int32" if reach < _INT32_REACH else "int64"
 
 
 def _operation(node: Node, args: list[Any], width: int) -> Any:

@@ -6,6 +6,7 @@ They are made once for the step, since a rule may schedule a nest several times 
 from te_ops._fusion.reasons import in_bytes, is_worth_a_remark
 from te_ops._ir.nest import Nest, ScatterRows, SelectLargest, Stage
 from te_ops._ir.remarks import decline
+from te_ops._symbolic.size import hint
 from te_ops.schedules.cpu import cache_policy, nest_rule, unroll_and_jam
 from te_ops.schedules.cpu.blocked import Blocked
 from te_ops.schedules.cpu.config import Config
@@ -42,7 +43,7 @@ def _why_one_task(stage: Stage, config: Config) -> str | None:
         rows = stage.inputs[0] if isinstance(stage, SelectLargest) else stage.outputs[0]
         if rows.size == stage.width:
             return "it has one row, and threads do not share a row"
-        return f"its rows take {in_bytes(rows.nbytes)}, too little to be worth waking threads"
+        return f"its rows take {in_bytes(hint(rows.nbytes))}, too little to be worth waking threads"
     # A fallback says why in `explain`.
     return None
 
@@ -55,7 +56,7 @@ def _why_ordinary_stores(step: Step, machine: Machine, config: Config) -> str | 
     moved = cache_policy.moved_bytes(nests)
     if not outputs or (moved < _NEARLY_LARGE_BYTES and not config.bypass):
         return None
-    if reason := cache_policy.why_ordinary_stores(moved, machine, config):
+    if reason := cache_policy.why_ordinary_stores(nests, machine, config):
         return reason
     rules = step.schedule.whole.schedules if isinstance(step.schedule, Blocked) else [step.schedule]
     for rule in rules:

@@ -37,19 +37,28 @@ class Chain:
         return [nest for nest in self.members if nest.size == size]
 
     @property
-    def slice_bytes(self) -> int:
+    def exact_slice_bytes(self) -> int:
         """The bytes of one slice, summed over the arrays that the passes stream."""
         buffers = {buffer for nest in self.passes for buffer, _ in nest.streams}
-        return sum(b.itemsize for b in buffers) * hint(self.passes[0].size // self.slices)
+        return sum(b.itemsize for b in buffers) * (self.passes[0].size // self.slices)
 
     @property
-    def run_bytes(self) -> int:
+    def exact_run_bytes(self) -> int:
         """The contiguous bytes of a slice, in the array where they are fewest."""
-        return min(
-            abs(hint(_slice_stride(offset, self.members[nest], self.slices))) * buffer.itemsize
+        runs = (
+            abs(_slice_stride(offset, self.members[nest], self.slices)) * buffer.itemsize
             for nest in self.passes
             for buffer, offset in nest.streams
         )
+        return min(runs, key=hint)
+
+    @property
+    def slice_bytes(self) -> int:
+        return hint(self.exact_slice_bytes)
+
+    @property
+    def run_bytes(self) -> int:
+        return hint(self.exact_run_bytes)
 
 
 def share_data(first: Stage, second: Stage) -> bool:
@@ -69,7 +78,7 @@ def best_chain(
     sized = [(chain, slices_per_block(chain)) for chain in _chains(stages)]
     sized.sort(key=lambda option: -len(option[0].passes))
     for chain, slices in sized:
-        if isinstance(slices, int):
+        if not isinstance(slices, str):
             return chain, slices
     decline_chain(rule, stages, str(sized[0][1]) if sized else _NO_CHAIN)
     return None

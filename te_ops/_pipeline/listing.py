@@ -10,6 +10,7 @@ from te_ops._ir.printer import Printer, indent
 from te_ops._ir.remarks import Remark
 from te_ops._lower.te_printer import te_graph_lines
 from te_ops._pipeline.observers import Pass, Snapshot, observing
+from te_ops._symbolic.size import are_constant, as_symbol, hint
 from te_ops.schedules.step import Step
 from te_ops.schedules.workspace import workspace
 
@@ -71,6 +72,7 @@ def _lines(snapshot: Snapshot, made: Sequence[Remark], printer: Printer) -> list
         for number, step in enumerate(snapshot.ir):
             body = (line for stage in step.stages for line in annotated(stage))
             lines += ["", *_heading(number, step), *indent(body)]
+        lines = _name_parts(lines, stages)
     else:
         lines += (line for stage in stages for line in ("", *annotated(stage)))
     if None in placed:
@@ -78,10 +80,22 @@ def _lines(snapshot: Snapshot, made: Sequence[Remark], printer: Printer) -> list
     return lines
 
 
+def _name_parts(lines: list[str], stages: Sequence[Stage]) -> list[str]:
+    """Give a name to each count of a reduction's parts that is a long formula of the extents."""
+    offsets = (w.offset for stage in stages if isinstance(stage, Nest) for w in stage.writes)
+    extents = (axis.extent for offset in offsets for axis in offset.axes if axis.position < 0)
+    counts = dict.fromkeys(n for n in extents if not are_constant(n) and not as_symbol(n))
+    names = {count: f"parts{i}" for i, count in enumerate(counts)}
+    # A later count may be a formula of an earlier one.
+    for count, name in reversed(names.items()):
+        lines = [line.replace(str(count), name) for line in lines]
+    return [f"# {name} varies, and is typically {hint(n)}" for n, name in names.items()] + lines
+
+
 def _heading(number: int, step: Step) -> list[str]:
     rule, *details = step.schedule.describe().splitlines()
     tuned = ", tuned configuration" if step.tuned else ""
-    return [f"step {number}: {rule}, {step.schedule.tasks} task(s){tuned}", *details]
+    return [f"step {number}: {rule}, {hint(step.schedule.tasks)} task(s){tuned}", *details]
 
 
 def _comments(made: Sequence[Remark]) -> list[str]:

@@ -20,6 +20,9 @@ declare i32 @TVMFFIObjectDecRef(ptr)
 @no_attributes = internal constant ptr null
 ; The kernel calls through this slot. It is defined here too, for kernels with no parallel loop.
 @__TVMBackendParallelLaunch = weak global ptr null
+; A kernel with run-time extents sets this just before a loop. Callers may race for it, since no
+; result depends on it.
+@te_ops_loop_is_small = weak global i8 0
 
 ; install(pool[, attributes slot]): send the kernel's parallel loops to @launch.
 define i32 @__tvm_ffi_install(ptr %self, ptr %args, i32 %count, ptr %result) {
@@ -52,7 +55,10 @@ start:
   %pool = load ptr, ptr @pool
   %settings = load %Settings, ptr %pool
   %threads = extractvalue %Settings %settings, 0
-  %alone = icmp eq i32 %threads, 1
+  %has_one_thread = icmp eq i32 %threads, 1
+  %announced = atomicrmw xchg ptr @te_ops_loop_is_small, i8 0 monotonic
+  %is_small = icmp ne i8 %announced, 0
+  %alone = or i1 %has_one_thread, %is_small
   %many = mul i32 %threads, 8
   %chunks = select i1 %alone, i32 1, i32 %many
   %with_body = insertvalue %Job zeroinitializer, ptr %body, 0
