@@ -32,10 +32,10 @@ def call(function: Op | Kernel, /, *tensors: Any, **attributes: Any) -> Any:
     with naming(signature.op):
         if artifact.requirements.device != "cpu":
             raise Unsupported("Relax can call only kernels for the CPU, and this one is for CUDA")
+        name, code = packed_function(artifact)
         values = kernel._complete(tensors)
         inputs = zip(signature.input_names, values, signature.inputs, strict=True)
         arguments = [_argument(name, value, spec) for name, value, spec in inputs if spec]
-    name, code = packed_function(artifact)
     types = [relax.TensorType(memory_shape(s), s.dtype) for s in signature.outputs if s]
     result = relax.call_dps_packed(relax.ExternFunc(name).with_attr(_CODE, code), arguments, types)
     if signature.result == "array" or len(types) == len(signature.outputs) > 1:

@@ -5,7 +5,8 @@
 ; The exported names, %Plan, %Pool and %Job are ABI 1. Saved kernels hold this code for ever, so a
 ; change to them needs a new ABI number, beside which te_ops._runtime must go on serving this one.
 
-; Takes the addresses of the inputs, then of the outputs. Returns 0, or -1 with an error raised.
+; Takes the addresses of the inputs, then of the outputs. Run-time extents are a last input, an array
+; of i64. Returns 0, or -1 with an error raised.
 declare i32 @te_ops_kernel(ptr)
 
 %Any = type { i32, i32, i64 }  ; a tvm-ffi value: type index, padding, payload

@@ -11,8 +11,9 @@ from string import Template
 import tvm_ffi
 
 from te_ops._codegen.cpu.llvm_target import architecture
+from te_ops._errors import Unsupported
 from te_ops._runtime.artifact import Artifact
-from te_ops._spec import ITEMSIZE, Spec, dense_strides, memory_shape
+from te_ops._spec import ITEMSIZE, Spec, dense_strides, memory_shape, symbols_of
 
 _EXPORTED = re.compile(r"^define (?:(?:weak )?dllexport |(?=i32 @__tvm_ffi_))", re.MULTILINE)
 _LOAD_LAUNCHER = "load ptr, ptr @__TVMBackendParallelLaunch"
@@ -21,6 +22,8 @@ _LOAD_LAUNCHER = "load ptr, ptr @__TVMBackendParallelLaunch"
 def packed_function(kernel: Artifact) -> tuple[str, str]:
     """The name of a function on the inputs and then the outputs, and the module that defines it."""
     signature, source, arrays = kernel.signature, kernel.source(), kernel.signature.arrays()
+    if symbols_of(signature.inputs):
+        raise Unsupported("Relax can call only kernels for fixed shapes; compile one for these")
     digest = hashlib.sha256(f"{signature}\n{source}".encode()).hexdigest()[:12]
     name = "_".join(["te_ops", *re.findall(r"[A-Za-z0-9]+", signature.op), digest])
 

@@ -16,6 +16,7 @@ from te_ops._runtime.cpu.call_check import CallCheck, Slot, can_read_ndarrays
 from te_ops._runtime.cpu.executable import CpuExecutable, mark_modified
 from te_ops._runtime.executable import FastPath
 from te_ops._runtime.results import Pack
+from te_ops._spec import Spec
 
 _call = getattr(operator, "call", lambda function: function())  # in C from Python 3.11
 
@@ -28,10 +29,13 @@ def make_fast_path(
         return None
     outputs = _Outputs(executable, inputs, given, on_torch)
     slots = [Slot(array.spec, array.view.dtype, "input") for array in inputs if array]
+    gather_inputs, allocators = _input_gatherer(inputs[:count]), outputs.allocators
+    if executable.extents:
+        slots.append(Slot(Spec([len(executable.extents)], "int64"), np.dtype("int64"), "input"))
+        gather_inputs = _with_extents(gather_inputs, executable.extents, on_torch)
     check = CallCheck(slots + outputs.slots, for_numpy=not on_torch)
     run = _torch_runner(executable, check, inputs, outputs) if on_torch else None
     run_ndarrays = executable.entries.run_ndarrays
-    gather_inputs, allocators = _input_gatherer(inputs[:count]), outputs.allocators
     only = allocators[0] if len(allocators) == 1 else None  # It saves a tenth of a small call.
     takes_out = any(given)
     pack = outputs.pack if outputs.rearranged else executable.pack
@@ -106,6 +110,23 @@ def _input_gatherer(inputs: Arrays) -> Callable[[Any], Any] | None:
     return gather if special else None
 
 
+def _with_extents(
+    gather: Callable[[Any], Any] | None, extents: Sequence[int], on_torch: bool
+) -> Callable[[Any], Any]:
+    """Appends the table of run-time extents, which a kernel takes as its last input."""
+    import tvm_ffi
+
+    table = np.array(extents, np.int64)
+    last = (tvm_ffi.from_dlpack(table) if on_torch else table,)
+
+    def with_extents(tensors: Any) -> Any:
+        if gather and (tensors := gather(tensors)) is None:
+            return None
+        return tensors + last
+
+    return with_extents
+
+
 class _Outputs:
     """Where each of a call's outputs comes from and goes to.
 
@@ -165,9 +186,10 @@ def _torch_runner(
     torch, types = sys.modules["torch"], _torch_types()
     run_tensors = executable.entries.run_tensors
     is_scalar = [arrays.is_scalar(array.value) for array in inputs if array]
-    count = len(is_scalar) + len(outputs.slots)
-    modified = [i for i, slot in enumerate(outputs.slots, len(is_scalar)) if slot.role == "given"]
-    versioned = [len(is_scalar) + slot for slot in outputs.versioned]
+    first_output = len(is_scalar) + bool(executable.extents)
+    count = first_output + len(outputs.slots)
+    modified = [i for i, slot in enumerate(outputs.slots, first_output) if slot.role == "given"]
+    versioned = [first_output + slot for slot in outputs.versioned]
     callers = [i for i, scalar in enumerate(is_scalar) if not scalar] + modified
     dispatch_modes, is_tracing = (
         _torch_internals.dispatch_mode_count,
