@@ -83,7 +83,7 @@ def build(triple=None):
         objects = (Path(folder, "probe.o").read_bytes(), glue(triple))
     inputs, outputs = (te_ops.Spec((), "int32"),), (te_ops.Spec((MAX_CHUNKS,), "int32"),)
     signature = artifact.Signature("probe", "", ("failing",), inputs, ("out",), outputs, "array")
-    versions = {name: _libraries.version(name) for name in loader.RUNTIME}
+    versions = {name: _libraries.version(name) for name in _libraries.TVM}
     needs = artifact.Requirements("cpu", triple, (), loader.ABI, versions, ())
     built = artifact.Artifact(signature, needs, frozenset(), "", b"", objects)
     return te_ops.Kernel(CpuExecutable(built))
