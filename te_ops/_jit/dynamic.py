@@ -47,6 +47,15 @@ def start(request: Request) -> Compiled:
         return _known(memory, family, request) or _new(memory, family, request)
 
 
+def start_variant(request: Request) -> None:
+    """For a caller who knows which axes will vary: later calls then need no third size."""
+    memory, family = memory_cache.of(request.definition), _family(request)
+    with LOCK:
+        found = find_or_fix(request)
+        if not any(found.build is known.build for known in memory.variants.get(family, ())):
+            memory.add_variant(family, found)
+
+
 def find_or_fix(request: Request) -> Compiled:
     """A variant, or if the op cannot have one, a kernel for the request's one call."""
     try:
