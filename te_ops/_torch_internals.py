@@ -66,6 +66,8 @@ is_zero_tensor: Callable[[Tensor], bool] = _at("torch:Tensor._is_zerotensor")
 is_func_wrapper: Callable[[Tensor], bool] = _at("torch._C._functorch:is_functorch_wrapped_tensor")
 #: Whether it is batched by the older vmap, which `autograd.grad(is_grads_batched=True)` uses.
 is_legacy_batched: Callable[[Tensor], bool] = _at("torch._C._functorch:is_legacy_batchedtensor")
+#: Whether it is a tracer's tensor without memory, or a wrapper around one.
+is_fake: Callable[[object], bool] = _at("torch._subclasses.fake_tensor:is_fake")
 #: A tensor's dispatch keys. A subclass with `__torch_dispatch__` has `DispatchKey.Python`.
 dispatch_keys: Callable[[Tensor], torch.DispatchKeySet] = _at("torch._C:_dispatch_keys")
 #: Whether any argument is a tensor that requires a gradient.
@@ -78,6 +80,12 @@ disabled_torch_function: object = _at("torch._C:_disabled_torch_function_impl")
 HAS_TORCH_FUNCTION_NAMES = frozenset(
     {"_has_torch_function", "_has_torch_function_unary", "_has_torch_function_variadic"}
 )
+
+
+def hint_of(size: torch.SymInt) -> int | None:
+    """A symbolic size's value in the call that is being traced, unless data decides it."""
+    return size.node.hint
+
 
 # What the code that torch.compile generates calls. None of it imports Dynamo.
 

@@ -4,10 +4,11 @@ The backward graph reaches into the forward graph. It is cut at the op's inputs,
 and at small results of reductions. For a layer norm those are x, gamma, and each row's mean and
 deviation: beta and y are not reached, and `x - mean` is computed again.
 
-A tensor of the forward graph is known by its number, which is the same in every trace: the inputs
-come first, then the outputs, then all the rest.
+A tensor of the forward graph is known by its number: the inputs come first, then the outputs, then
+all the rest. The numbers of the rest are the same in all traces that have one `outline`.
 """
 
+import hashlib
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -21,7 +22,7 @@ from te_ops._autodiff.expressions import key_of
 from te_ops._errors import BadValue
 from te_ops._frontend.definition import Definition
 from te_ops._frontend.results import flatten
-from te_ops._frontend.tape import Tape, apply, fresh_copies, outputs_of, zeros_like
+from te_ops._frontend.tape import BOUNDARY, Tape, apply, fresh_copies, outputs_of, zeros_like
 from te_ops._frontend.values import same_shape, shape_of
 from te_ops._symbolic.size import hint
 
@@ -50,6 +51,18 @@ class Forward:
         for number, tensor in enumerate(self.tensors):
             if tensor is not None:
                 self._numbers.setdefault(key_of(tensor), number)
+
+    def outline(self) -> str:
+        """A digest of what each tensor is and reads. It leaves out the extents."""
+
+        def describe(tensor: te.Tensor) -> tuple[Any, ...]:
+            op = tensor.op
+            sources = [self._numbers.get(key_of(x)) for x in self._sources_and_siblings(tensor)]
+            name = op.tag if op.tag == BOUNDARY else op.name  # A copy may have the caller's name.
+            return name, _is_costly(op), str(tensor.dtype), tensor.ndim, sources
+
+        described = [*map(describe, present(self.tensors))]
+        return hashlib.sha256(repr(described).encode()).hexdigest()[:32]
 
     def varying(self, wanted: Sequence[int]) -> set[int]:
         """The tensors that a gradient passes on its way to the `wanted` inputs."""

@@ -1,20 +1,23 @@
-"""Calls an op under autograd, through a forward and a backward op that are cached by shape."""
+"""Calls an op under autograd, through a forward and a backward op."""
 
+import contextlib
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from te_ops._errors import BadValue, naming
+from te_ops._errors import BadValue, Error, naming
 from te_ops._frontend.results import flatten
-from te_ops._jit import memory_cache
+from te_ops._jit import dynamic, memory_cache
 from te_ops._jit.op import Op
 from te_ops._runtime.lock import LOCK
-from te_ops._spec import is_c_order
+from te_ops._spec import Spec, Specs, is_c_order, specs_at, symbols_of
+from te_ops._symbolic.size import symbol
 from te_ops._torch_internals import any_requires_grad
-from te_ops.torch._bridge import partition
-from te_ops.torch._bridge.library import run
+from te_ops.torch._bridge import partition, splits, sym_ints
+from te_ops.torch._bridge.library import request_for, run
+from te_ops.torch._bridge.partition import Split
 from te_ops.torch._core import tensor_checks
 from te_ops.torch._core.eager import PLAIN_TYPES, direct_apply
 
@@ -22,58 +25,88 @@ _MAX_PAIRS = 4096
 
 
 class OpPair:
-    """The forward and backward ops for one set of input specs, and the tensors saved between."""
+    """The forward and backward ops of one split, and the tensors saved between."""
 
-    def __init__(self, op: Op, specs: partition.Specs, wanted: tuple[int, ...]) -> None:
-        split = partition.split(op, specs, wanted)
-        self.name, self.form = op._definition.name, split.form
-        self.guards, self._is_guarded = split.guards, bool(split.guards)
-        outputs = flatten(split.form)
-        self._inputs, self._outputs = len(specs), len(outputs)
+    def __init__(self, op: Op, split: Split, wanted: tuple[int, ...]) -> None:
+        specs, outputs = split.domain.inputs, flatten(split.form)
+        self.name, self.split = op._definition.name, split
+        self.is_guarded = bool(split.guards)
+        self.input_count, self.output_count = len(specs), len(outputs)
         first_extra = len(specs) + len(outputs)
 
-        self.forward_op = partition.forward_op(op, split, len(specs))
         #: The positions of the saved tensors among the inputs, the outputs and the extras.
-        self._saved = (*split.kept, *range(first_extra, first_extra + len(split.extras)))
-        self._constants = [
+        self.saved = (*split.kept, *range(first_extra, first_extra + len(split.extras)))
+        self.constants = [
             i for i, y in enumerate(outputs) if y and len(specs) + i not in split.varying
         ]
-        self._stale_if_differentiated = [
+        self.stale_if_differentiated = [
             i for i, number in enumerate(split.extras, len(split.kept)) if number in split.varying
         ]
-        self._passed = split.passed
-        self._computed = tuple(i for i in wanted if i not in dict(split.passed))
-        # A gradient takes the layout of the first tensor of its shape. A mean's would find none.
-        shapes = {spec.shape for spec in [*map((specs + outputs).__getitem__, split.kept)] if spec}
-        shapes |= {y.shape for y in outputs if y}
-        unmatched = [x for i in self._computed if (x := specs[i]) and x.shape not in shapes]
-        self._layout_specs = [spec for spec in unmatched if not is_c_order(spec)]
-        self.backward_op = partition.backward_op(
-            op, split, specs, self._computed, len(self._layout_specs)
-        )
+        self.computed = tuple(i for i in wanted if i not in dict(split.passed))
+        self.unread = _unread_specs(split, self.computed)
+        self.forward_op = partition.forward_op(op, split)
+        self.backward_op = partition.backward_op(op, split, self.computed, self.unread)
+
+    def start(self, specs: Specs, device: torch.device) -> None:
+        """Have both kernels built side by side, for a cotangent of the first output that varies."""
+        varying = (i for i in range(self.output_count) if len(specs) + i in self.split.varying)
+        if not self.computed or (first := next(varying, None)) is None:
+            return
+        with contextlib.suppress(Error):  # If the call needs what has failed, it says so.
+            forward = dynamic.start(request_for(self.forward_op, specs, device))
+            made = forward.signature.at(forward.domain.extents(specs) or {}).outputs
+            unread = specs_at(self.unread, self.split.domain.extents(specs) or {})
+            saved = [(specs + made)[place] for place in self.saved]
+            cotangents = [made[i] if i == first else None for i in range(self.output_count)]
+            dynamic.start(request_for(self.backward_op, (*unread, *saved, *cotangents), device))
+
+
+def _unread_specs(split: Split, computed: Sequence[int]) -> tuple[Spec, ...]:
+    """The tensors that the backward op takes only for their shapes and memory orders."""
+    specs, saved = split.domain.inputs, split.saved_specs()
+    # A gradient takes the layout of the first tensor of its shape. A mean's would find none.
+    shapes = {spec.shape for spec in (*saved[: len(split.kept)], *flatten(split.form)) if spec}
+    unmatched = [x for i in computed if (x := specs[i]) and x.shape not in shapes]
+    layouts = tuple(spec for spec in unmatched if not is_c_order(spec))
+    # The first tensor must show every extent. If need be, it is an empty one made for that.
+    extents = [symbol(*found) for found in symbols_of(specs)]
+    first = next(iter((*layouts, *saved[: len(split.kept)])), None)
+    if set(extents) <= set(first.shape if first else ()):
+        return layouts
+    return Spec((0, *extents), "uint8"), *layouts
+
+
+class SizedPair:
+    """An `OpPair` at one value of each extent, which under a tracer may be a SymInt."""
+
+    def __init__(self, pair: OpPair, extents: sym_ints.Bindings) -> None:
+        self.pair, self.form, self.guards = pair, pair.split.form, pair.split.guards
+        self._unread = [(sym_ints.shape_at(x, extents), x.dtype, x.order) for x in pair.unread]
         self._strides: list[Any] | None = None
 
     def forward(self, ctx: Any, inputs: tuple[Any, ...]) -> tuple[Tensor | None, ...]:
-        made = run(self.forward_op, inputs)
-        outputs = made[: self._outputs]
-        every = inputs + (None,) * (self._inputs - len(inputs)) + made
-        ctx.save_for_backward(*[every[place] for place in self._saved])
+        pair = self.pair
+        made = run(pair.forward_op, inputs)
+        outputs = made[: pair.output_count]
+        every = inputs + (None,) * (pair.input_count - len(inputs)) + made
+        ctx.save_for_backward(*[every[place] for place in pair.saved])
         ctx.set_materialize_grads(False)
-        if self._constants:
-            ctx.mark_non_differentiable(*[outputs[i] for i in self._constants])
+        if pair.constants:
+            ctx.mark_non_differentiable(*[outputs[i] for i in pair.constants])
         if self._strides is None:
-            self._strides = [None if y is None else tuple(map(int, y.stride())) for y in outputs]
+            self._strides = [None if y is None else y.stride() for y in outputs]
         return outputs
 
     def backward(self, ctx: Any, cotangents: Sequence[Tensor | None]) -> list[Tensor | None]:
+        pair = self.pair
         gradients: list[Tensor | None] = [None] * (len(ctx.needs_input_grad) - 1)
-        for position, output in self._passed:
+        for position, output in pair.split.passed:
             gradients[position] = cotangents[output]
         given = [g for g in cotangents if g is not None]
-        if not (self._computed and given):
+        if not (pair.computed and given):
             return gradients
-        if self._is_guarded and not self.guards.hold():
-            with naming(self.name):
+        if pair.is_guarded and not self.guards.hold():
+            with naming(pair.name):
                 raise BadValue("a value that the op reads has changed since the forward pass")
 
         # An expanded or transposed cotangent is copied once, rather than read with bad strides.
@@ -83,24 +116,26 @@ class OpPair:
         ]
         saved = list(ctx.saved_tensors)
         if torch.is_grad_enabled():
-            for place in self._stale_if_differentiated:
+            for place in pair.stale_if_differentiated:
                 saved[place] = None
-        layouts = [tensor_checks.empty(spec, given[0].device) for spec in self._layout_specs]
-        found = call(self.backward_op, (*layouts, *saved, *cotangents))
-        for position, gradient in zip(self._computed, found, strict=True):
+        unread = [tensor_checks.empty(*like, given[0].device) for like in self._unread]
+        found = call(pair.backward_op, (*unread, *saved, *cotangents))
+        for position, gradient in zip(pair.computed, found, strict=True):
             gradients[position] = gradient
         return gradients
 
 
 class _PairCache:
-    """The `OpPair`s in memory. Registering a rule drops them, as it does kernels."""
+    """The pairs in memory. Registering a rule drops them, as it does kernels."""
 
     def __init__(self) -> None:
-        self.by_call: dict[Hashable, OpPair] = {}
+        self.forget()
         memory_cache.dependants.add(self)
 
     def forget(self) -> None:
-        self.by_call = {}
+        self.by_call: dict[Hashable, SizedPair] = {}
+        #: By the identity of the split, which the pair keeps alive.
+        self.by_split: dict[int, OpPair] = {}
 
 
 _pairs = _PairCache()
@@ -108,7 +143,7 @@ _pairs = _PairCache()
 
 class _OpFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, pair: OpPair, *inputs: Any) -> tuple[Tensor | None, ...]:
+    def forward(ctx: Any, pair: SizedPair, *inputs: Any) -> tuple[Tensor | None, ...]:
         ctx.pair = pair
         return pair.forward(ctx, inputs)
 
@@ -130,27 +165,35 @@ def call(op: Op, inputs: tuple[Any, ...]) -> tuple[Tensor | None, ...]:
     return apply(pair_for(op, inputs), *inputs) if needs_grad(inputs) else run(op, inputs)
 
 
-def pair_for(op: Op, inputs: Sequence[Any]) -> OpPair:
+def pair_for(op: Op, inputs: Sequence[Any]) -> SizedPair:
     try:
-        key: Hashable = (op._definition, op._key, torch.is_grad_enabled(), *map(_cache_key, inputs))
-        pair = _pairs.by_call.get(key)
+        modes = torch.is_grad_enabled(), memory_cache.is_recording()
+        key: Hashable = (op._definition, op._key, modes, *map(_cache_key, inputs))
+        sized = _pairs.by_call.get(key)
     except (TypeError, RuntimeError):  # Symbolic sizes, or a tensor with no strides.
-        key = pair = None
-    if pair and (not pair._is_guarded or pair.guards.hold()):
-        return pair
-    with naming(op._definition.name), LOCK:
-        specs = tensor_checks.specs_of(op, inputs)
-        wanted = tuple(i for i, x in enumerate(inputs) if needs_grad([x]))
-        key = key or (op._definition, op._key, specs, wanted)
-        pair = _pairs.by_call.get(key)
-        if not (pair and pair.guards.hold()):
-            if len(_pairs.by_call) >= _MAX_PAIRS:
+        key = sized = None
+    if sized and (not sized.pair.is_guarded or sized.guards.hold()):
+        return sized
+    wanted = tuple(i for i, x in enumerate(inputs) if needs_grad([x]))
+    with LOCK:
+        split, specs, extents = splits.find(op, inputs, wanted)
+        if not (pair := _pairs.by_split.get(id(split))):
+            if len(_pairs.by_split) >= _MAX_PAIRS:
                 _pairs.forget()
-            pair = _pairs.by_call[key] = OpPair(op, specs, wanted)
-        return pair
+            pair = _pairs.by_split[id(split)] = OpPair(op, split, wanted)
+            if not tensor_checks.is_intercepted(inputs):
+                pair.start(specs, tensor_checks.device_of(inputs))
+        sized = SizedPair(pair, extents)
+        if key:
+            if len(_pairs.by_call) >= _MAX_PAIRS:
+                _pairs.by_call = {}
+            _pairs.by_call[key] = sized
+        return sized
 
 
 def _cache_key(x: Any) -> object:
-    if type(x) in PLAIN_TYPES or isinstance(x, Tensor):
+    if type(x) in PLAIN_TYPES:
         return x.shape, x.stride(), x.dtype, x.requires_grad
+    if isinstance(x, Tensor):
+        return x.shape, x.stride(), x.dtype, x.requires_grad, type(x)
     return (int, -(2**31) <= x < 2**31) if type(x) is int else type(x)

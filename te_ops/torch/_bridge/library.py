@@ -1,16 +1,21 @@
 """Kernels as a torch.library op, which is how PyTorch's tracers and compilers see them."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from te_ops._errors import naming
+from te_ops._errors import Error
 from te_ops._frontend.results import flatten
-from te_ops._jit.kernel import Kernel
+from te_ops._jit import dynamic, memory_cache
 from te_ops._jit.op import Op
-from te_ops._spec import Spec
+from te_ops._jit.request import Request
+from te_ops._runtime import devices
+from te_ops._runtime.domain import Domain
+from te_ops._spec import Spec, Specs
+from te_ops.torch._bridge import splits, sym_ints
 from te_ops.torch._bridge.names import name_of, op_as_traced, op_named
 from te_ops.torch._core import tensor_checks
 
@@ -22,9 +27,16 @@ def run(op: Op, inputs: Sequence[Any]) -> tuple[Tensor | None, ...]:
     if not tensor_checks.is_intercepted(inputs):
         return flatten(op(*inputs))
     tensors = tensor_checks.as_tensors(inputs)
-    kernel = _compile(op, tensors)
-    outputs = torch.ops.te_ops.kernel(name_of(op, kernel._guards), tensors)
-    return restore_disabled(outputs, kernel._signature.outputs)
+    split, specs, _ = splits.find(op, tensors, ())
+    if tensor_checks.are_fake(tensors):
+        _prepare(op, split.domain.inputs, specs, tensors)
+    outputs = torch.ops.te_ops.kernel(name_of(op, split.guards), tensors)
+    return restore_disabled(outputs, flatten(split.form))
+
+
+def request_for(op: Op, specs: Specs, device: torch.device) -> Request:
+    target = devices.target_at(str(device) if device.type == "cuda" else "cpu")
+    return Request(op._definition, specs, op._attributes, target)
 
 
 def drop_disabled(outputs: Sequence[Tensor | None]) -> list[Tensor]:
@@ -40,11 +52,14 @@ def restore_disabled(
     return tuple(next(remaining) if spec else None for spec in specs)
 
 
-def _compile(op: Op, tensors: Sequence[Tensor | None]) -> Kernel:
-    device = tensor_checks.device_of(tensors)
-    with naming(op._definition.name):
-        specs = tensor_checks.specs_of(op, tensors)
-    return op.compile(*specs, target="cuda" if device.type == "cuda" else "cpu")
+def _prepare(op: Op, pattern: Specs, specs: Specs, tensors: Sequence[Tensor | None]) -> None:
+    """Start on the kernel that the graph will call, for all the sizes that the graph serves."""
+    with contextlib.suppress(Error):  # The graph may never run here. If it does, the call says why.
+        request = request_for(op, specs, tensor_checks.device_of(tensors))
+        if extents := Domain(pattern).extents(specs):
+            dynamic.start_variant(request._replace(specs=pattern, extents=extents))
+        else:
+            memory_cache.find(request)
 
 
 def _kernel(name: str, tensors: Sequence[Tensor | None]) -> list[Tensor]:
@@ -53,9 +68,9 @@ def _kernel(name: str, tensors: Sequence[Tensor | None]) -> list[Tensor]:
 
 
 def _fake_kernel(name: str, tensors: Sequence[Tensor | None]) -> list[Tensor]:
-    specs = _compile(op_named(name), tensors)._signature.outputs
+    split, _, extents = splits.find(op_named(name), tensors, ())
     device = tensor_checks.device_of(tensors)
-    return [tensor_checks.empty(spec, device) for spec in specs if spec]
+    return sym_ints.empty_outputs(flatten(split.form), split.domain.inputs, extents, device)
 
 
 # The outputs' strides follow from the inputs', so a compiler must not choose others.

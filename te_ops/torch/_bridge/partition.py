@@ -3,11 +3,12 @@
 Tensors are numbered as in `_autodiff.saving`: the inputs, the outputs, then the intermediates.
 """
 
+import functools
 import inspect
 import json
 import math
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from te_ops import _libraries
@@ -15,38 +16,59 @@ from te_ops._errors import BadValue
 from te_ops._frontend.definition import Definition
 from te_ops._frontend.results import flatten, is_sequence, unflatten
 from te_ops._frontend.tape import apply, outputs_of, recording
+from te_ops._frontend.values import shape_of
 from te_ops._jit import disk_cache, memory_cache
 from te_ops._jit.guards.check import NO_GUARDS, Guards
 from te_ops._jit.guards.recorder import record
 from te_ops._jit.op import Op
+from te_ops._jit.specialisation import specialise
 from te_ops._runtime import cache
+from te_ops._runtime.domain import Domain, Extents
 from te_ops._runtime.results import find_named_tuple
-from te_ops._spec import Spec, is_float
-
-Specs = tuple[Spec | None, ...]
+from te_ops._spec import Spec, Specs, decode_spec, encode_spec, is_float, specs_at, symbols_of
+from te_ops._symbolic.size import as_symbol, assume_nonnegative
 
 #: An input that needs no gradient counts as state if it is a vector of at most this many elements.
 _LONGEST_STATE = 16384
+#: How many splits of one pattern the disk cache keeps.
+_MOST_STORED = 256
 
 
 @dataclass(frozen=True)
 class Split:
-    """How to differentiate an op, for some inputs' shapes and some wanted gradients."""
+    """How to differentiate an op, for a domain of inputs and some wanted gradients."""
 
+    domain: Domain
     #: The op's result, with each output's spec in its place. The specs' axis order is not used.
     form: Any
-    #: How many tensors the trace had, which tells a later trace that the numbers still hold.
-    count: int
+    #: That of the trace, which tells a later trace whether the numbers still hold.
+    outline: str
     #: The inputs and outputs that are saved as they are.
     kept: tuple[int, ...] = ()
     #: What the forward op returns after its outputs: copies of state, and small intermediates.
     extras: tuple[int, ...] = ()
+    #: Those of the extras that are intermediates. The others are like the inputs that they copy.
+    intermediates: Specs = ()
     #: The tensors that a gradient flows through.
     varying: frozenset[int] = frozenset()
     #: (input, output) where the input's gradient is just the output's cotangent.
     passed: tuple[tuple[int, int], ...] = ()
     #: The guards on the values that the op and its rules read.
     guards: Guards = field(default=NO_GUARDS, compare=False)
+
+    @functools.cached_property
+    def is_fixed(self) -> bool:
+        return not symbols_of(self.domain.inputs)
+
+    def suits(self, specs: Specs) -> bool:
+        """For a call in the domain: whether all that it would copy as state is still short."""
+        return all(_is_state(spec) for n, spec in enumerate(specs) if spec and n in self.extras)
+
+    def saved_specs(self) -> Specs:
+        """Those of `kept` and `extras`, but for their axis order."""
+        arguments = (*self.domain.inputs, *flatten(self.form))
+        numbers = [n for n in self.kept + self.extras if n < len(arguments)]
+        return *map(arguments.__getitem__, numbers), *self.intermediates
 
 
 def stable_name(op: Op, *more: Any) -> str | None:
@@ -58,45 +80,59 @@ def stable_name(op: Op, *more: Any) -> str | None:
     return cache.entry_name(cache.SPLIT, maths, *versions)
 
 
-def split(op: Op, specs: Specs, wanted: tuple[int, ...]) -> Split:
-    """The op's `Split`, from the disk cache if possible: a warm process needs no compiler."""
-    name = stable_name(op, specs, wanted)
-    if name and (content := cache.read(name)):
-        return _decode(content)
+def split(
+    op: Op,
+    pattern: Specs,
+    extents: Extents,
+    wanted: tuple[int, ...],
+    is_right: Callable[[Split], bool],
+) -> Split:
+    """The op's `Split` for one call, from the disk cache if possible: that needs no compiler."""
+    name = stable_name(op, pattern, symbols_of(pattern), wanted)
+    stored = json.loads((name and cache.read(name)) or b"[]")
+    if found := next(filter(is_right, map(_decode, stored)), None):
+        return found
     _libraries.import_compiler()
+
+    def trace(specs: Specs) -> Split:
+        analyse = functools.partial(_analyse, op, specs, wanted)
+        if name:
+            return analyse()
+        made, guards = record(op._definition, op._attributes, lambda follow: follow(analyse))
+        return replace(made, guards=guards)
+
+    traced = specialise(trace, pattern, extents)
+    made = replace(traced.result, domain=traced.domain)
     if name:
-        cache.write(name, _encode(made := _analyse(op, specs, wanted)))
-        return made
-    made, guards = record(
-        op._definition, op._attributes, lambda follow: follow(lambda: _analyse(op, specs, wanted))
-    )
-    return replace(made, guards=guards)
+        cache.write(name, json.dumps([*stored, _encode(made)][-_MOST_STORED:]).encode())
+    return made
 
 
-def _encode(split: Split) -> bytes:
+def _encode(split: Split) -> list[Any]:
     form, kind = split.form, type(split.form)
     packing: Any = "tuple" if is_sequence(form) else "array"
     if hasattr(form, "_fields"):
         packing = f"{kind.__module__}:{kind.__name__}", form._fields
-    outputs = [spec and asdict(spec) for spec in flatten(form)]
-    numbers = split.count, split.kept, split.extras, sorted(split.varying), split.passed
-    return json.dumps([packing, outputs, *numbers]).encode()
+    specs = [[*map(encode_spec, some)] for some in (flatten(form), split.intermediates)]
+    numbers = split.kept, split.extras, sorted(split.varying), split.passed
+    return [split.domain.encode(), packing, *specs, split.outline, *numbers]
 
 
-def _decode(content: bytes) -> Split:
-    packing, outputs, count, kept, extras, varying, passed = json.loads(content)
-    form: Any = tuple(fields and Spec(**fields) for fields in outputs)
+def _decode(fields: list[Any]) -> Split:
+    domain, packing, outputs, intermediates, outline, kept, extras, varying, passed = fields
+    form: Any = tuple(map(decode_spec, outputs))
     if packing == "array":
         (form,) = form
     elif packing != "tuple":
         form = find_named_tuple(packing[0], tuple(packing[1]))(*form)
+    saved = tuple(kept), tuple(extras), tuple(map(decode_spec, intermediates))
     pairs = tuple(map(tuple, passed))
-    return Split(form, count, tuple(kept), tuple(extras), frozenset(varying), pairs)
+    return Split(Domain.decode(domain), form, outline, *saved, frozenset(varying), pairs)
 
 
-def forward_op(op: Op, split: Split, input_count: int) -> Op:
-    """The op with `split.extras` after its outputs."""
-    definition, extras, count = op._definition, split.extras, split.count
+def forward_op(op: Op, split: Split) -> Op:
+    """The op with `split.extras` after its outputs. An intermediate may be None."""
+    definition, extras = op._definition, split.extras
 
     def only_copies(*tensors: Any, **attributes: Any) -> tuple[Any, ...]:
         return *outputs_of(apply(definition, tensors, attributes)), *(tensors[n] for n in extras)
@@ -105,47 +141,82 @@ def forward_op(op: Op, split: Split, input_count: int) -> Op:
         from te_ops._autodiff.saving import Forward
 
         with recording() as tape:
-            run = _unchanged(Forward(definition, tensors, attributes, tape), count)
-        return *run.outputs, *(run.tensors[number] for number in extras)
+            run = Forward(definition, tensors, attributes, tape)
+        known = _known_numbers(run, split)
+        return *run.outputs, *(run.tensors[n] if n in known else None for n in extras)
 
-    if not extras:
+    if split.is_fixed and not extras:
         return op
-    function: Any = only_copies if max(extras) < input_count else with_intermediates
+    function: Any = with_intermediates if split.intermediates else only_copies
     function.__signature__ = inspect.signature(definition.function)
-    return _derived(op, function, definition.name, f"saving {extras}")
+    how = f"saving {extras}"
+    return _derived(op, split, function, definition.name, how, split.domain.inputs)
 
 
-def backward_op(op: Op, split: Split, specs: Specs, wanted: tuple[int, ...], skipped: int) -> Op:
+def backward_op(op: Op, split: Split, wanted: tuple[int, ...], unread: Specs) -> Op:
     """The op from `split.kept`, `split.extras` and each output's cotangent to the gradients.
 
-    A cotangent of None is zero, and an intermediate that is None is computed again. The first
-    `skipped` tensors are not read: they only set the memory order of the gradients.
+    A cotangent of None is zero, and an intermediate that is None is computed again. Before them
+    come tensors that are `unread`. The very first tensor has each run-time extent as an axis.
     """
-    definition, numbers, count = op._definition, split.kept + split.extras, split.count
+    definition, numbers = op._definition, split.kept + split.extras
+    pattern = (*unread, *split.saved_specs(), *flatten(split.form))
 
     def function(*tensors: Any, **attributes: Any) -> tuple[Any, ...]:
         from te_ops._autodiff.saving import Forward
 
-        saved, cotangents = tensors[skipped:][: len(numbers)], tensors[skipped + len(numbers) :]
-        given = {n: tensor for n, tensor in zip(numbers, saved, strict=True) if tensor is not None}
+        specs = specs_at(split.domain.inputs, _extents_shown(pattern[0], tensors[0]))
+        read = tensors[len(unread) :]
+        saved, cotangents = zip(numbers, read, strict=False), read[len(numbers) :]
         with recording() as tape:
             run = Forward(definition, _placeholders(definition, specs), attributes, tape)
-            return tuple(run.reading(given, _unchanged(run, count).gradients(wanted, cotangents)))
+            known = _known_numbers(run, split)
+            given = {n: tensor for n, tensor in saved if tensor is not None and n in known}
+            return tuple(run.reading(given, run.gradients(wanted, cotangents)))
 
-    how = f"backward {specs} {wanted} {numbers} {skipped}"
-    return _derived(op, function, f"vjp({definition.name})", how)
+    how = f"backward {wanted} {numbers} {unread}"
+    return _derived(op, split, function, f"vjp({definition.name})", how, pattern)
 
 
-def _derived(op: Op, function: Callable[..., Any], name: str, how: str) -> Op:
-    identity = op._definition.identity and f"{op._definition.identity}, {how}"
-    definition = Definition(function, name=name, identity=identity, parent=op._definition)
+def _derived(
+    op: Op, split: Split, function: Callable[..., Any], name: str, how: str, pattern: Specs
+) -> Op:
+    parent = op._definition
+    identity = parent.identity and f"{parent.identity}, {how} for {split.domain.encode()}"
+    dynamic = not split.is_fixed and functools.partial(_pinned, pattern)
+    definition = Definition(function, name=name, identity=identity, parent=parent, dynamic=dynamic)
     return Op(definition, op._attributes)
 
 
-def _unchanged(run: Any, count: int) -> Any:
-    if len(run.tensors) != count:
+def _pinned(pattern: Specs, specs: Specs) -> tuple[Specs, Extents]:
+    """The pattern, in the call's memory orders. A call with an empty tensor may lie outside it."""
+    pattern = tuple(
+        ours and spec and Spec(ours.shape, spec.dtype, order=spec.order)
+        for ours, spec in zip(pattern, specs, strict=True)
+    )
+    extents = Domain(pattern).extents(specs)
+    return (pattern, extents) if extents else (specs, {})
+
+
+def _extents_shown(spec: Spec | None, tensor: Any) -> dict[str, int]:
+    """What has become of the spec's extents in this trace, which may have fixed or refined them."""
+    if spec is None or tensor is None:
+        return {}
+    axes = zip(map(as_symbol, spec.shape), shape_of(tensor), strict=True)
+    return {symbol.name: length for symbol, length in axes if symbol}
+
+
+def _known_numbers(run: Any, split: Split) -> Sequence[int]:
+    """Those that mean in this trace what they did in the split's.
+
+    With an extent fixed, an op may take another way to its results. Its intermediates are then not
+    saved, but computed again.
+    """
+    if run.outline() == split.outline:
+        return range(len(run.tensors))
+    if split.is_fixed:
         raise BadValue("the op has changed since this call was traced; trace or compile it again")
-    return run
+    return range(len(run.inputs) + len(run.outputs))
 
 
 def _placeholders(definition: Definition, specs: Specs) -> list[Any]:
@@ -167,8 +238,9 @@ def _analyse(op: Op, specs: Specs, wanted: tuple[int, ...]) -> Split:
         outputs = [None if output is None else spec_of(output) for output in run.outputs]
         form = unflatten(run.result, outputs)
         form = tuple(form) if isinstance(form, list) else form
+        bare = Split(Domain(specs), form, run.outline())
         if not wanted:
-            return Split(form, len(run.tensors))
+            return bare
 
         floats = {len(specs) + i for i, y in enumerate(outputs) if y and is_float(y.dtype)}
         cotangents = [
@@ -189,13 +261,25 @@ def _analyse(op: Op, specs: Specs, wanted: tuple[int, ...]) -> Split:
         for output, cotangent in enumerate(cotangents)
         if cotangent is not None and key_of(gradient) == key_of(cotangent)
     )
-    state = {n for n, spec in enumerate(specs) if spec and n not in wanted and _is_state(spec)}
-    extras = tuple(n for n in saved if n in state or n >= len(specs) + len(outputs))
-    kept = tuple(n for n in saved if n not in extras)
+    state = {
+        n for n, x in enumerate(specs) if x and n in saved and n not in wanted and _is_state(x)
+    }
+    intermediates = [n for n in saved if n >= len(specs) + len(outputs)]
+    extras = (*sorted(state), *intermediates)
     # An op that is flat everywhere, such as floor, has a gradient of zeros, as in PyTorch.
     varying |= set() if varying & floats else floats
-    return Split(form, len(run.tensors), kept, extras, frozenset(varying), passed)
+    return replace(
+        bare,
+        kept=tuple(n for n in saved if n not in extras),
+        extras=extras,
+        intermediates=tuple(spec_of(run.tensors[n]) for n in intermediates),
+        varying=frozenset(varying),
+        passed=passed,
+    )
 
 
 def _is_state(spec: Spec) -> bool:
-    return len(spec.shape) <= 1 and math.prod(spec.shape) <= _LONGEST_STATE
+    """A copy is right at any length, so only a False makes a condition."""
+    return len(spec.shape) <= 1 and not assume_nonnegative(
+        math.prod(spec.shape) - _LONGEST_STATE - 1
+    )

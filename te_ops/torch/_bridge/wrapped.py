@@ -153,7 +153,7 @@ def _call(name: str, tensors: Sequence[Tensor | None]) -> list[Tensor]:
     op = op_named(name)
     if autograd.needs_grad(tensors):
         # PyTorch may take the backward graph from its disk cache, and never trace it here.
-        name_of(autograd.pair_for(op, tensors).backward_op)
+        name_of(autograd.pair_for(op, tensors).pair.backward_op)
     return drop_disabled(autograd.call(op, tuple(tensors)))
 
 

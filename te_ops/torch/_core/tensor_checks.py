@@ -14,6 +14,8 @@ from te_ops._torch_internals import (
     disabled_torch_function,
     dispatch_keys,
     dispatch_mode_count,
+    hint_of,
+    is_fake,
     is_torch_function_enabled,
 )
 from te_ops.torch._core.eager import PLAIN_TYPES
@@ -49,8 +51,19 @@ def is_intercepted(
     return dispatch_mode_count() > 0
 
 
+def are_fake(inputs: Sequence[Any]) -> bool:
+    """Whether the call is being traced into a graph."""
+    return any(type(x) not in PLAIN_TYPES and is_fake(x) for x in inputs)
+
+
+def present_value(size: Any) -> int:
+    """That of an int, or of a SymInt in the call that is being traced. It makes no guard."""
+    hint = hint_of(size) if isinstance(size, torch.SymInt) else size
+    return int(size if hint is None else hint)
+
+
 def specs_of(op: Op, inputs: Sequence[Any]) -> tuple[Spec | None, ...]:
-    """A spec for each of the op's tensors. A symbolic size is fixed at its present value."""
+    """A spec for each of the op's tensors. A symbolic size has its present value."""
     values = op._definition.complete_tensors(inputs)
     wide = _has_float64(values)
     names = op._definition.tensor_names(len(values))
@@ -71,8 +84,8 @@ def _spec_of(name: str, x: Any, beside_float64: bool) -> Spec | None:
         return Spec((), dtype)
     if x.layout is not torch.strided or x.is_nested:
         arrays.check_torch(name, x.detach())
-    strides = tuple(int(step) * ITEMSIZE[dtype] for step in x.stride())
-    return arrays.layout(tuple(map(int, x.shape)), strides, dtype)[0]
+    strides = tuple(present_value(step) * ITEMSIZE[dtype] for step in x.stride())
+    return arrays.layout(tuple(map(present_value, x.shape)), strides, dtype)[0]
 
 
 def _has_float64(values: Sequence[Any]) -> bool:
@@ -100,10 +113,10 @@ def as_tensors(inputs: Sequence[Any]) -> list[Any]:
     return [tensor_of(x) if isinstance(x, _SYMBOLIC) or arrays.is_scalar(x) else x for x in inputs]
 
 
-def empty(spec: Spec, device: torch.device) -> Tensor:
-    """An uninitialised tensor with the strides of a kernel's output of this spec."""
-    steps = dense_strides(tuple(max(extent, 1) for extent in spec.shape), spec.order)
-    return torch.empty_strided(spec.shape, steps, dtype=getattr(torch, spec.dtype), device=device)
+def empty(shape: Sequence[Any], dtype: str, order: Sequence[int], device: torch.device) -> Tensor:
+    """An uninitialised tensor with the strides of a kernel's output. Sizes may be symbolic."""
+    steps = dense_strides(tuple(torch.sym_max(extent, 1) for extent in shape), tuple(order))
+    return torch.empty_strided(shape, steps, dtype=getattr(torch, dtype), device=device)
 
 
 def with_strides(x: Tensor, strides: tuple[int, ...]) -> Tensor:
