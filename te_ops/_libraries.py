@@ -9,11 +9,40 @@ import sys
 import threading
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from te_ops._errors import Error
 
 #: The distributions that a kernel is built and run with.
 TVM = ("apache-tvm", "apache-tvm-ffi")
+
+
+class LazyModule:
+    """A proxy that imports a module when an attribute is first read."""
+
+    def __init__(self, name: str) -> None:
+        self.__name__ = name
+
+    @functools.cached_property
+    def _module(self) -> Any:
+        if self.__name__.startswith("tvm."):
+            import_compiler()
+        return importlib.import_module(self.__name__)
+
+    def __getattr__(self, name: str) -> Any:
+        # Tools probe every global for names such as __wrapped__, which is no reason to load it.
+        if name.startswith("_"):
+            raise AttributeError(f"module {self.__name__!r} has no public attribute {name!r}")
+        return getattr(self._module, name)
+
+    def __dir__(self) -> list[str]:
+        return dir(self._module)
+
+    def __repr__(self) -> str:
+        return f"<module {self.__name__!r}, loaded on first use>"
+
+
+ml_dtypes = LazyModule("ml_dtypes")
 
 
 @functools.cache
@@ -28,9 +57,12 @@ def import_compiler() -> ModuleType:
     hook = sys.excepthook
     try:
         import_ffi()
-        return _import("tvm", without={"torch"})
+        tvm = _import("tvm", without={"torch", "ml_dtypes"})
     finally:
         sys.excepthook = hook
+    tensors: Any = sys.modules["tvm.runtime._tensor"]
+    tensors.ml_dtypes = tensors.ml_dtypes or ml_dtypes  # for TVM's own `Tensor.numpy`
+    return tvm
 
 
 def import_ffi() -> ModuleType:

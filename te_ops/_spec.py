@@ -1,5 +1,6 @@
 """`Spec`, the shape, dtype and memory order of an array, and the dtypes that te-ops knows."""
 
+import functools
 import math
 import operator
 import re
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from te_ops._errors import BadType, BadValue
+from te_ops._libraries import ml_dtypes
 from te_ops._spelling import suggestion
 from te_ops._symbolic import encoding
 from te_ops._symbolic.size import Size, Symbol, hint, is_nonnegative, substitute, symbol, symbols
@@ -61,6 +63,16 @@ MAX_RANK = 64  # NumPy's
 
 def is_float(dtype: str) -> bool:
     return "float" in dtype
+
+
+@functools.cache
+def numpy_dtype(name: str) -> np.dtype:
+    """NumPy lacks bfloat16. The package that adds it takes half a second to import."""
+    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+
+
+def float_info(dtype: str) -> np.finfo:
+    return (ml_dtypes if dtype == "bfloat16" else np).finfo(numpy_dtype(dtype))
 
 
 def dtype_name(dtype: Any) -> str:

@@ -6,8 +6,7 @@ import mmap
 import numpy as np
 
 from te_ops._runtime.arguments import read
-from te_ops._runtime.arrays import numpy_dtype
-from te_ops._spec import byte_size, dense_strides
+from te_ops._spec import byte_size, dense_strides, numpy_dtype
 
 _NO_ACCESS = 0
 _VECTOR_BYTES = 64

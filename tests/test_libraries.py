@@ -42,3 +42,18 @@ def test_a_hidden_module_is_there_for_other_threads(tmp_path, monkeypatch):
         _libraries._import("eager", without={"heavy"})
     assert sys.modules.pop("eager").heavy is None
     assert sys.modules.pop("heavy")
+
+
+def test_ml_dtypes_is_imported_only_for_bfloat16(python):
+    code = """
+        import sys, numpy as np, te_ops
+
+        x = np.array([1.00390625, 3], "float32")
+        assert te_ops.op(lambda x: x.astype("float16") * 2 > 3)(x).tolist() == [False, True]
+        assert "ml_dtypes" not in sys.modules
+        narrow = te_ops.op(lambda x: (x.astype("bfloat16") * 0.5 > 0.5).astype("int32"))
+        assert narrow(x).tolist() == [0, 1]
+        tvm = sys.modules["tvm"]
+        print(tvm.runtime.empty((2,), "bfloat16").numpy().dtype)
+    """
+    assert python(code) == "bfloat16"

@@ -16,6 +16,7 @@ from numpy.lib import format as npy
 
 from te_ops._errors import BadFile, BadValue, Error
 from te_ops._runtime import arrays, files
+from te_ops._spec import numpy_dtype
 from te_ops._spelling import suggestion
 
 SUFFIXES = (".npy", ".npz")
@@ -85,9 +86,9 @@ def _read_array(file: Any, label: str) -> np.ndarray:
             f"{label} holds pickled Python objects, which are never loaded; save plain arrays"
         ) from None
     if array.dtype == np.dtype("V2"):
-        return array.view(arrays.numpy_dtype("bfloat16"))
+        return array.view(numpy_dtype("bfloat16"))
     # In another byte order, every call would be timed with a copy in it.
-    return array.astype(arrays.numpy_dtype(arrays.checked_dtype(label, array.dtype)), copy=False)
+    return array.astype(numpy_dtype(arrays.checked_dtype(label, array.dtype)), copy=False)
 
 
 def _wrong_format(path: Path) -> Error:

@@ -45,6 +45,7 @@ class Definition:
         self.name: str = name or str(getattr(function, "__name__", type(function).__name__))
         self.identity = identity
         self.rule: Callable[..., Any] | None = None
+        self.follower: Callable[..., Any] | None = None  # see `_jit.dynamic.follows`
         self.gradients: dict[object, Definition] = {}  # those that vjp and grad have made
         self.memory: Any = None  # the in-memory kernel cache, which `_jit` manages
         self.unversioned: tuple[int, ...] = ()  # outputs whose version `out=` does not bump

@@ -11,12 +11,11 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary
 
-import ml_dtypes
 import numpy as np
 
 from te_ops._ir.index import Axis, Index
 from te_ops._ir.printable import Printable
-from te_ops._spec import ITEMSIZE, is_float
+from te_ops._spec import ITEMSIZE, is_float, numpy_dtype
 from te_ops._symbolic.size import is_nonnegative
 
 
@@ -130,7 +129,7 @@ def const(value: float, dtype: str) -> Node:
     if not is_float(dtype):
         return node("const", dtype, attr=int(value))
     with np.errstate(over="ignore"):
-        rounded = np.float64(value).astype(ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype)
+        rounded = np.float64(value).astype(numpy_dtype(dtype))
     return node("const", dtype, attr=float(rounded))
 
 

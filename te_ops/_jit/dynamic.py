@@ -1,8 +1,11 @@
 """Chooses the kernel for a direct call: one for its shapes, or a variant with run-time extents."""
 
+import contextlib
+import functools
 import logging
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from typing import Any
 
 from te_ops._errors import Error
 from te_ops._frontend import attribute_values
@@ -80,8 +83,26 @@ def _new(memory: OpCache, family: Hashable, request: Request) -> Compiled:
     else:
         found = find_or_fix(request._replace(specs=pattern, extents=extents))
         memory.add_variant(family, found)
+        _start_follower(request, found.signature.at(extents).outputs)
     memory.set_history(family, history)  # Only now, so that a call that is refused does not count.
     return found
+
+
+def follows(op: Any) -> Callable[[Callable[..., Any]], None]:
+    """Register `guess(*specs, out, **attributes)`, which gives the call that will follow the op's.
+
+    It returns a bound op and its specs, or None. Whenever the op gets a variant, so does that
+    call, and LLVM works on both at once. A wrong guess costs only that build.
+    """
+    return functools.partial(setattr, op._definition, "follower")
+
+
+def _start_follower(request: Request, outputs: Specs) -> None:
+    guess = request.definition.follower
+    if guess and (call := guess(*request.specs, out=outputs, **request.attributes)):
+        op, specs = call
+        with contextlib.suppress(Error):
+            start(Request(op._definition, specs, op._attributes, request.target))
 
 
 def _family(request: Request) -> Hashable:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from te_ops._jit.guards.check import Guards
 from te_ops._runtime.artifact import Signature
 from te_ops._runtime.target import Target
+from te_ops._spec import symbols_of
 
 
 def failed_guard(guards: Guards) -> str:
@@ -20,6 +21,8 @@ def difference(new: Signature, target: Target, earlier: Sequence[tuple[Signature
     nearest = min(differences, key=len, default=None)
     if nearest is None:
         return "it has no kernel yet"
+    if not nearest and symbols_of(new.inputs):
+        return "no earlier variant suits these extents"
     # Attributes that are functions may differ and have one name.
     return ", ".join(nearest) or "an attribute differs"
 

@@ -12,7 +12,16 @@ import numpy as np
 
 from te_ops import _torch_internals
 from te_ops._errors import BadType, BadValue, Unsupported
-from te_ops._spec import ITEMSIZE, NUMBERS, Spec, dense_strides, dtype_name, is_c_order, is_float
+from te_ops._spec import (
+    ITEMSIZE,
+    NUMBERS,
+    Spec,
+    dense_strides,
+    dtype_name,
+    is_c_order,
+    is_float,
+    numpy_dtype,
+)
 
 #: 3 and 11 are pinned memory, and 13 is managed.
 _DLPACK_DEVICES = {1: "cpu", 2: "cuda", 3: "cpu", 10: "rocm", 11: "cpu", 13: "cuda"}
@@ -43,15 +52,6 @@ class Array:
 Arrays = Sequence[Array | None]
 #: Makes a fresh output.
 Allocator = Callable[[], Any]
-
-
-@functools.cache
-def numpy_dtype(name: str) -> np.dtype:
-    if name == "bfloat16":
-        import ml_dtypes
-
-        return np.dtype(ml_dtypes.bfloat16)
-    return np.dtype(name)
 
 
 def address(view: np.ndarray) -> int:

@@ -15,7 +15,7 @@ from te_ops._jit.op import Op
 from te_ops._jit.request import Request
 from te_ops._runtime import arguments, arrays
 from te_ops._runtime.lock import LOCK
-from te_ops._spec import Spec, byte_size, is_float, is_number
+from te_ops._spec import Spec, byte_size, is_float, is_number, numpy_dtype
 from te_ops.ops._core.record import RECORDS
 from te_ops.ops._core.samples import Draw, Workload
 
@@ -120,7 +120,7 @@ def _fits(sample: np.ndarray, spec: Spec) -> bool:
 
 def _is_uniform(content: np.ndarray, spec: Spec) -> bool:
     """Whether it has several elements, all the same."""
-    width = arrays.numpy_dtype(spec.dtype).itemsize
+    width = numpy_dtype(spec.dtype).itemsize
     return content.size > width and np.array_equal(content[width:], content[:-width])
 
 
@@ -144,5 +144,5 @@ def _on_host(value: Any, spec: Any) -> np.ndarray:
 
 
 def _in_memory(values: np.ndarray, spec: Spec) -> np.ndarray:
-    dense = np.ascontiguousarray(np.transpose(values, spec.order), arrays.numpy_dtype(spec.dtype))
+    dense = np.ascontiguousarray(np.transpose(values, spec.order), numpy_dtype(spec.dtype))
     return dense.reshape(-1).view(np.uint8)

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from te_ops._runtime import arrays, artifact
-from te_ops._spec import Spec, byte_size, is_float
+from te_ops._runtime import artifact
+from te_ops._spec import Spec, byte_size, is_float, numpy_dtype
 from te_ops._tuning.devices import Cpu, Gpu, Run, take_turn
 from te_ops._tuning.process import Message, serve
 from te_ops.testing import assert_close
@@ -99,7 +99,7 @@ class _KernelArrays:
 
 
 def _typed(content: np.ndarray, spec: Spec) -> np.ndarray:
-    return content if spec.dtype == "bool" else content.view(arrays.numpy_dtype(spec.dtype))
+    return content if spec.dtype == "bool" else content.view(numpy_dtype(spec.dtype))
 
 
 class _Session:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from te_ops._bench.accuracy import judge_peer, relative_error
-from te_ops._runtime.arrays import numpy_dtype
+from te_ops._spec import numpy_dtype
 from te_ops.ops._core.record import RECORDS
 from te_ops.ops._core.samples import Case
 

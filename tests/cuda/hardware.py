@@ -6,9 +6,8 @@ import os
 import numpy as np
 
 from te_ops._runtime.arguments import read
-from te_ops._runtime.arrays import numpy_dtype
 from te_ops._runtime.cuda import compiler, driver
-from te_ops._spec import byte_size, dense_strides
+from te_ops._spec import byte_size, dense_strides, numpy_dtype
 from te_ops._tuning.devices import Gpu
 from tests.cuda import emulator
 

@@ -13,8 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import te_ops
 from te_ops import _libraries
-from te_ops._runtime.arrays import numpy_dtype
-from te_ops._spec import ITEMSIZE
+from te_ops._spec import ITEMSIZE, numpy_dtype
 from te_ops.lang import te, topi
 from tests import torchscript
 from tests.runtime.small_ops import add, ramp, reverse, summarise

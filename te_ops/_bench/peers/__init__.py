@@ -18,8 +18,8 @@ import numpy as np
 from te_ops._bench.peers import abs_max, affine, batch_norm, fold, min_max, resnet, tensor
 from te_ops._bench.peers.arrays import Array, Arrays
 from te_ops._frontend.results import flatten
-from te_ops._runtime.arrays import numpy_dtype
 from te_ops._runtime.cpu import threads
+from te_ops._spec import numpy_dtype
 from te_ops.ops._core.record import Record
 from te_ops.ops._core.samples import Case
 

@@ -35,7 +35,7 @@ from te_ops._frontend.syntax.operands import (
     rounded,
 )
 from te_ops._frontend.values import dtype_of, shape_of, working_dtype
-from te_ops._spec import is_float
+from te_ops._spec import is_float, numpy_dtype
 from te_ops._symbolic.size import Size, equal, fix
 
 Relation = Callable[[Any, Any], Any]
@@ -86,7 +86,7 @@ def _of_scalars(relation: Relation, a: Expr, b: Any) -> Expr:
     dtypes = {dtype_of(a), dtype_of(b)}
     if len(dtypes) > 1:
         dtypes = {working_dtype(dtype) if is_float(dtype) else dtype for dtype in dtypes}
-    common = np.result_type(*dtypes).name
+    common = np.result_type(*map(numpy_dtype, dtypes)).name
     if is_float(common) and not (is_real(a) or is_real(b)):
         return _of_both_signs(relation, a, b)
     return _NODES[relation](cast(a, common), cast(b, common))

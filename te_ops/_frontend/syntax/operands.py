@@ -7,7 +7,6 @@ import numbers
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
 import numpy as np
 from tvm import ir, te, tirx
 from tvm.runtime import ObjectConvertible
@@ -16,7 +15,7 @@ from te_ops._errors import BadType, BadValue, Error
 from te_ops._frontend.counts import Count, uncounted
 from te_ops._frontend.extents import fixed, is_run_time_constant, size_of, to_tir
 from te_ops._frontend.values import broadcast_load, broadcast_shapes, const, dtype_of, shape_of
-from te_ops._spec import ITEMSIZE, is_float
+from te_ops._spec import ITEMSIZE, is_float, numpy_dtype
 from te_ops._symbolic.size import Size
 
 Expr = Any
@@ -109,7 +108,7 @@ def is_real(value: Any) -> bool:
 
 def rounded(number: float, dtype: str) -> float:
     with np.errstate(over="ignore"):
-        return float(np.float64(number).astype(dtype))
+        return float(np.float64(number).astype(numpy_dtype(dtype)))
 
 
 def cast(value: Any, dtype: str) -> Expr:

@@ -12,7 +12,7 @@ from te_ops._frontend.counts import counted
 from te_ops._frontend.extents import are_open, disguised
 from te_ops._frontend.syntax.operands import resolved
 from te_ops._frontend.values import dtype_of, same_shape, shape_of
-from te_ops._spec import dtype_name
+from te_ops._spec import dtype_name, numpy_dtype
 from te_ops._symbolic.size import Size, fix
 
 
@@ -45,7 +45,7 @@ class DtypeName(str):
         if name.startswith("_"):
             raise AttributeError(f"a dtype has no attribute {name!r}")
         prim_type = ir.PrimType(str(self))
-        return getattr(prim_type if hasattr(prim_type, name) else np.dtype(str(self)), name)
+        return getattr(prim_type if hasattr(prim_type, name) else numpy_dtype(str(self)), name)
 
 
 def _value(extent: Any) -> Any:

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from tvm import te, tirx, topi
 
@@ -22,7 +21,7 @@ from te_ops._frontend.topi_repairs.tensors import (
     widen,
 )
 from te_ops._frontend.values import dtype_of, shape_of
-from te_ops._spec import ITEMSIZE, is_float
+from te_ops._spec import ITEMSIZE, float_info, is_float
 
 
 def _keys(x: Any) -> Any:
@@ -45,7 +44,7 @@ def _keys(x: Any) -> Any:
 
 def _as_positions(order: Any, dtype: Any, highest: int) -> Any:
     dtype = str(dtype)
-    most = 2 ** (ml_dtypes.finfo(dtype).nmant + 1) if is_float(dtype) else limits(dtype)[1]
+    most = 2 ** (float_info(dtype).nmant + 1) if is_float(dtype) else limits(dtype)[1]
     if highest > most:
         raise BadValue(f"{dtype} does not hold every position up to {highest}; ask for int64")
     return cast(order, dtype)

@@ -7,14 +7,13 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from tvm import te, tirx
 
 from te_ops._errors import BadType, BadValue
 from te_ops._frontend.extents import to_tir
 from te_ops._frontend.values import const, dtype_of, same_shape, shape_of
-from te_ops._spec import is_float
+from te_ops._spec import float_info, is_float, numpy_dtype
 from te_ops._symbolic.size import Size
 
 HALVES = ("float16", "bfloat16")
@@ -60,9 +59,9 @@ def number(value: Any, dtype: str) -> Any:
         return const(value, dtype)
     if not is_float(dtype):
         return tirx.const(int(value), dtype)
-    if abs(value) > float(ml_dtypes.finfo(dtype).max):
+    if abs(value) > float(float_info(dtype).max):
         with np.errstate(over="ignore"):
-            value = np.array(float(value)).astype(dtype)
+            value = np.array(float(value)).astype(numpy_dtype(dtype))
     return tirx.const(float(value), dtype)
 
 

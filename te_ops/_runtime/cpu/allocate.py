@@ -13,7 +13,7 @@ from te_ops import _torch_internals
 from te_ops._runtime import arrays
 from te_ops._runtime.arrays import Allocator, tensor_strides
 from te_ops._runtime.cpu import recycle
-from te_ops._spec import ITEMSIZE, Spec, byte_size, dense_strides, is_c_order
+from te_ops._spec import ITEMSIZE, Spec, byte_size, dense_strides, is_c_order, numpy_dtype
 
 _CACHE_LINE = 64
 # Below this, aligning costs more than the split loads and stores that it saves.
@@ -24,7 +24,7 @@ _HUGE_PAGES_FROM = 4 * 2**20
 
 @functools.lru_cache(maxsize=1024)
 def numpy_allocator(spec: Spec) -> Allocator:
-    dtype, size = arrays.numpy_dtype(spec.dtype), byte_size(spec)
+    dtype, size = numpy_dtype(spec.dtype), byte_size(spec)
     strides = tuple(step * ITEMSIZE[spec.dtype] for step in dense_strides(spec.shape, spec.order))
 
     def aligned() -> np.ndarray:

@@ -16,7 +16,7 @@ from te_ops._runtime.cpu.call_check import CallCheck, Slot, can_read_ndarrays
 from te_ops._runtime.cpu.executable import CpuExecutable, mark_modified
 from te_ops._runtime.executable import FastPath
 from te_ops._runtime.results import Pack
-from te_ops._spec import Spec
+from te_ops._spec import Spec, numpy_dtype
 
 _call = getattr(operator, "call", lambda function: function())  # in C from Python 3.11
 
@@ -147,7 +147,7 @@ class _Outputs:
                 self.slots.append(Slot(spec, array.view.dtype, "given", may_be))
                 self._sources.append((position, None))
             else:
-                self.slots.append(Slot(spec, arrays.numpy_dtype(spec.dtype), "fresh"))
+                self.slots.append(Slot(spec, numpy_dtype(spec.dtype), "fresh"))
                 self._sources.append((position, make_allocator(spec)))
         self._copies = []
         for slot, (position, spec) in enumerate(enabled):

@@ -14,7 +14,7 @@ from te_ops import _torch_internals
 from te_ops._errors import BadType
 from te_ops._runtime import arrays
 from te_ops._runtime.arrays import Allocator, tensor_strides
-from te_ops._spec import ITEMSIZE, Spec
+from te_ops._spec import ITEMSIZE, Spec, numpy_dtype
 
 #: Whether some arrays are like those that it was made from, in all but their addresses.
 Guard = Callable[..., bool]
@@ -92,7 +92,7 @@ class CuPy:
 
     def allocator(self, spec: Spec) -> Allocator:
         """It allocates on the current device."""
-        cupy, dtype = self._cupy, arrays.numpy_dtype(spec.dtype)
+        cupy, dtype = self._cupy, numpy_dtype(spec.dtype)
         strides = tuple(step * ITEMSIZE[spec.dtype] for step in tensor_strides(spec))
 
         def allocate() -> Any:

@@ -6,10 +6,11 @@ plain functions leave their results in the compute dtype, for a larger op to go 
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from te_ops._errors import BadValue
 from te_ops._frontend.values import dtype_of, same_shape, shape_of
+from te_ops._jit.dynamic import follows
 from te_ops._symbolic.size import Size
 from te_ops.lang import const, stop_gradient, te, topi
 from te_ops.ops._core.checks import FLOATS, check_dtype
@@ -223,3 +224,10 @@ def _check_vector(tensor: Tensor, shape: tuple[int, ...]) -> None:
 
 def _scalar(value: float, dtype: str) -> Tensor:
     return te.compute((), lambda: const(value, dtype), name="scalar")
+
+
+@follows(batch_norm_training)
+def _(x: Any, weight: Any, bias: Any, *rest: Any, out: Any, epsilon: float, **how: Any) -> Any:
+    wanted = True, weight is not None, bias is not None
+    backward = batch_norm_backward.bind(training=True, epsilon=epsilon, wanted=wanted)
+    return backward, (x, x, weight, *out[1:3])

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from te_ops._jit.dynamic import follows
 from te_ops.lang import exact, topi
 from te_ops.ops._basic.relu import relu, relu_grad
 from te_ops.ops._core.common import (
@@ -195,3 +196,19 @@ def normalise_and_quantize_grad(
         in_both, dbias = -dbeta * (centre / unit), dbeta * (slope * fold.factor)
     dx = round_like(g * channels.spread(slope), x)
     return dx, select(fold.vanishes, in_norm, in_both), dbeta, dbias if with_bias else None
+
+
+@follows(quantize_activation)
+def _(*inputs: Any, out: Any, with_mask: bool, **attributes: Any) -> Any:
+    y, passes, *_ = out
+    return (quantize_activation_grad, (passes, y)) if with_mask else None
+
+
+@follows(normalise_and_quantize)
+def _(x: Any, gamma: Any, beta: Any, bias: Any, std: Any, *rest: Any, out: Any, **how: Any) -> Any:
+    backward = normalise_and_quantize_grad.bind(
+        **{name: how[name] for name in ("training", "epsilon", "relu")},
+        codes=how["observer"] and how["observer"][:2],
+        with_bias=bias is not None,
+    )
+    return (backward, (x, x, gamma, beta, std, *out[1:5])) if how["training"] else None

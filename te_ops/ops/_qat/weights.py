@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from te_ops._frontend.values import shape_of
+from te_ops._jit.dynamic import follows
 from te_ops.lang import exact, topi
 from te_ops.ops._core.common import broadcast, cast, filled, layer_op, masked, number, select
 from te_ops.ops._qat.quantizer import Rounding, State, choose_rounding
@@ -112,3 +113,8 @@ def round_weight_grad(
     fold = Fold.of(gamma, std)
     dgamma = rows.reduce(topi.sum, d_folded * weight) / std
     return d_folded * rows.spread(fold.factor), fold.unless_vanishing(dgamma)
+
+
+@follows(round_weight)
+def _(weight: Any, *folding: Any, out: Any, codes: tuple[int, int], dtype: str) -> Any:
+    return round_weight_grad.bind(codes=codes), (weight, *out, *folding)

@@ -19,10 +19,10 @@ import numpy as np
 
 from te_ops._errors import Error
 from te_ops._runtime.arguments import read
-from te_ops._runtime.arrays import address, numpy_dtype
+from te_ops._runtime.arrays import address
 from te_ops._runtime.cuda import driver
 from te_ops._runtime.cuda.launcher import Launcher
-from te_ops._spec import byte_size, dense_strides
+from te_ops._spec import byte_size, dense_strides, numpy_dtype
 from tests.cuda.emulator import build, memory
 
 

@@ -8,9 +8,8 @@ from numpy.testing import assert_array_equal
 from tvm import tirx
 
 import te_ops
-from te_ops._runtime.arrays import numpy_dtype
 from te_ops._runtime.cuda import driver, frameworks
-from te_ops._spec import ITEMSIZE
+from te_ops._spec import ITEMSIZE, numpy_dtype
 from te_ops.lang import te, topi
 from tests.cuda import emulator, gpus
 from tests.cuda.emulator import memory

@@ -13,9 +13,8 @@ import te_ops
 from te_ops import Spec
 from te_ops._frontend import primitives
 from te_ops._runtime.arguments import read
-from te_ops._runtime.arrays import numpy_dtype
 from te_ops._runtime.cpu import threads
-from te_ops._spec import ITEMSIZE
+from te_ops._spec import ITEMSIZE, numpy_dtype
 from te_ops.schedules.cpu import cache_policy
 from tests.guard_pages import MiddleRow, fenced
 from tests.interop.support import run_into

@@ -11,9 +11,8 @@ from tvm import te, tirx, topi
 
 import te_ops
 from te_ops._runtime import devices
-from te_ops._runtime.arrays import numpy_dtype
 from te_ops._runtime.cpu import host
-from te_ops._spec import ITEMSIZE
+from te_ops._spec import ITEMSIZE, numpy_dtype
 from tests.programs.cpu import Cpu
 
 FULL = os.environ.get("TE_OPS_TEST_TAILS") == "full"
