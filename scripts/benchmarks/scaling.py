@@ -49,6 +49,7 @@ def scale(
     large = record.case(dataclasses.replace(workload, size=(GROWTH * n, h, w, c)))
 
     def call(case: Case) -> Callable[[], object]:
+        record.op.bind(**case.attributes).compile(*case.inputs)  # So the call has a fixed kernel.
         return functools.partial(record.op, *case.inputs, **case.attributes)
 
     calls = {"base": call(small), "one_thread": call(small), "large": call(large)}

@@ -104,9 +104,10 @@ class Op:
             return remake, (self._attributes,)
         module, name = function.__module__, getattr(function, "__qualname__", "")
         named = getattr(sys.modules.get(module), name, None)
-        if named is not function and getattr(named, "_definition", None) is not self._definition:
+        is_this_op = getattr(named, "_definition", None) is self._definition
+        if not (is_this_op or named is function):
             raise BadType(f"{self!r} is not defined at the top of a module, so it has no name")
-        if isinstance(named, Op) or self._definition.dynamic is None:
+        if is_this_op or self._definition.dynamic is None:
             return _import_op, (module, name, self._attributes)
         return _import_op, (module, name, self._attributes, self._definition.dynamic)
 
@@ -187,4 +188,5 @@ def _import_op(
     module: str, name: str, attributes: Mapping[str, Any], dynamic: bool | None = None
 ) -> Op:
     named = getattr(importlib.import_module(module), name)
-    return (named if isinstance(named, Op) else op(named, dynamic=dynamic)).bind(**attributes)
+    is_this_op = isinstance(named, Op) and dynamic is None
+    return (named if is_this_op else op(named, dynamic=dynamic)).bind(**attributes)

@@ -70,7 +70,10 @@ def test_dynamic_true_needs_no_earlier_calls(builds):
 
 def test_the_choice_survives_a_pickle(builds):
     check(pickle.loads(pickle.dumps(te_ops.op(column_sums, dynamic=False))), 2, 3, 4, 5)
-    assert len(builds) == 4
+    relu = pickle.loads(pickle.dumps(te_ops.op(te_ops.ops.relu, dynamic=False)))
+    for length in (2, 3, 4, 5):
+        relu(values(length))
+    assert len(builds) == 8
 
 
 def test_dynamic_must_be_a_boolean():
