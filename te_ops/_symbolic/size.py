@@ -274,7 +274,9 @@ def substitute(size: int, values: Mapping[str, int]) -> int:
 
 
 def evaluate(size: int, values: Mapping[str, int]) -> int:
-    result = substitute(size, values)
+    if not isinstance(size, Size):
+        return size
+    result = values.get(size._text) or substitute(size, values)  # Most are just a name.
     assert isinstance(result, int), f"{size} needs more than {values}"
     return result
 
