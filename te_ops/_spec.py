@@ -202,6 +202,8 @@ def symbols_of(specs: Iterable[Spec | None]) -> list[Symbol]:
 
 def with_extents(spec: Spec, values: Mapping[str, int]) -> Spec:
     """The spec with numbers, or other formulas, in place of some run-time extents."""
+    if is_fixed(spec):
+        return spec
     return Spec([substitute(n, values) for n in spec.shape], spec.dtype, order=spec.order)
 
 

@@ -3,10 +3,11 @@
 A kernel is right for its whole domain, but fast only for extents not too far from its hints.
 """
 
+import functools
 import math
 
 from te_ops._runtime.domain import Extents
-from te_ops._spec import Specs, byte_size, symbols_of
+from te_ops._spec import ITEMSIZE, Spec, Specs, symbols_of
 from te_ops._symbolic.size import evaluate
 
 # A smaller call takes microseconds with any schedule, so the kernel is made for larger ones.
@@ -19,10 +20,16 @@ _REACH = 16
 
 def typical(specs: Specs, extents: Extents) -> dict[str, int]:
     """The hints for a call. They are powers of two, so that similar calls share a cache entry."""
-    hints = {
-        symbol.name: max(2 ** round(math.log2(max(extents[symbol.name], 2))), symbol.least)
+    rounded = tuple(
+        (symbol.name, max(2 ** round(math.log2(max(extents[symbol.name], 2))), symbol.least))
         for symbol in symbols_of(specs)
-    }
+    )
+    return dict(_grown(specs, rounded) or {name: extents[name] for name, _ in rounded})
+
+
+@functools.lru_cache(maxsize=1 << 10)
+def _grown(specs: Specs, rounded: tuple[tuple[str, int], ...]) -> Extents | None:
+    hints = dict(rounded)
     while hints and _largest_bytes(specs, hints) < _TYPICAL_BYTES:
         shortest = min(hints, key=hints.__getitem__)
         if hints[shortest] >= _TYPICAL_EXTENT:
@@ -30,7 +37,7 @@ def typical(specs: Specs, extents: Extents) -> dict[str, int]:
         hints[shortest] *= 2
     # An axis whose length is a difference of extents may have none at these.
     lengths = (evaluate(n, hints) for spec in specs if spec for n in spec.shape if n != 0)
-    return hints if min(lengths, default=1) > 0 else {name: extents[name] for name in hints}
+    return hints if min(lengths, default=1) > 0 else None
 
 
 def suit(hints: Extents, specs: Specs, extents: Extents) -> bool:
@@ -42,4 +49,7 @@ def suit(hints: Extents, specs: Specs, extents: Extents) -> bool:
 
 
 def _largest_bytes(specs: Specs, extents: Extents) -> int:
-    return max((evaluate(byte_size(spec), extents) for spec in specs if spec), default=0)
+    def byte_size(spec: Spec) -> int:
+        return math.prod([evaluate(n, extents) for n in spec.shape]) * ITEMSIZE[spec.dtype]
+
+    return max(map(byte_size, filter(None, specs)), default=0)

@@ -1,5 +1,6 @@
 """The calls that a kernel with run-time extents is right for."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from te_ops._spec import Specs, decode_spec, encode_spec, symbols_of, with_extents
 from te_ops._symbolic import encoding
 from te_ops._symbolic.assumptions import Condition
-from te_ops._symbolic.size import Size, as_symbol, evaluate
+from te_ops._symbolic.size import Size, Symbol, as_symbol, evaluate
 
 #: A value for each run-time extent, by its name.
 Extents = Mapping[str, int]
@@ -49,8 +50,12 @@ class Domain:
         raised = (f"{s.name} >= {s.least}" for s in symbols_of(self.inputs) if s.least > 1)
         return [*raised, *map(str, self.conditions)]
 
+    @functools.cached_property
+    def _symbols(self) -> list[Symbol]:
+        return symbols_of(self.inputs)
+
     def _admits(self, extents: Extents) -> bool:
-        if any(extents[symbol.name] < symbol.least for symbol in symbols_of(self.inputs)):
+        if any(extents[symbol.name] < symbol.least for symbol in self._symbols):
             return False
         # In order, since one condition may say that the divisor in a later one is positive.
         if not all(condition.holds(extents) for condition in self.conditions):
@@ -64,7 +69,7 @@ class Domain:
             # The shapes come first, since a Spec of the wrong one may be too large to make.
             or (
                 tuple(evaluate(n, extents) for n in ours.shape) == spec.shape
-                and with_extents(ours, extents) == spec
+                and (ours.order == spec.order or with_extents(ours, extents) == spec)
             )
             for ours, spec in zip(self.inputs, specs, strict=True)
         )
