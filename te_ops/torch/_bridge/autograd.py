@@ -12,8 +12,8 @@ from te_ops._frontend.results import flatten
 from te_ops._jit import dynamic, memory_cache
 from te_ops._jit.op import Op
 from te_ops._runtime.lock import LOCK
-from te_ops._spec import Spec, Specs, is_c_order, specs_at, symbols_of
-from te_ops._symbolic.size import symbol
+from te_ops._spec import Spec, Specs, is_c_order, specs_at
+from te_ops._symbolic.size import as_symbol
 from te_ops._torch_internals import any_requires_grad
 from te_ops.torch._bridge import partition, splits, sym_ints
 from te_ops.torch._bridge.library import request_for, run
@@ -63,17 +63,29 @@ class OpPair:
 
 def _unread_specs(split: Split, computed: Sequence[int]) -> tuple[Spec, ...]:
     """The tensors that the backward op takes only for their shapes and memory orders."""
-    specs, saved = split.domain.inputs, split.saved_specs()
+    specs = split.domain.inputs
+    kept = [spec for spec in split.saved_specs()[: len(split.kept)] if spec]
     # A gradient takes the layout of the first tensor of its shape. A mean's would find none.
-    shapes = {spec.shape for spec in (*saved[: len(split.kept)], *flatten(split.form)) if spec}
+    shapes = {spec.shape for spec in (*kept, *flatten(split.form)) if spec}
     unmatched = [x for i in computed if (x := specs[i]) and x.shape not in shapes]
-    layouts = tuple(spec for spec in unmatched if not is_c_order(spec))
-    # The first tensor must show every extent. If need be, it is an empty one made for that.
-    extents = [symbol(*found) for found in symbols_of(specs)]
-    first = next(iter((*layouts, *saved[: len(split.kept)])), None)
-    if set(extents) <= set(first.shape if first else ()):
-        return layouts
-    return Spec((0, *extents), "uint8"), *layouts
+    unread = [spec for spec in unmatched if not is_c_order(spec)]
+    # Each extent must be some tensor's axis. A call finds its fast path by the first one's shape.
+    inputs = sorted(filter(None, specs), key=lambda spec: -len(_extents_among([spec])))
+    if not _extents_among(inputs[:1]) <= _extents_among([*unread, *kept][:1]):
+        unread.insert(0, _thin(inputs[0]))
+    for spec in inputs:
+        if not _extents_among([spec]) <= _extents_among([*unread, *kept]):
+            unread.append(_thin(spec))
+    return tuple(unread)
+
+
+def _extents_among(specs: Sequence[Spec]) -> set[int]:
+    return {n for spec in specs for n in spec.shape if as_symbol(n)}
+
+
+def _thin(spec: Spec) -> Spec:
+    """A small one that shows the same extents. Its memory is never touched."""
+    return Spec([n if as_symbol(n) else 1 for n in spec.shape], "uint8", order=spec.order)
 
 
 class SizedPair:
@@ -81,7 +93,10 @@ class SizedPair:
 
     def __init__(self, pair: OpPair, extents: sym_ints.Bindings) -> None:
         self.pair, self.form, self.guards = pair, pair.split.form, pair.split.guards
-        self._unread = [(sym_ints.shape_at(x, extents), x.dtype, x.order) for x in pair.unread]
+        self._unread = [
+            tensor_checks.allocator(sym_ints.shape_at(x, extents), x.dtype, x.order)
+            for x in pair.unread
+        ]
         self._strides: list[Any] | None = None
 
     def forward(self, ctx: Any, inputs: tuple[Any, ...]) -> tuple[Tensor | None, ...]:
@@ -118,7 +133,7 @@ class SizedPair:
         if torch.is_grad_enabled():
             for place in pair.stale_if_differentiated:
                 saved[place] = None
-        unread = [tensor_checks.empty(*like, given[0].device) for like in self._unread]
+        unread = [allocate(device=given[0].device) for allocate in self._unread]
         found = call(pair.backward_op, (*unread, *saved, *cotangents))
         for position, gradient in zip(pair.computed, found, strict=True):
             gradients[position] = gradient

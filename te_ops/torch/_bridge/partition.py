@@ -157,7 +157,7 @@ def backward_op(op: Op, split: Split, wanted: tuple[int, ...], unread: Specs) ->
     """The op from `split.kept`, `split.extras` and each output's cotangent to the gradients.
 
     A cotangent of None is zero, and an intermediate that is None is computed again. Before them
-    come tensors that are `unread`. The very first tensor has each run-time extent as an axis.
+    come tensors that are `unread`. They and the kept ones show every run-time extent.
     """
     definition, numbers = op._definition, split.kept + split.extras
     pattern = (*unread, *split.saved_specs(), *flatten(split.form))
@@ -165,7 +165,7 @@ def backward_op(op: Op, split: Split, wanted: tuple[int, ...], unread: Specs) ->
     def function(*tensors: Any, **attributes: Any) -> tuple[Any, ...]:
         from te_ops._autodiff.saving import Forward
 
-        specs = specs_at(split.domain.inputs, _extents_shown(pattern[0], tensors[0]))
+        specs = specs_at(split.domain.inputs, _extents_shown(pattern, tensors))
         read = tensors[len(unread) :]
         saved, cotangents = zip(numbers, read, strict=False), read[len(numbers) :]
         with recording() as tape:
@@ -198,12 +198,15 @@ def _pinned(pattern: Specs, specs: Specs) -> tuple[Specs, Extents]:
     return (pattern, extents) if extents else (specs, {})
 
 
-def _extents_shown(spec: Spec | None, tensor: Any) -> dict[str, int]:
-    """What has become of the spec's extents in this trace, which may have fixed or refined them."""
-    if spec is None or tensor is None:
-        return {}
-    axes = zip(map(as_symbol, spec.shape), shape_of(tensor), strict=True)
-    return {symbol.name: length for symbol, length in axes if symbol}
+def _extents_shown(pattern: Specs, tensors: Sequence[Any]) -> dict[str, int]:
+    """What the pattern's extents are in this trace, which may have fixed or refined them."""
+    return {
+        symbol.name: length
+        for spec, tensor in zip(pattern, tensors, strict=True)
+        if spec and tensor is not None
+        for symbol, length in zip(map(as_symbol, spec.shape), shape_of(tensor), strict=True)
+        if symbol
+    }
 
 
 def _known_numbers(run: Any, split: Split) -> Sequence[int]:

@@ -90,7 +90,7 @@ def empty_outputs(
         shape: Any = shape_at(spec, extents)
         rivals = [x for x in present if len(x.shape) == len(shape)]
         order = None if all(map(is_c_order, rivals)) else output_order(shape, alike)
-        return tensor_checks.empty(shape, spec.dtype, order or range(len(shape)), device)
+        return tensor_checks.allocator(shape, spec.dtype, order or range(len(shape)))(device=device)
 
     return [empty(spec) for spec in outputs if spec]
 
@@ -105,10 +105,12 @@ def _guard_order(x: Tensor) -> None:
     """Free strides, such as a slice's, might rank the axes otherwise in a later call."""
     steps, shape = x.stride(), x.shape
     axes = [axis for axis, step in enumerate(steps) if step != 0 and shape[axis] != 1]
-    axes.sort(key=lambda axis: tensor_checks.present_value(steps[axis]))
+    value = tensor_checks.present_value
+    axes.sort(key=lambda axis: (value(steps[axis]), value(shape[axis])))
     for fast, slow in itertools.pairwise(axes):
-        _guard(
-            steps[slow] == steps[fast] * shape[fast]
-            or steps[slow] > steps[fast]
-            or steps[slow] == steps[fast]
-        )
+        if str(steps[slow]) != str(steps[fast] * shape[fast]):  # Dense ones need no guard.
+            _guard(
+                steps[slow] > steps[fast]
+                or (steps[slow] == steps[fast] and shape[slow] > shape[fast])
+                or (steps[slow] == steps[fast] and shape[slow] == shape[fast])
+            )

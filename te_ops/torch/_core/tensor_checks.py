@@ -1,5 +1,6 @@
 """Inspects and converts the tensors, real or fake, that a wrapped op is called with."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -113,10 +114,10 @@ def as_tensors(inputs: Sequence[Any]) -> list[Any]:
     return [tensor_of(x) if isinstance(x, _SYMBOLIC) or arrays.is_scalar(x) else x for x in inputs]
 
 
-def empty(shape: Sequence[Any], dtype: str, order: Sequence[int], device: torch.device) -> Tensor:
-    """An uninitialised tensor with the strides of a kernel's output. Sizes may be symbolic."""
+def allocator(shape: Sequence[Any], dtype: str, order: Sequence[int]) -> Callable[..., Tensor]:
+    """Given `device=`, it makes a tensor with a kernel's strides. Sizes may be symbolic."""
     steps = dense_strides(tuple(torch.sym_max(extent, 1) for extent in shape), tuple(order))
-    return torch.empty_strided(shape, steps, dtype=getattr(torch, dtype), device=device)
+    return functools.partial(torch.empty_strided, shape, steps, dtype=getattr(torch, dtype))
 
 
 def with_strides(x: Tensor, strides: tuple[int, ...]) -> Tensor:
