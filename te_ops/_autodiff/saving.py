@@ -77,14 +77,16 @@ class Forward:
         found = backward(seeds, self.inputs, inputs, self._tape)
         return [zeros_like(x) if g is None else g for x, g in zip(inputs, found, strict=True)]
 
-    def to_save(self, gradients: Sequence[te.Tensor], varying: Collection[int]) -> list[int]:
+    def to_save(
+        self, gradients: Sequence[te.Tensor], varying: Collection[int], *, statistics: bool = True
+    ) -> list[int]:
         """The numbers of the forward tensors that the gradients read.
 
         A saved intermediate is a constant. So when the gradients are to be differentiated in turn,
         one that varies is computed again, and what that takes is saved too.
         """
         arguments = set(range(len(self.inputs) + len(self.outputs)))
-        cuts = arguments | self._statistics()
+        cuts = arguments | (self._statistics() if statistics else set())
 
         def with_rule_inputs(tensor: te.Tensor) -> list[te.Tensor]:
             # A rule of the forward op has run already; one of the backward op may read anything.
@@ -96,6 +98,9 @@ class Forward:
         once = self._reached(gradients, cuts, _sources)
         twice = self._reached(gradients, arguments | cuts.difference(varying), with_rule_inputs)
         return sorted(once | twice)
+
+    def inputs_read(self, roots: Sequence[te.Tensor]) -> set[int]:
+        return self._reached(roots, set(range(len(self.inputs))), _sources)
 
     def reading(self, saved: Mapping[int, te.Tensor], roots: Sequence[te.Tensor]) -> list[Any]:
         """Rebuild the roots to read the saved tensors in place of this trace's own."""

@@ -19,6 +19,19 @@ def test_a_wrapped_op_trains_on_the_gpu(torch_gpu):
     assert_array_equal(torch_gpu.get(dx), 2 * (values % 3 * total + dot))
 
 
+def test_one_pair_of_kernels_serves_all_sizes_on_the_gpu(torch_gpu, builds):
+    from te_ops.torch import wrap
+
+    total = wrap(te_ops.op(lambda x: topi.sum(x, axis=1), dynamic=True))
+    for i, (rows, columns) in enumerate([(2, 16), (5, 3)]):
+        values = arange(rows * columns, dtype="float32").reshape(rows, columns)
+        x = torch_gpu.put(values).requires_grad_()
+        (dx,) = torch_gpu.torch.autograd.grad(y := total(x), x, y.detach())
+        assert_array_equal(torch_gpu.get(dx), values.sum(1, keepdims=True).repeat(columns, 1))
+        assert i == 0 or not builds
+        builds.clear()
+
+
 def test_a_quantiser_and_momentum_update_in_place_on_the_gpu(torch_gpu):
     from te_ops.torch import FakeQuantAbsMax, Momentum
 

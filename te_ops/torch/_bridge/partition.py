@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from te_ops import _libraries
-from te_ops._errors import BadValue
+from te_ops._errors import BadValue, Unsupported
 from te_ops._frontend.definition import Definition
 from te_ops._frontend.results import flatten, is_sequence, unflatten
 from te_ops._frontend.tape import apply, outputs_of, recording
@@ -26,7 +26,8 @@ from te_ops._runtime import cache
 from te_ops._runtime.domain import Domain, Extents
 from te_ops._runtime.results import find_named_tuple
 from te_ops._spec import Spec, Specs, decode_spec, encode_spec, is_float, specs_at, symbols_of
-from te_ops._symbolic.size import as_symbol, assume_nonnegative
+from te_ops._symbolic.assumptions import assuming
+from te_ops._symbolic.size import as_symbol, assume_nonnegative, example, symbol
 
 #: An input that needs no gradient counts as state if it is a vector of at most this many elements.
 _LONGEST_STATE = 16384
@@ -172,7 +173,13 @@ def backward_op(op: Op, split: Split, wanted: tuple[int, ...], unread: Specs) ->
             run = Forward(definition, _placeholders(definition, specs), attributes, tape)
             known = _known_numbers(run, split)
             given = {n: tensor for n, tensor in saved if tensor is not None and n in known}
-            return tuple(run.reading(given, run.gradients(wanted, cotangents)))
+            gradients = run.reading(given, run.gradients(wanted, cotangents))
+        if len(known) < len(run.tensors) and run.inputs_read(gradients):
+            raise Unsupported(
+                "the gradient needs an input that was not saved, since at these shapes the op "
+                "takes another way than for run-time extents; make the op with dynamic=False"
+            )
+        return tuple(gradients)
 
     how = f"backward {wanted} {numbers} {unread}"
     return _derived(op, split, function, f"vjp({definition.name})", how, pattern)
@@ -201,11 +208,11 @@ def _pinned(pattern: Specs, specs: Specs) -> tuple[Specs, Extents]:
 def _extents_shown(pattern: Specs, tensors: Sequence[Any]) -> dict[str, int]:
     """What the pattern's extents are in this trace, which may have fixed or refined them."""
     return {
-        symbol.name: length
+        found.name: length
         for spec, tensor in zip(pattern, tensors, strict=True)
         if spec and tensor is not None
-        for symbol, length in zip(map(as_symbol, spec.shape), shape_of(tensor), strict=True)
-        if symbol
+        for found, length in zip(map(as_symbol, spec.shape), shape_of(tensor), strict=True)
+        if found
     }
 
 
@@ -254,6 +261,10 @@ def _analyse(op: Op, specs: Specs, wanted: tuple[int, ...]) -> Split:
             varying = run.varying(wanted)
             gradients = run.gradients(wanted, cotangents)
             saved = run.to_save(gradients, varying)
+            if symbols_of(specs):
+                plain = run.to_save(gradients, varying, statistics=False)
+                if not {*plain} <= {*saved} and _outline_if_fixed(op, specs) != bare.outline:
+                    saved = sorted({*saved, *plain})  # See `_known_numbers`.
         except Exception:
             # The cotangents that come may avoid what failed. If not, backward says what it was.
             varying, gradients, saved = floats, [], [n for n, spec in enumerate(specs) if spec]
@@ -279,6 +290,15 @@ def _analyse(op: Op, specs: Specs, wanted: tuple[int, ...]) -> Split:
         varying=frozenset(varying),
         passed=passed,
     )
+
+
+def _outline_if_fixed(op: Op, specs: Specs) -> str:
+    from te_ops._autodiff.saving import Forward
+
+    extents = {found.name: example(symbol(*found)) for found in symbols_of(specs)}
+    with assuming({}), recording() as tape:
+        inputs = _placeholders(op._definition, specs_at(specs, extents))
+        return Forward(op._definition, inputs, op._attributes, tape).outline()
 
 
 def _is_state(spec: Spec) -> bool:

@@ -36,7 +36,7 @@ def pattern_of(specs: Specs, inputs: Sequence[Any]) -> tuple[Specs, Extents]:
 
     pattern = [
         Spec(map(extent, x.shape, spec.shape), spec.dtype, order=spec.order)
-        if isinstance(x, Tensor)
+        if spec and isinstance(x, Tensor)
         else spec
         for spec, x in itertools.zip_longest(specs, inputs)
     ]

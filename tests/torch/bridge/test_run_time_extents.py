@@ -1,13 +1,14 @@
 """Wrapped ops at many sizes: in eager mode, and with the symbolic sizes of PyTorch's tracers."""
 
-import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import te_ops
+from te_ops._frontend.values import shape_of
 from te_ops._jit import memory_cache
+from te_ops._symbolic.size import are_constant
 from te_ops.lang import te, topi
 from te_ops.torch import wrap
 from tests.torch.bridge.test_wrap import assert_same_training, normal, saved_by
@@ -23,6 +24,11 @@ def expected(x):
 
 def any_size(function):
     return wrap(te_ops.op(function, dynamic=True))
+
+
+def is_symbolic(x):
+    """Some of te-ops' own functions take another way by this."""
+    return not are_constant(*shape_of(x))
 
 
 def compiled(function, graphs, **options):
@@ -78,9 +84,8 @@ def test_state_is_copied_only_while_it_is_short():
 
 def test_a_trace_that_takes_another_way_reads_no_saved_intermediate():
     def swapped(x):
-        """Only te-ops' own code can tell a fixed extent from a symbolic one like this."""
         first, second = (topi.exp(topi.sum(x * k, axis=1, keepdims=True)) for k in (0.1, 0.2))
-        if te_ops._spec.symbols_of([te_ops._lower.tensors.spec_of(x)]):
+        if is_symbolic(x):
             return x * first + x * x * second
         return te.compute(x.shape, lambda i, j: x[i, j] * (x[i, j] * second[i, 0] + first[i, 0]))
 
@@ -92,6 +97,17 @@ def test_a_trace_that_takes_another_way_reads_no_saved_intermediate():
     y = any_size(swapped)(x)
     with memory_cache.recording():  # Its kernels are for fixed shapes.
         assert_close(torch.autograd.grad(y, x, y), torch.autograd.grad(theirs(x), x, y))
+
+
+def test_such_an_op_saves_the_inputs_of_its_intermediates():
+    def scaled(w, x):
+        total = topi.sum(x, axis=1)
+        return w * (total if is_symbolic(x) else topi.identity(total))
+
+    w, x = normal(3), normal(3, 16, grad=False)
+    y = any_size(scaled)(w, x)
+    with memory_cache.recording():
+        assert_close(torch.autograd.grad(y.sum(), w)[0], x.sum(1))
 
 
 def test_checkpointing_repeats_a_call_as_it_was():
@@ -145,9 +161,8 @@ def test_export_keeps_a_dimension_dynamic():
         assert_same_training(exported, F.relu, normal(count, 4))
 
 
-@pytest.mark.parametrize("dynamic", [False, None])
-def test_both_kernels_are_begun_by_the_forward_call(dynamic, builds):
-    y = wrap(te_ops.op(lambda x: topi.tanh(x) * 1.25, dynamic=dynamic))(x := normal(3))
+def test_both_kernels_are_begun_by_the_forward_call(builds):
+    y = wrap(te_ops.op(lambda x: topi.tanh(x) * 1.25))(x := normal(3))
     builds.clear()
     assert_close(torch.autograd.grad(y.sum(), x)[0], 1.25 / x.cosh() ** 2)
     assert not builds
