@@ -7,7 +7,7 @@ from typing import Any
 from te_ops._spec import Specs, decode_spec, encode_spec, symbols_of, with_extents
 from te_ops._symbolic import encoding
 from te_ops._symbolic.assumptions import Condition
-from te_ops._symbolic.size import Size, as_symbol, evaluate
+from te_ops._symbolic.size import Size, as_symbol, evaluate, polynomial
 
 #: A value for each run-time extent, by its name.
 Extents = Mapping[str, int]
@@ -48,6 +48,13 @@ class Domain:
         """What it asks of the extents, as text."""
         raised = (f"{s.name} >= {s.least}" for s in symbols_of(self.inputs) if s.least > 1)
         return [*raised, *map(str, self.conditions)]
+
+    def all_conditions(self) -> list[Condition]:
+        """Its conditions and those that its inputs imply, for generated code that checks a call."""
+        margins = [polynomial([((s,), 1), ((), -s.least)]) for s in symbols_of(self.inputs)]
+        margins += [length - 1 for length in sorted(self.lengths(), key=str)]
+        implied = (Condition(size, ">=") for size in margins if isinstance(size, Size))
+        return list(dict.fromkeys([*implied, *self.conditions]))
 
     def _admits(self, extents: Extents) -> bool:
         if any(extents[symbol.name] < symbol.least for symbol in symbols_of(self.inputs)):
