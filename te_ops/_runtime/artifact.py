@@ -1,5 +1,6 @@
 """A compiled kernel as data, and its format in a file."""
 
+import contextlib
 import hashlib
 import json
 import struct
@@ -8,11 +9,12 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from te_ops._errors import BadValue
+from te_ops._errors import BadValue, Unsupported
 from te_ops._runtime.domain import Domain
-from te_ops._spec import Spec, decode_spec, encode_spec, specs_at, symbols_of
+from te_ops._spec import Spec, Specs, decode_spec, encode_spec, specs_at, symbols_of
 from te_ops._symbolic import encoding
 from te_ops._symbolic.assumptions import Condition
+from te_ops._symbolic.size import as_symbol, substitute, symbols
 
 #: A kernel of fixed shapes keeps the first, which every release reads.
 FIXED_FORMAT, FAMILY_FORMAT = 1, 2
@@ -21,6 +23,7 @@ _MAGIC = b"\x89teops\r\n"
 _PREAMBLE = struct.Struct("<8sI32s")  # magic, format version, SHA-256 of the rest
 _LENGTH = struct.Struct("<Q")
 _SIDES = ("inputs", "outputs")
+_MALFORMED = (ValueError, TypeError, KeyError, RecursionError, struct.error)
 
 
 @dataclass(frozen=True)
@@ -93,14 +96,58 @@ class Family:
     signature: Signature
     variants: tuple[Artifact, ...]
 
+    @staticmethod
+    def of(saved: "Artifact | Family") -> "Family":
+        return saved if isinstance(saved, Family) else Family(saved.signature, (saved,))
+
     @property
     def requirements(self) -> Requirements:
-        return self.variants[0].requirements
+        """Those of all the variants, which differ only in their libraries and ABIs."""
+        needs = [variant.requirements for variant in self.variants]
+        libraries = dict.fromkeys(library for one in needs for library in one.libraries)
+        return replace(needs[0], abi=max(one.abi for one in needs), libraries=tuple(libraries))
+
+    def check_outputs_alike(self) -> None:
+        """For a caller that declares the outputs once, and so lets only their extents vary."""
+        first = self.signature
+        for other in (variant.signature for variant in self.variants):
+            is_as_many = len(first.outputs) == len(other.outputs)
+            if not (is_as_many and all(map(_are_alike, first.outputs, other.outputs))):
+                raise Unsupported(
+                    "the outputs cannot change in number, rank, dtype or memory order, as they do "
+                    f"from {first} to {other}. Give some of the extents as numbers"
+                )
+
+    def has_one_shape(self, output: int) -> bool:
+        """Whether the signature, which has the first variant's outputs, gives this one's in all."""
+        return all(_has_output_of(self.signature, v.signature, output) for v in self.variants)
+
+
+def _are_alike(first: Spec | None, other: Spec | None) -> bool:
+    if not (first and other):
+        return first == other
+    same_rank = len(first.shape) == len(other.shape)
+    return same_rank and Spec(other.shape, first.dtype, order=first.order) == other
+
+
+def _has_output_of(whole: Signature, variant: Signature, output: int) -> bool:
+    values = {
+        symbol.name: length
+        for named, own in zip(whole.inputs, variant.inputs, strict=True)
+        if named and own
+        for symbol, length in zip(map(as_symbol, named.shape), own.shape, strict=True)
+        if symbol
+    }
+    stated, found = whole.outputs[output], variant.outputs[output]
+    if stated and found:
+        with contextlib.suppress(ZeroDivisionError):
+            return tuple(substitute(n, values) for n in stated.shape) == found.shape
+    return stated is found is None
 
 
 def encode(saved: Artifact | Family) -> bytes:
     if isinstance(saved, Artifact) and symbols_of(saved.signature.inputs):
-        saved = Family(saved.signature, (saved,))
+        saved = Family.of(saved)
     if isinstance(saved, Artifact):
         version, body = FIXED_FORMAT, _write_artifact(saved)
     else:
@@ -129,9 +176,28 @@ def decode_saved(data: bytes) -> Artifact | Family:
     if hashlib.sha256(body).digest() != checksum:
         raise BadValue("is damaged: its checksum does not match")
     try:
-        return _read_artifact(body) if version == FIXED_FORMAT else _read_family(body)
-    except (ValueError, TypeError, KeyError, struct.error) as error:
+        saved = _read_artifact(body) if version == FIXED_FORMAT else _read_family(body)
+        _check_extents(saved)
+        return saved
+    except _MALFORMED as error:
         raise BadValue(f"is damaged: {error!r}") from error
+
+
+def _check_extents(saved: Artifact | Family) -> None:
+    """A call must be able to read from its inputs every extent that a variant uses."""
+    named = _axis_names(saved.signature.inputs) if isinstance(saved, Family) else set()
+    for variant in Family.of(saved).variants:
+        inputs, outputs = variant.signature.inputs, variant.signature.outputs
+        used = {*symbols_of(inputs + outputs)}.union(*(symbols(c.size) for c in variant.conditions))
+        if unknown := {symbol.name for symbol in used} - (named & _axis_names(inputs)):
+            raise ValueError(f"no input has the extent {min(unknown)}")
+        if len(inputs) != len(saved.signature.inputs):
+            raise ValueError("a variant has other inputs than the kernel")
+
+
+def _axis_names(specs: Specs) -> set[str]:
+    lengths = (n for spec in specs if spec for n in spec.shape)
+    return {symbol.name for symbol in map(as_symbol, lengths) if symbol}
 
 
 def _write_artifact(artifact: Artifact) -> bytes:
@@ -185,6 +251,8 @@ def _sections(body: bytes) -> list[bytes]:
     while end < len(body):
         start = end + _LENGTH.size
         end = start + _LENGTH.unpack_from(body, end)[0]
+        if end > len(body):
+            raise ValueError("a section is cut short")
         sections.append(body[start:end])
     return sections
 
