@@ -11,6 +11,7 @@ from te_ops._errors import BadFile, BadValue, naming
 from te_ops._export import cpu, cuda
 from te_ops._jit.kernel import Kernel
 from te_ops._runtime import artifact, files
+from te_ops._runtime.artifact import Family
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_]*")
 
@@ -27,9 +28,9 @@ def export(kernel: Kernel, folder: Path, name: str) -> list[Path]:
     """Write the files, and return them. No older file is replaced until all are written."""
     with naming(kernel._signature.op):
         check_name(name)
-        saved = kernel._executable.to_save()
+        saved = kernel._to_save()
         backend = cuda if saved.requirements.device == "cuda" else cpu
-        contents = {"teops": artifact.encode(saved), **backend.files(saved, name)}
+        contents = {"teops": artifact.encode(saved), **backend.files(Family.of(saved), name)}
         paths = {folder / f"{name}.{suffix}": content for suffix, content in contents.items()}
         try:
             folder.mkdir(parents=True, exist_ok=True)

@@ -1,60 +1,95 @@
-"""The C files of a CUDA kernel: its cubin, and its launches as calls to the driver."""
+"""The C files of a CUDA kernel: its cubins, and its launches as calls to the driver."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterator
 
-from te_ops._export import interface
-from te_ops._runtime.artifact import Artifact
+from te_ops._export.interface import Interface, Parameter, indented
+from te_ops._runtime.artifact import Artifact, Family
 from te_ops._runtime.cuda import binary, compiler
 from te_ops._runtime.cuda.program import WORKSPACE_ALIGNMENT, Program
 from te_ops._spec import Spec
+from te_ops._symbolic.size import Size
 
 _BYTES_PER_LINE = 24
 
 
-def files(saved: Artifact, name: str) -> dict[str, bytes]:
-    program, arch = binary.program(saved), binary.architecture(saved)
-    # A kernel is saved without a cubin where there is no compiler. This then says what to install.
-    cubin = binary.cubin(saved) or compiler.compile_cubin(saved.source(), arch)
-    offsets, total = program.workspace_layout()
-    arrays = interface.parameters(saved, program.alignments)
-    buffers = [f"(uintptr_t){array.name}" for array in arrays]
-    buffers += [f"(uintptr_t)workspace + {offset}u" for offset in offsets]
-    room = Spec((total,), "uint8")
-    arrays.append(interface.Parameter("workspace", room, True, WORKSPACE_ALIGNMENT))
-    listed = [(array.declaration(), array.remark()) for array in arrays]
+def files(family: Family, name: str) -> dict[str, bytes]:
+    programs, arch = (
+        [*map(binary.program, family.variants)],
+        binary.architecture(family.variants[0]),
+    )
+    alignments = [max(each) for each in zip(*(p.alignments for p in programs), strict=True)]
+    function = Interface(family, name, alignments)
+    rooms = tuple(Spec([program.workspace_layout()[1]], "uint8") for program in programs)
+    known = None if function.extents else rooms[0]
+    function.arrays.append(Parameter("workspace", known, rooms, True, WORKSPACE_ALIGNMENT))
+    macros = check_room = ""
+    if known:
+        macros = f"#define TE_OPS_{name}_WORKSPACE_BYTES {known.shape[0]}u\n"
+    else:
+        # Smaller extents may need more of it, so a caller could easily bring too little.
+        function.more.append(("int64_t workspace_bytes", "at least workspace_shape[0]"))
+        needed = f"choice.bytes[{len(function.arrays) - 1}]"
+        check_room = function.refusal(f"workspace_bytes < {needed}", "workspace is too small")
+    function.more.append(("void *stream", "a cudaStream_t or CUstream of the current device"))
+
+    # A fixed kernel's only cubin has no number.
+    cubins = [f"cubin{number or ''}" for number in range(len(programs))]
+    variants = [*zip(cubins, family.variants, programs, strict=True)]
+    firsts = itertools.accumulate((len(program.launches) for program in programs), initial=0)
     return {
-        "h": interface.header(
-            saved,
-            name,
-            [*listed, ("void *stream", "a cudaStream_t or CUstream of the current device")],
-            needs=f"For {arch}, on device memory. Compile {name}.c with cuda.h, and link -lcuda",
-            macros=f"#define TE_OPS_{name}_WORKSPACE_BYTES {total}u\n",
+        "h": function.header(
+            f"For {arch}, on device memory. Compile {name}.c with cuda.h, and link -lcuda", macros
         ),
-        "c": interface.definition(
+        "c": function.definition(
             "cuda.c.in",
-            name,
-            arrays,
+            (_launches(function, *one) for one in zip(programs, firsts, strict=False)),
             arch=arch,
-            cubin=interface.indented(_byte_lines(cubin)),
-            kernels="".join(f'"{launch.kernel}", ' for launch in program.launches),
-            launches=interface.indented(_launches(program, buffers)),
+            room=indented([check_room]),
+            cubins="\n".join(_cubin(c, variant) for c, variant, p in variants if p.launches),
+            kernels=indented(
+                f'{{{cubin}, "{launch.kernel}"}},'
+                for cubin, _, program in variants
+                for launch in program.launches
+            ),
         ),
     }
 
 
-def _byte_lines(content: bytes) -> Iterator[str]:
-    for start in range(0, len(content), _BYTES_PER_LINE):
-        yield "".join(f"{byte}," for byte in content[start : start + _BYTES_PER_LINE])
+def _cubin(name: str, variant: Artifact) -> str:
+    # A kernel is saved without a cubin where there is no compiler. This then says what to install.
+    arch = binary.architecture(variant)
+    content = binary.cubin(variant) or compiler.compile_cubin(variant.source(), arch)
+    lines = (
+        "".join(f"{byte}," for byte in content[start : start + _BYTES_PER_LINE])
+        for start in range(0, len(content), _BYTES_PER_LINE)
+    )
+    return f"static _Alignas(16) const unsigned char {name}[] = {{\n{indented(lines)}\n}};"
 
 
-def _launches(program: Program, buffers: Sequence[str]) -> Iterator[str]:
-    yield f"CUdeviceptr buffers[] = {{{', '.join(buffers)}}};"
+def _launches(function: Interface, program: Program, first: int) -> Iterator[str]:
+    """`first` is the number of its first launch among those of all the variants."""
     if not program.launches:
-        yield "(void)buffers, (void)stream;"
-    for number, launch in enumerate(program.launches):
-        pointers = "".join(f"&buffers[{i}], " for i in launch.buffers)
-        # No pointer is null here, so these values are not read.
-        pointers += "".join(f"&buffers[{i}], " for i in launch.numbers)
-        sizes = ", ".join(map(str, (*launch.grid, *launch.block)))
+        return
+    # Every size is checked before the first launch, so that a call that is refused writes nothing.
+    grids = dict.fromkeys(n for launch in program.launches for n in launch.grid)
+    passed = dict.fromkeys(n for launch in program.launches for n in launch.sizes)
+    sizes = {n: f"size{i}" for i, n in enumerate(grids | passed) if n in passed or type(n) is Size}
+    for size, own in sizes.items():
+        yield f"int64_t {own} = {function.expression(size)};"
+        limit = f"{own} < 0 || {own} > INT32_MAX" if size in grids else f"{own} == UNDEFINED"
+        yield function.refusal(limit, "the extents are too large for a launch")
+
+    buffers = [f"(uintptr_t){array.name}" for array in function.arrays[:-1]]
+    for offset in map(function.expression, program.workspace_layout()[0]):
+        buffers.append(f"(uintptr_t)workspace + (uintptr_t){offset}")
+    yield f"CUdeviceptr buffers[] = {{{', '.join(buffers)}}};"
+    for number, launch in enumerate(program.launches, first):
+        # No pointer to a number is null here, so the values that follow them are not read.
+        pointers = "".join(f"&buffers[{i}], " for i in (*launch.buffers, *launch.numbers))
+        pointers += "".join(f"&{sizes[size]}, " for size in launch.sizes)
+        grid = [f"(unsigned){sizes[n]}" if n in sizes else str(n) for n in launch.grid]
+        shape = ", ".join([*grid, *map(str, launch.block)])
         yield f"void *step{number}[] = {{{pointers}NULL}};"
-        yield f"TRY(cuLaunchKernel(functions[{number}], {sizes}, 0, stream, step{number}, NULL));"
+        yield f"if ({grid[0]})"
+        yield f"  TRY(cuLaunchKernel(functions[{number}], {shape}, 0, stream, step{number}, NULL));"

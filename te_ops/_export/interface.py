@@ -1,4 +1,7 @@
-"""What the C files of both targets share: the function's parameters, and the checks on them."""
+"""What the C files of both targets share: the function's parameters, and the checks on them.
+
+A kernel of fixed shapes is written as a family of one variant, with no extents.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -6,11 +9,16 @@ from dataclasses import dataclass
 from importlib import resources
 from string import Template
 
-from te_ops._runtime.artifact import Artifact
-from te_ops._spec import ITEMSIZE, Spec, byte_size
+from te_ops._export import formulas
+from te_ops._runtime.artifact import Artifact, Family
+from te_ops._spec import ITEMSIZE, Spec, Specs, is_c_order
+from te_ops._symbolic.size import as_symbol
 
-#: Numbers the set of files, and the names and meaning of all that the header declares.
-LAYOUT_VERSION = 1
+#: They number the set of files, and the names and meaning of all that the header declares.
+FIXED_LAYOUT, FAMILY_LAYOUT = 1, 2
+
+#: A parameter's declaration, and a remark on it.
+Listed = tuple[str, str]
 
 _C_TYPES = {
     "bool": "bool",
@@ -26,48 +34,208 @@ class Parameter:
     """A pointer that the function takes. `may_be` names the inputs that it may coincide with."""
 
     name: str
-    spec: Spec
+    #: None if no one formula gives its shape in every variant.
+    spec: Spec | None
+    #: Its spec in each variant.
+    specs: tuple[Spec, ...]
     is_written: bool
     alignment: int
     may_be: tuple[str, ...] = ()
 
-    def declaration(self) -> str:
-        element = _C_TYPES.get(self.spec.dtype, f"{self.spec.dtype}_t")
-        return f"{'' if self.is_written else 'const '}{element} *{self.name}"
+    @property
+    def dtype(self) -> str:
+        return self.specs[0].dtype
 
-    def remark(self) -> str:
-        remarks = [str(self.spec)]
-        if self.alignment > ITEMSIZE[self.spec.dtype]:
+    @property
+    def rank(self) -> int:
+        return len(self.specs[0].shape)
+
+    def listed(self) -> Listed:
+        element = _C_TYPES.get(self.dtype, f"{self.dtype}_t")
+        order = "" if is_c_order(self.specs[0]) else f" in order {self.specs[0].order}"
+        remarks = [str(self.spec or f"{self.dtype}[as {self.name}_shape below says]{order}")]
+        if self.alignment > ITEMSIZE[self.dtype]:
             remarks.append(f"aligned to {self.alignment} bytes")
         if self.may_be:
             remarks.append(f"may be {' or '.join(self.may_be)}")
-        return ", ".join(remarks)
+        return f"{'' if self.is_written else 'const '}{element} *{self.name}", ", ".join(remarks)
 
 
-def parameters(saved: Artifact, alignments: Sequence[int] | None = None) -> list[Parameter]:
-    """The C function's arrays: the inputs and then the outputs, less those that are None."""
-    signature = saved.signature
-    inputs, outputs = _names("in", signature.input_names), _names("out", signature.output_names)
-    declared = iter(alignments or ())
+class Interface:
+    """The C function `te_ops_NAME`, which takes the extents, the arrays and then `more`."""
 
-    def parameter(name: str, spec: Spec, output: int | None = None) -> Parameter:
-        may_be = tuple(
-            inputs[i]
-            for i, other in enumerate(signature.inputs)
-            if (output, i) in saved.in_place and other and _lie_alike(spec, other)
+    def __init__(self, family: Family, name: str, alignments: Sequence[int] = ()) -> None:
+        self.family, self.name = family, name
+        #: The C variable for each named extent, in the order in which the inputs have them.
+        self.extents = _extent_names(family.signature.inputs)
+        #: The inputs and then the outputs, less those that are None.
+        self.arrays = _parameters(family, alignments)
+        self.more: list[Listed] = []
+
+    def expression(self, size: int) -> str:
+        return formulas.expression(size, self.extents)
+
+    def header(self, needs: str, macros: str = "") -> bytes:
+        signature, shapes = str(self.family.signature), ""
+        if self.extents:
+            signature = signature.rpartition(" -> ")[0]  # Its outputs are the first variant's.
+            shapes = fill("shapes.h.in", name=self.name, parameters=_lines(self._of_shapes()))
+        return fill(
+            "kernel.h.in",
+            name=self.name,
+            version=FAMILY_LAYOUT if self.extents else FIXED_LAYOUT,
+            signature=_comment(signature),
+            needs=needs,
+            macros=macros,
+            parameters=_lines(self._of_call()),
+            shapes=shapes,
+        ).encode()
+
+    def definition(self, template: str, runs: Iterable[Iterable[str]], **fields: object) -> bytes:
+        """The C file. `runs` has the statements that run each variant."""
+        choice = fill(
+            "choice.c.in",
+            lengths=sum(array.rank for array in self.arrays if array.is_written) or 1,
+            arrays=len(self.arrays),
+            parameters=_declared([*self._of_extents(), ("Choice *choice", "")]),
+            statements=indented(self._choice()),
         )
-        alignment = next(declared, ITEMSIZE[spec.dtype])
-        return Parameter(name, spec, output is not None, alignment, may_be)
+        helpers = [_read("checks.c.in"), _read("formulas.c.in"), choice]
+        if self.extents:
+            helpers.append(self._shapes_function())
+        cases = (
+            line
+            for number, run in enumerate(runs)
+            for line in (f"if (choice.variant == {number}) {{", *(f"  {s}" for s in run), "}")
+        )
+        return fill(
+            template,
+            name=self.name,
+            helpers="\n".join(helpers),
+            parameters=_declared(self._of_call()),
+            checks=indented([*self._choosing(), *self._checks()]),
+            variants=indented(cases),
+            **fields,
+        ).encode()
 
-    return [
-        *(parameter(inputs[i], spec) for i, spec in enumerate(signature.inputs) if spec),
-        *(parameter(outputs[o], spec, o) for o, spec in enumerate(signature.outputs) if spec),
-    ]
+    def refusal(self, condition: str, problem: str) -> str:
+        return f'if ({condition}) return "{self.name}: {problem}";'
+
+    def _of_extents(self) -> list[Listed]:
+        return [(f"int64_t {own}", name) for name, own in self.extents.items()]
+
+    def _of_call(self) -> list[Listed]:
+        return [*self._of_extents(), *(array.listed() for array in self.arrays), *self.more]
+
+    def _of_shapes(self) -> list[Listed]:
+        results = (
+            (f"int64_t *{array.name}_shape", f"room for {array.rank}")
+            for array in self.arrays
+            if array.is_written
+        )
+        return [*self._of_extents(), *results]
+
+    def _choice(self) -> Iterator[str]:
+        """Picks the first variant whose domain has the extents, and sizes the arrays."""
+
+        def sizing(position: int, lengths: Iterable[str]) -> Iterator[str]:
+            array, own = self.arrays[position], f"choice->bytes[{position}]"
+            yield f"{own} = {formulas.product(str(ITEMSIZE[array.dtype]), *lengths)};"
+            yield self.refusal(f"too_large({own})", f"the size of {array.name} is out of range")
+
+        yield from (self.refusal(f"{n} < 0", f"{n} is negative") for n in self.extents.values())
+        for position, array in enumerate(self.arrays):
+            if array.spec and not array.is_written:
+                yield from sizing(position, map(self.expression, array.spec.shape))
+        for number, variant in enumerate(self.family.variants):
+            test = formulas.admits(variant.domain, self.family.signature.inputs, self.extents)
+            yield f"{'else ' * bool(number)}if ({test}) {{"
+            yield f"  choice->variant = {number};"
+            shapes = (array.specs[number].shape for array in self.arrays if array.is_written)
+            for i, length in enumerate(n for shape in shapes for n in shape):
+                yield f"  choice->lengths[{i}] = {self.expression(length)};"
+            yield "}"
+        yield f'else return "{self.name}: the op does not accept these extents";'
+        for position, places in self._length_places():
+            yield from sizing(position, (f"choice->lengths[{i}]" for i in places))
+
+    def _length_places(self) -> Iterator[tuple[int, range]]:
+        """The position of each written array, and those of its axes among a choice's lengths."""
+        start = 0
+        for position, array in enumerate(self.arrays):
+            if array.is_written:
+                yield position, range(start, start + array.rank)
+                start += array.rank
+
+    def _choosing(self) -> Iterator[str]:
+        yield "Choice choice;"
+        yield f"const char *problem = choose({', '.join([*self.extents.values(), '&choice'])});"
+        yield "if (problem) return problem;"
+
+    def _shapes_function(self) -> str:
+        statements = [*self._choosing()]
+        for position, places in self._length_places():
+            shape = f"{self.arrays[position].name}_shape"
+            copies = [
+                f"if ({shape}) {shape}[{a}] = choice.lengths[{i}];" for a, i in enumerate(places)
+            ]
+            statements += copies or [f"(void){shape};"]
+        heading = f"const char *te_ops_{self.name}_shapes({_declared(self._of_shapes())})"
+        return f"{heading} {{\n{indented([*statements, 'return NULL;'])}\n}}\n"
+
+    def _checks(self) -> Iterator[str]:
+        for position, array in enumerate(self.arrays):
+            own, size = array.name, f"choice.bytes[{position}]"
+            yield self.refusal(f"{size} && !{own}", f"{own} is NULL")
+            yield self.refusal(
+                f"{size} && misaligned({own}, {array.alignment})",
+                f"{own} must be aligned to {array.alignment} bytes",
+            )
+            for i, other in enumerate(self.arrays[:position] if array.is_written else ()):
+                spans = f"{own}, {size}, {other.name}, choice.bytes[{i}]"
+                in_place = "true" if other.name in array.may_be else "false"
+                yield self.refusal(f"collide({spans}, {in_place})", f"{own} overlaps {other.name}")
 
 
-def _lie_alike(first: Spec, second: Spec) -> bool:
-    one, other = ((spec.shape, spec.order, ITEMSIZE[spec.dtype]) for spec in (first, second))
-    return one == other
+def _parameters(family: Family, alignments: Sequence[int]) -> list[Parameter]:
+    signature, declared = family.signature, iter(alignments)
+    inputs, outputs = _names("in", signature.input_names), _names("out", signature.output_names)
+    family.check_outputs_alike()
+    found = []
+    for name, spec in zip(inputs, signature.inputs, strict=True):
+        if spec:
+            found.append(
+                Parameter(name, spec, (spec,), False, next(declared, ITEMSIZE[spec.dtype]))
+            )
+    for o, (name, spec) in enumerate(zip(outputs, signature.outputs, strict=True)):
+        if spec:
+            specs = tuple(filter(None, (v.signature.outputs[o] for v in family.variants)))
+            is_known = family.has_one_shape(o)
+            may_be = tuple(
+                other
+                for i, other in enumerate(inputs)
+                if all(_may_coincide(variant, o, i) for variant in family.variants)
+            )
+            alignment = next(declared, ITEMSIZE[spec.dtype])
+            found.append(
+                Parameter(name, spec if is_known else None, specs, True, alignment, may_be)
+            )
+    return found
+
+
+def _may_coincide(variant: Artifact, output: int, input: int) -> bool:
+    written, read = variant.signature.outputs[output], variant.signature.inputs[input]
+    if not (written and read):
+        return False
+    one, other = ((spec.shape, spec.order, ITEMSIZE[spec.dtype]) for spec in (written, read))
+    return one == other and (output, input) in variant.in_place
+
+
+def _extent_names(inputs: Specs) -> dict[str, str]:
+    lengths = (n for spec in inputs if spec for n in spec.shape)
+    names = list(dict.fromkeys(symbol.name for symbol in map(as_symbol, lengths) if symbol))
+    spelt = [name if name.isascii() else f"extent{i}" for i, name in enumerate(names)]
+    return dict(zip(names, _names("extent", spelt), strict=True))
 
 
 def _names(side: str, names: Sequence[str]) -> list[str]:
@@ -77,62 +245,29 @@ def _names(side: str, names: Sequence[str]) -> list[str]:
     return made if len(set(made)) == len(made) else [f"{side}{i}" for i in range(len(made))]
 
 
-def header(
-    saved: Artifact, name: str, listed: Sequence[tuple[str, str]], needs: str, macros: str = ""
-) -> bytes:
-    """The header file. `listed` has each parameter's declaration, and a remark on it."""
+def _declared(listed: Sequence[Listed]) -> str:
+    return ", ".join(declaration for declaration, _ in listed)
+
+
+def _lines(listed: Sequence[Listed]) -> str:
     ends = [","] * (len(listed) - 1) + [");"]
-    lines = [
-        f"    {declaration}{end} /* {remark} */"
+    return "\n".join(
+        f"    {declaration}{end} /* {_comment(remark)} */"
         for (declaration, remark), end in zip(listed, ends, strict=True)
-    ]
-    return fill(
-        "kernel.h.in",
-        name=name,
-        version=LAYOUT_VERSION,
-        # An attribute's value could otherwise end the comment.
-        signature=ascii(str(saved.signature))[1:-1].replace("*/", "* /").replace("/*", "/ *"),
-        needs=needs,
-        macros=macros,
-        parameters="\n".join(lines),
     )
 
 
-def definition(template: str, name: str, arrays: Sequence[Parameter], **fields: object) -> bytes:
-    return fill(
-        template,
-        name=name,
-        helpers=_read("checks.c.in"),
-        parameters=", ".join(array.declaration() for array in arrays),
-        checks=indented(_checks(name, arrays)),
-        **fields,
-    )
-
-
-def _checks(name: str, arrays: Sequence[Parameter]) -> Iterator[str]:
-    def refuse(condition: str, problem: str) -> str:
-        return f'if ({condition}) return "{name}: {problem}";'
-
-    filled = [array for array in arrays if byte_size(array.spec)]
-    for position, array in enumerate(filled):
-        own = array.name
-        yield refuse(f"!{own}", f"{own} is NULL")
-        yield refuse(
-            f"misaligned({own}, {array.alignment})",
-            f"{own} must be aligned to {array.alignment} bytes",
-        )
-        for other in filled[:position] if array.is_written else ():
-            spans = ", ".join(f"{a.name}, {byte_size(a.spec)}u" for a in (array, other))
-            in_place = "true" if other.name in array.may_be else "false"
-            yield refuse(f"collide({spans}, {in_place})", f"{own} overlaps {other.name}")
+def _comment(text: str) -> str:
+    """An attribute's value could otherwise end the comment."""
+    return ascii(text)[1:-1].replace("*/", "* /").replace("/*", "/ *")
 
 
 def indented(statements: Iterable[str]) -> str:
     return "\n".join(f"  {statement}" for statement in statements)
 
 
-def fill(template: str, **fields: object) -> bytes:
-    return Template(_read(template)).substitute(fields).encode()
+def fill(template: str, **fields: object) -> str:
+    return Template(_read(template)).substitute(fields)
 
 
 def _read(file: str) -> str:

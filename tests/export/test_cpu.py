@@ -15,6 +15,7 @@ from tvm import te, tirx, topi
 import te_ops
 from te_ops import Spec, ops
 from te_ops._export import cpu, export
+from te_ops._runtime.artifact import Family
 from tests.cli.conftest import te_ops_command  # noqa: F401
 from tests.cuda.conftest import require
 from tests.export.programs import compile_c, function, tvm_flags
@@ -64,7 +65,7 @@ def _needing_more(kernel):
     """No CPU has both AMD's old XOP and AVX-512."""
     saved = kernel._executable.artifact
     needs = dataclasses.replace(saved.requirements, triple="x86_64", features=("xop", "avx512f"))
-    return dataclasses.replace(saved, requirements=needs)
+    return Family.of(dataclasses.replace(saved, requirements=needs))
 
 
 def normal():
@@ -198,4 +199,4 @@ def test_only_symbols_are_renamed():
         return te.extern(x.shape, [x], sort, name=name, dtype=x.dtype)
 
     saved = named.compile(ROWS)._executable.artifact
-    assert name.encode() in cpu.files(saved, "named")["kernel.o"]
+    assert name.encode() in cpu.files(Family.of(saved), "named")["kernel.o"]
