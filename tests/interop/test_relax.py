@@ -152,9 +152,9 @@ def typed(*arguments, **keywords):
     [
         ([variable(X[0])], r"`x` must have shape \(2, 3, 4, 5\), got \(3, 4, 5\)"),
         ([variable(X.astype("float16"))], "`x` must have dtype float32, got float16"),
-        ([typed([tvm.tirx.Var("n", "int64"), 3, 4, 5], "float32")], "fixed shape and dtype"),
-        ([typed(dtype="float32", ndim=4)], "fixed shape and dtype"),
-        ([typed(X.shape, None)], "fixed shape and dtype"),
+        ([typed([tvm.tirx.Var("n", "int64"), 3, 4, 5], "float32")], "a name for that extent"),
+        ([typed(dtype="float32", ndim=4)], "known shape and dtype"),
+        ([typed(X.shape, None)], "known shape and dtype"),
         ([typed(X.shape, "float8_e5m2")], "`x`.* float8_e5m2"),
         ([typed(X.shape, "float32", relax.VDevice("cuda"))], "only kernels for the CPU"),
         ([relax.op.negative(variable(X))], "bound to a variable"),
