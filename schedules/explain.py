@@ -43,7 +43,8 @@ def explain(
         lines += details.splitlines()
         # A stage fills its buffers. Its own count leaves out the axis of a split reduction.
         written = {b: hint(b.nbytes) for stage in step.stages for b in stage.written}
-        read = {b: n for stage in step.stages for b, n in stage.reads.items() if b not in written}
+        reads = (read for stage in step.stages for read in stage.reads.items())
+        read = {b: hint(n) for b, n in reads if b not in written}
         for verb, moved in (("reads", read), ("writes", written)):
             listed = ", ".join(names[buffer] for buffer in names if buffer in moved)
             lines.append(f"  {verb} {sum(moved.values())} bytes: {listed or 'nothing'}")

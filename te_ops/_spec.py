@@ -1,5 +1,6 @@
 """`Spec`, the shape, dtype and memory order of an array, and the dtypes that te-ops knows."""
 
+import itertools
 import math
 import operator
 import re
@@ -54,6 +55,7 @@ _AMBIGUOUS = {
     "u8": "uint8 or uint64",
 }
 LIBRARY_PREFIX = re.compile(r"^(np|numpy|jnp|jax\.numpy|ml_dtypes|torch)\.")
+_SIZE = re.compile(r"\d{1,100}")
 
 NUMBERS = (bool, int, float)
 MAX_RANK = 64  # NumPy's
@@ -94,16 +96,40 @@ def number_dtype(value: bool | int | float, *, beside_float64: bool) -> str:
 
 
 def parse_shape(text: str, name: str = "`shape`") -> tuple[int, ...]:
-    """`32x56x56x64`, `32,56,56,64`, or as Python prints one. `()` is a scalar."""
+    """`32x56x56x64`, `32,56,56,64`, or as Python prints one. `()` is a scalar.
+
+    A name stands for a run-time extent: `batch,length,768` or `nx56x56x64`.
+    """
     bracketed = text.strip().removeprefix("torch.Size")
-    inner = bracketed.strip("()[]").strip().removesuffix(",")
-    if not inner and bracketed in ("()", "[]", "([])"):
+    inner = bracketed.strip("()[]").strip()
+    if not inner.removesuffix(",") and bracketed in ("()", "[]", "([])"):
         return ()
-    sizes = [part.strip() for part in re.split("[xX×,]", inner)]
+    parts = [part.strip() for part in inner.removesuffix(",").split(",")]
+    words = [word for part in parts for word in _words(part, has_commas="," in inner)]
     has_thousands = re.search(r",0\d\d(?!\d)", inner)  # 1,024 does not mean 1x24.
-    if has_thousands or not all(re.fullmatch(r"\d{1,100}", size) for size in sizes):
-        raise BadValue(f"{name} takes sizes such as 32x56x56x64 or 32,56,56,64, got {text!r}")
-    return tuple(map(int, sizes))
+    if has_thousands or not all(_SIZE.fullmatch(word) or _is_name(word) for word in words):
+        raise BadValue(
+            f"{name} takes sizes such as 32x56x56x64 or 32,56,56,64, or names and sizes such as "
+            f"batch,length,768, got {text!r}"
+        )
+    return tuple(int(word) if _SIZE.fullmatch(word) else symbol(word) for word in words)
+
+
+def _words(part: str, *, has_commas: bool) -> list[str]:
+    """Splits at each x that means "by". A part in doubt, such as maxlenx4, gives a bad word."""
+    if quoted := re.fullmatch(r"'(\w+)'|\"(\w+)\"", part):
+        return [quoted[1] or quoted[2]]
+    if has_commas and part.isidentifier() and not re.search(r"\d[xX]|[xX]\d", part):
+        return [part]
+    words = [word.strip() for word in re.split("[xX×]", part)]
+    pairs = (pair for pair in itertools.pairwise(words) if all(map(str.isidentifier, pair)))
+    return [""] if any(len(first + second) > 2 for first, second in pairs) else words
+
+
+def _is_name(word: str) -> bool:
+    """Not what is more likely a slip: l2 for 12, a dtype, a layout, or None for any size."""
+    is_slip = re.fullmatch(r"[lIoO]+\d[\dlIoO]*|(?i:none|nhwc|nchw)", word) or word in ITEMSIZE
+    return word.isidentifier() and not is_slip
 
 
 @dataclass(frozen=True, init=False, repr=False)

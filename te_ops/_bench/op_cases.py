@@ -10,7 +10,8 @@ import numpy as np
 
 import te_ops
 from te_ops._errors import BadValue
-from te_ops._spec import Spec, is_float
+from te_ops._spec import Spec, is_fixed, is_float, specs_at, symbols_of
+from te_ops._symbolic.size import symbol
 from te_ops.ops._core.record import Record
 from te_ops.ops._core.samples import Case, Draw, Workload
 
@@ -94,7 +95,10 @@ def from_specs(
 
 def gradient_of(forward: OpCase) -> OpCase:
     """The op's vjp, on the same inputs and random cotangents."""
-    outputs = forward.compile()._signature.outputs
+    signature = forward.compile()._signature
+    # The outputs are those of one variant, whose extents may start above 1.
+    plain = {s.name: symbol(s.name) for s in symbols_of(signature.inputs)}
+    outputs = specs_at(signature.outputs, plain)
     cotangents = [spec for spec in outputs if spec is None or is_float(spec.dtype)]
 
     def make(blank: bool) -> Case:
@@ -110,7 +114,9 @@ def _random_arrays(specs: Sequence[Spec | None], seed: int, blank: bool) -> list
     """Normal values. Integers are 0 or 1, which suits most indices, steps and flags."""
     draw = Draw(Workload((1, 1, 1, 1)), seed=seed, blank=blank)
 
-    def random(spec: Spec) -> np.ndarray:
+    def random(spec: Spec) -> np.ndarray | Spec:
+        if not is_fixed(spec):  # It can only be compiled for.
+            return spec
         if blank or is_float(spec.dtype):
             return draw.tensor(spec.shape, spec.dtype)
         return np.asarray(draw.random.integers(0, 2, spec.shape, np.int8), spec.dtype)

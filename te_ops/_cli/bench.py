@@ -96,6 +96,7 @@ def bench(
     Repeat --shape, --layout and --dtype for several. Shapes are read in the first layout given.
     """
     request = Request(shapes, layouts, dtypes, inputs, attributes, target)
+    request.refuse_names()
     _refuse_together(sample=sample, random_shapes=random_shapes, lost=lost)
     _refuse_together(shape=shapes, random_shapes=random_shapes)
     settings: dict[str, Any] = {"sample": sample, "target": target}

@@ -11,7 +11,8 @@ Op = Annotated[
 _SHAPE = typer.Option(
     "--shape",
     metavar="SHAPE",
-    help="The full-size tensors' shape, such as 32x56x56x64, in the order of --layout.",
+    help="The full-size tensors' shape, such as 32x56x56x64, in the order of --layout. "
+    "To compile for any size, give a name: n,56,56,64.",
 )
 _LAYOUT = typer.Option("--layout", metavar="LAYOUT", help="NHWC or NCHW.")
 _DTYPE = typer.Option("--dtype", metavar="DTYPE", help="The full-size tensors' dtype.")

@@ -13,6 +13,7 @@ from te_ops._errors import BadValue, Error
 from te_ops._runtime.devices import parse_target
 from te_ops._runtime.target import HOST
 from te_ops._spec import LIBRARY_PREFIX, Spec, dtype_name, parse_shape
+from te_ops._symbolic.size import are_constant
 
 LAYOUTS = ("NHWC", "NCHW")
 _MOST_ELEMENTS = 2**44
@@ -23,8 +24,8 @@ _NUMPY_SCALAR = re.compile(r"np\.(?:(?:float|u?int)\d+\((?P<number>.+)\)|(?P<fla
 
 
 def shape(text: str, flag: str = "--shape") -> tuple[int, ...]:
-    sizes = parse_shape(text, flag)
-    if math.prod(filter(None, sizes)) > _MOST_ELEMENTS:
+    sizes = parse_shape(as_typed(text), flag)
+    if math.prod(n for n in sizes if are_constant(n) and n) > _MOST_ELEMENTS:
         raise BadValue(f"{flag} {text} is more elements than any machine holds")
     return sizes
 

@@ -10,10 +10,11 @@ import te_ops
 from te_ops._bench import op_cases, sampling
 from te_ops._bench.op_cases import OpCase
 from te_ops._cli import inputs as given
-from te_ops._cli import lookup, parsing
+from te_ops._cli import lookup, named_extents, parsing
 from te_ops._errors import BadValue, naming
 from te_ops._runtime.devices import parse_target
 from te_ops._spec import Spec
+from te_ops._symbolic.size import are_constant
 from te_ops.ops._core.checks import one_of
 from te_ops.ops._core.record import Record
 
@@ -65,6 +66,16 @@ class Request:
         shapes, layouts, dtypes = ([] if one is None else [one] for one in (shape, layout, dtype))
         return Request(shapes, layouts, dtypes, inputs, attributes, target)
 
+    def refuse_names(self) -> None:
+        """For a command that runs the op, and so needs arrays."""
+        texts = (one.value for one in self.inputs if isinstance(one.value, str))
+        shapes = [*self.shapes, *(parsing.spec(text, "bool").shape for text in texts)]
+        if named := [n for shape in shapes for n in shape if not are_constant(n)]:
+            raise BadValue(
+                f"running an op takes a number for each size, got the name `{named[0]}`; "
+                "names are for explain, export and tune"
+            )
+
     def one(self, name: str, *, grad: bool) -> OpCase:
         """The usual case of the one op named, or of its gradient."""
         found, *others = lookup.find(name)
@@ -83,6 +94,7 @@ class Request:
 
     def choose(self, names: Texts, sample: int | None) -> list[OpCase]:
         """All the cases of the ops named, or `sample` of each op's."""
+        self.refuse_names()
         groups = self.groups(names)
         if sample:
             return sampling.balanced_sample(groups, sample)
@@ -108,7 +120,7 @@ class Request:
             sizes = [op_cases.size_of(shape, typed_in) for shape in self.shapes]
             layouts = self.layouts if op_cases.has_layouts(record) else self.layouts[:1]
             chosen = op_cases.select_workloads(record, sizes, layouts, self.dtypes, self.attributes)
-            return [op_cases.from_workload(record, workload) for workload in chosen]
+            return [named_extents.from_workload(record, workload) for workload in chosen]
 
     def _specs(self, op: te_ops.Op) -> list[list[Spec]]:
         dtypes = self.dtypes or ["float32"]

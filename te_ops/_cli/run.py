@@ -48,6 +48,7 @@ def run(
 ) -> None:
     """Build an op, check it against its reference, and time it."""
     request = Request.of_one(shape, layout, dtype, inputs, attributes, target)
+    request.refuse_names()
     if cotangents and not grad:
         raise BadValue("--cotangent needs --grad")
     douts = given.read(cotangents or ())

@@ -1,6 +1,7 @@
 """The text of `te-ops explain --ir`: an op after each compiler pass, with that pass's remarks."""
 
 import contextlib
+import contextvars
 from collections.abc import Collection, Iterator, Sequence
 
 from te_ops._ir import remarks
@@ -10,7 +11,8 @@ from te_ops._ir.printer import Printer, indent
 from te_ops._ir.remarks import Remark
 from te_ops._lower.te_printer import te_graph_lines
 from te_ops._pipeline.observers import Pass, Snapshot, observing
-from te_ops._symbolic.size import are_constant, as_symbol, hint
+from te_ops._runtime.domain import describe
+from te_ops._symbolic.size import are_constant, as_symbol, hint, symbol
 from te_ops.schedules.step import Step
 from te_ops.schedules.workspace import workspace
 
@@ -20,6 +22,8 @@ class Listing:
 
     def __init__(self) -> None:
         self._passes: dict[Pass, tuple[Snapshot, list[Remark]]] = {}
+        #: That of the latest pass, which has the values and hints of any run-time extents.
+        self._context = contextvars.Context()
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -28,6 +32,7 @@ class Listing:
             earlier = list(Pass)[: list(Pass).index(snapshot.after)]
             self._passes = {p: found for p, found in self._passes.items() if p in earlier}
             self._passes[snapshot.after] = snapshot, made.copy()
+            self._context = contextvars.copy_context()
             made.clear()
 
         with remarks.collecting() as made, observing(record):
@@ -39,11 +44,12 @@ class Listing:
 
     def sections(self, wanted: Collection[Pass]) -> Iterator[str]:
         """Each pass is verified after its section is yielded, so that invalid IR can be read."""
-        printer = self._printer()
+        printer = self._context.run(self._printer)
         for after, (snapshot, made) in self._passes.items():
             if after in wanted:
-                yield "\n".join([f"=== {after.value} ===", *_lines(snapshot, made, printer)])
-            snapshot.verify()
+                lines = self._context.run(_lines, snapshot, made, printer)
+                yield "\n".join([f"=== {after.value} ===", *lines])
+            self._context.run(snapshot.verify)
 
     def _printer(self) -> Printer:
         """A buffer has one name in all sections: the one in `Kernel.explain`, if it has one."""
@@ -73,6 +79,8 @@ def _lines(snapshot: Snapshot, made: Sequence[Remark], printer: Printer) -> list
             body = (line for stage in step.stages for line in annotated(stage))
             lines += ["", *_heading(number, step), *indent(body)]
         lines = _name_parts(lines, stages)
+        if typical := {s.name: hint(symbol(*s)) for s in snapshot.graph.symbols}:
+            lines.insert(0, f"# Counts of tasks and parts are for {describe(typical)}")
     else:
         lines += (line for stage in stages for line in ("", *annotated(stage)))
     if None in placed:

@@ -121,7 +121,9 @@ def entries() -> list[Entry]:
 
 def describe(entry: Entry) -> str:
     with contextlib.suppress(OSError, BadValue):
-        return str(artifact.decode(_verified(entry.path) or b"").signature)
+        saved = artifact.decode(_verified(entry.path) or b"")
+        limits = " and ".join(saved.domain.limits())
+        return f"{saved.signature}{f' where {limits}' if limits else ''}"
     return "damaged"
 
 
