@@ -47,6 +47,7 @@ def install(patch):
     patch.setattr(torch._C, "_cuda_getCurrentRawStream", _stream, raising=False)
     patch.setattr(torch._C, "_cuda_getDevice", lambda: _current.device, raising=False)
     patch.setattr(torch.cuda, "device", on_device)
+    patch.setattr(torch, "empty_strided", _empty_strided_anywhere)
     look_up_again(patch)
 
 
@@ -62,6 +63,13 @@ def _empty_strided(size, stride, dtype):
     storage = memory.allocate(count * dtype.itemsize, device=_current.device)
     flat = torch.frombuffer(storage, dtype=dtype) if count else torch.empty(0, dtype=dtype)
     return flat.as_strided(size, stride).as_subclass(_CLASSES[_current.device])
+
+
+def _empty_strided_anywhere(size, stride, *, real=torch.empty_strided, **options):
+    if getattr(device := options.get("device"), "type", None) != "cuda":
+        return real(size, stride, **options)
+    with on_device(device.index):
+        return _empty_strided(size, stride, options["dtype"])
 
 
 def to_device(tensor, index):
