@@ -1,7 +1,6 @@
 """Chooses the kernel for a direct call: one for its shapes, or a variant with run-time extents."""
 
 import logging
-import math
 from collections.abc import Hashable
 
 from te_ops._errors import Error
@@ -90,9 +89,9 @@ def _family(request: Request) -> Hashable:
 
 
 def _has_been_tuned(request: Request) -> bool:
-    """Finding a kernel's records takes a trace, which is worth it only for a size that has some."""
-    size = max((math.prod(spec.shape) for spec in request.specs if spec), default=0)
-    return size in records.tuned_sizes() and memory_cache.has_been_tuned(request)
+    """Finding a kernel's records takes a trace, which is worth it only for sizes that have some."""
+    shapes = (spec.shape for spec in request.specs if spec)
+    return records.may_be_tuned(shapes) and memory_cache.has_been_tuned(request)
 
 
 def _has_usual_orders(executable: Executable) -> bool:

@@ -12,7 +12,7 @@ import math
 import os
 import re
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -97,16 +97,19 @@ def verdicts(groups: Iterable[str], target: Target) -> dict[str, Record]:
     return found
 
 
-def tuned_sizes() -> frozenset[int]:
-    """The number of elements of each array of each kernel that has been tuned."""
-    return _tuned_sizes(directory())
+def may_be_tuned(shapes: Iterable[Sequence[int]]) -> bool:
+    """Whether one kernel that has a verdict has arrays of all these sizes. It needs no trace."""
+    sizes = {math.prod(shape) for shape in shapes if shape}
+    return any(sizes <= tuned for tuned in _tuned_sizes(directory()))
 
 
 @functools.cache
-def _tuned_sizes(folder: Path) -> frozenset[int]:
-    kernels = (record.kernel for path in files() for record in _read(path, kind=VERDICT))
-    shapes = (shape for kernel in kernels for shape in _SHAPE.findall(kernel))
-    return frozenset(math.prod(map(int, shape.split(","))) for shape in shapes)
+def _tuned_sizes(folder: Path) -> set[frozenset[int]]:
+    kernels = {record.kernel for path in files() for record in _read(path, kind=VERDICT)}
+    return {
+        frozenset(math.prod(map(int, shape.split(","))) for shape in _SHAPE.findall(kernel))
+        for kernel in kernels
+    }
 
 
 forget_tuned_sizes = _tuned_sizes.cache_clear
