@@ -15,6 +15,7 @@ from typing import Any
 from te_ops._fusion.blocks import share_data
 from te_ops._ir.index import Axis, Index
 from te_ops._ir.nest import LOOKAHEAD, Nest, Stage
+from te_ops._symbolic.size import Size, evaluate, symbols
 from te_ops.schedules.step import Step
 
 #: Some fields of a configuration, and the values that replace their defaults.
@@ -82,6 +83,8 @@ def keys(stages: Sequence[Stage]) -> dict[Stage, str]:
 # Users' records are stored under these keys, so a change to what follows orphans them all. A key
 # holds only what speed depends on: no names, no constants' values, and no order of operations.
 
+_ANY_EXTENT = 1_000_003
+
 
 def _key(stages: Sequence[Stage]) -> str:
     return hashlib.sha256(
@@ -91,9 +94,9 @@ def _key(stages: Sequence[Stage]) -> str:
 
 def _outline(stage: Stage) -> Any:
     if not isinstance(stage, Nest):
-        arrays = [(buffer.dtype, buffer.size) for buffer in stage.inputs + stage.outputs]
-        return type(stage).__name__, arrays, getattr(stage, "width", 0)
-    loops = [(axis.extent, axis in stage.reduced) for axis in stage.axes]
+        arrays = [(buffer.dtype, _size(buffer.size)) for buffer in stage.inputs + stage.outputs]
+        return type(stage).__name__, arrays, _size(getattr(stage, "width", 0))
+    loops = [(_size(axis.extent), axis in stage.reduced) for axis in stage.axes]
     loads = sorted((load.dtype, _spell(load.index)) for load in stage.loads)
     stores = sorted(
         (buffer.dtype, _spell(write.offset), write.reducer.kind if write.reducer else "")
@@ -106,9 +109,19 @@ def _outline(stage: Stage) -> Any:
 
 def _spell(index: Index) -> str:
     terms = (
-        f"{factor}*i{atom.position}"
+        f"{_size(factor)}*i{atom.position}"
         if isinstance(atom, Axis)
-        else f"{factor}*({_spell(atom.dividend)})/{atom.divisor}"
+        else f"{_size(factor)}*({_spell(atom.dividend)})/{_size(atom.divisor)}"
         for atom, factor in index.terms
     )
-    return "+".join([*sorted(terms), str(index.constant)])
+    return "+".join([*sorted(terms), str(_size(index.constant))])
+
+
+def _size(size: int) -> int | str:
+    """A formula goes by its value where all extents are one large prime, not by how it is spelt."""
+    if not isinstance(size, Size):
+        return size
+    try:
+        return f"~{evaluate(size, {symbol.name: _ANY_EXTENT for symbol in symbols(size)})}"
+    except ZeroDivisionError:  # It divides by a difference of extents.
+        return "~"
