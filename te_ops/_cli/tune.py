@@ -96,7 +96,8 @@ def _job(op_case: OpCase, request: Request) -> Job:
     """A job whose arrays are made when its turn comes. It makes up random ones itself."""
     blank = op_case.make(True)
     job = Job.of_op(op_case.op.bind(**blank.attributes), blank.inputs, op_case.target)
-    is_realistic = op_case.workload or any(given.path for given in request.inputs)
+    has_samples = op_case.workload and not job.wanted.extents
+    is_realistic = has_samples or any(given.path for given in request.inputs)
     examples = (lambda: op_case.make(False).inputs) if is_realistic else tuple
     return dataclasses.replace(job, examples=examples)
 

@@ -17,8 +17,9 @@ from te_ops._runtime.cpu.device import tuning_name
 from te_ops._runtime.cuda import driver
 from te_ops._runtime.cuda.device import gpu_name
 from te_ops._runtime.cuda.executable import CudaExecutable
+from te_ops._runtime.domain import Extents
 from te_ops._runtime.target import Target
-from te_ops._spec import Spec
+from te_ops._spec import Spec, symbols_of
 
 #: Runs a kernel once, and returns the seconds that it took.
 Run = Callable[[], float]
@@ -44,12 +45,17 @@ class Cpu:
     def read(self, memory: np.ndarray) -> np.ndarray:
         return memory
 
-    def link(self, artifact: Artifact, addresses: Sequence[int]) -> Run:
-        kernel = loader.link(artifact).run_addresses
+    def link(self, artifact: Artifact, addresses: Sequence[int], extents: Extents) -> Run:
+        kernel, inputs = loader.link(artifact).run_addresses, artifact.signature.inputs
+        table = np.array([extents[symbol.name] for symbol in symbols_of(inputs)], np.int64)
+        count = sum(spec is not None for spec in inputs)
 
         def run() -> float:
+            # The table of run-time extents is the kernel's last input.
+            tables = [arrays.address(table)] if table.size else []
+            arguments = *addresses[:count], *tables, *addresses[count:]
             start = time.perf_counter()
-            kernel(*addresses)
+            kernel(*arguments)
             return time.perf_counter() - start
 
         return run
@@ -92,8 +98,8 @@ class Gpu:
         self._call("cuMemcpyDtoH_v2", target, c_uint64(memory.address), c_size_t(memory.size))
         return content
 
-    def link(self, artifact: Artifact, addresses: Sequence[int]) -> Run:
-        executable = CudaExecutable(artifact)
+    def link(self, artifact: Artifact, addresses: Sequence[int], extents: Extents) -> Run:
+        executable = CudaExecutable(artifact).at(extents)
         launch = executable.launcher(self._gpu.index)
         workspace, numbers = self.allocate(launch.workspace_bytes), [b""] * len(executable.scalars)
         start, end = self._events

@@ -9,13 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from te_ops._errors import naming
+from te_ops._errors import Unsupported, naming
 from te_ops._jit import memory_cache
+from te_ops._jit.dynamic_kernel import GrowingKernel
 from te_ops._jit.op import Op
 from te_ops._jit.request import Request
+from te_ops._jit.specialisation import Specialised, specialise
 from te_ops._runtime import arguments, arrays
+from te_ops._runtime.domain import Extents
 from te_ops._runtime.lock import LOCK
-from te_ops._spec import Spec, byte_size, is_float, is_number
+from te_ops._spec import Spec, Specs, byte_size, is_fixed, is_float, is_number, specs_at
+from te_ops._symbolic.assumptions import Assumptions, assuming
 from te_ops.ops._core.record import RECORDS
 from te_ops.ops._core.samples import Draw, Workload
 
@@ -29,7 +33,13 @@ class Job:
     @staticmethod
     def of_op(op: Op, inputs: Sequence[Any], target: Any) -> "Job":
         with memory_cache.recording() as used:
-            op.compile(*inputs, target=target)
+            kernel = op.compile(*inputs, target=target)
+        if isinstance(kernel, GrowingKernel):
+            for name, why in kernel._compiled[0].reasons.items():
+                raise Unsupported(
+                    f"{op.__name__}: it has a kernel for each value of {name}, since {why}; "
+                    f"to tune one, give {name} as a number"
+                )
         wanted = next(w for w in reversed(used.values()) if w.definition is op._definition)
         return Job(wanted, lambda: inputs)
 
@@ -46,30 +56,44 @@ class Job:
 
     @property
     def size(self) -> int:
-        return sum(byte_size(spec) for spec in self.wanted.specs if spec)
+        return sum(byte_size(spec) for spec in self.wanted.fixed().specs if spec)
 
     @functools.cached_property
-    def traced(self) -> Any:
+    def specialised(self) -> Specialised[Any]:
         from te_ops._pipeline.trace import trace
 
-        definition, specs, attributes, *_ = self.wanted
+        definition, specs, given, _, extents = self.wanted
+        attributes = definition.complete_attributes(given)
         with LOCK, naming(self.name):
-            return trace(definition, specs, definition.complete_attributes(attributes))
+            if extents:  # The passes after the trace may have refined them too.
+                specs = memory_cache.find(self.wanted).domain.inputs
+            return specialise(lambda specs: trace(definition, specs, attributes), specs, extents)
 
-    def input_sets(self) -> Iterator[list[np.ndarray]]:
+    @property
+    def traced(self) -> Any:
+        return self.specialised.result
+
+    def assuming(self) -> contextlib.AbstractContextManager[Assumptions]:
+        """The context for passes after the trace. What one assumes does not bind the next."""
+        assumed = self.specialised.assumed
+        return assuming(assumed.values, assumed.hints)
+
+    def input_sets(self, extents: Extents | None = None) -> Iterator[list[np.ndarray]]:
         """The bytes of each input, in sets to try in turn.
 
         Arrays of one value would hide a candidate that reads the wrong element, so they come last.
         """
-        specs = {i: spec for i, spec in enumerate(self.wanted.specs) if spec}
+        formulas = self.specialised.specs
+        inputs = specs_at(formulas, extents or {})
+        specs = {i: spec for i, spec in enumerate(inputs) if spec}
         given = {
             i: _in_memory(_on_host(value, specs[i]), specs[i])
             for i, value in enumerate(self.examples())
-            if not (value is None or isinstance(value, Spec))
+            if not (value is None or isinstance(value, Spec)) and is_fixed(formulas[i] or specs[i])
         }
         varied = {i: content for i, content in given.items() if not _is_uniform(content, specs[i])}
         missing = {i: spec for i, spec in specs.items() if i not in varied}
-        samples = self._samples() if missing else {}
+        samples = self._samples(inputs) if missing else {}
         draw = Draw(Workload((1, 1, 1, 1)))
 
         def filled(known: dict[int, np.ndarray], *, positive: bool) -> list[np.ndarray]:
@@ -87,9 +111,9 @@ class Job:
         if len(varied) < len(given):
             yield filled(given, positive=True)
 
-    def _samples(self) -> dict[int, np.ndarray]:
+    def _samples(self, specs: Specs) -> dict[int, np.ndarray]:
         """For a catalogue op or a gradient of one, its record's realistic inputs that fit."""
-        definition, specs, attributes, *_ = self.wanted
+        definition, _, attributes, *_ = self.wanted
         for record in RECORDS.values():
             ours = record.op._definition
             if definition is ours or definition in ours.gradients.values():

@@ -8,6 +8,7 @@ from pathlib import Path
 from te_ops._errors import BadValue, Error
 from te_ops._pipeline.package import group_keys
 from te_ops._runtime import records
+from te_ops._runtime.domain import describe
 from te_ops._tuning import verdict
 from te_ops._tuning.budget import Bar, Budget
 from te_ops._tuning.builder import Builder
@@ -25,7 +26,9 @@ _CLOSING_ROUNDS = 9
 
 def stored(job: Job, pool: RunnerPool) -> dict[str, list[records.Record]]:
     """The records of each of the kernel's groups, in order."""
-    return {key: records.read(key, pool.device) for key in group_keys(job.traced, pool.target)}
+    with job.assuming():
+        keys = group_keys(job.traced, pool.target)
+    return {key: records.read(key, pool.device) for key in keys}
 
 
 def untouched(job: Job, pool: RunnerPool) -> KernelReport:
@@ -45,11 +48,11 @@ def tune(
     }
     report = untouched(job, pool)
     with (
-        contextlib.closing(Builder(job.traced, pool.target, timeout)) as builder,
+        contextlib.closing(Builder(job, pool.target, timeout)) as builder,
         tempfile.TemporaryDirectory() as folder,
     ):
-        measurer = Measurer(builder, pool, timeout)
-        default = _prepare(job, measurer)
+        measurer = Measurer(job, builder, pool, timeout)
+        default = _prepare(measurer)
         if builder.build(tuned).failure:
             tuned = {}  # As a call would have it.
         # Of the kernel as it stands, against the default.
@@ -64,7 +67,7 @@ def tune(
             trials = Trials(group, budget.part(1 / len(waiting)), bar, Path(folder))
             trials.run(verdict.seconds_needed(measurer, is_resumed=bool(trials.resumed)))
             bar.show("timing the best again")
-            winner, win = verdict.settle(group, trials.ratios)
+            winner, win = verdict.settle(group, trials.ratios, trials.holds_elsewhere)
             if group.space.tuned(winner) != tuned or not others:
                 tuned, timing = group.space.tuned(winner), None if others else win
             report = _with_trials(report, trials)
@@ -83,16 +86,12 @@ def tune(
         best_seconds=best_seconds,
         configuration="; ".join(in_use) or "default",
         was_busy=(timing or default).was_busy,
+        _extents=describe(measurer.extents),
     )
 
 
-def _prepare(job: Job, measurer: Measurer) -> Comparison:
-    """Find inputs on which the default kernel's results are finite, and time it on them."""
-    for inputs in job.input_sets():
-        reply = measurer.load(inputs)
-        if not reply.failure and reply.header["finite"]:
-            break
-    timing = Comparison(failure=reply.failure) if reply.failure else measurer.time_default()
+def _prepare(measurer: Measurer) -> Comparison:
+    timing = measurer.prepare()
     if timing.failure:
         raise BadValue(
             f"the default kernel does not run on the inputs ({timing.failure}); "
@@ -102,7 +101,8 @@ def _prepare(job: Job, measurer: Measurer) -> Comparison:
 
 
 def _with_trials(report: KernelReport, trials: Trials) -> KernelReport:
-    failures = (f"{records.describe(t.config)}: {t.failure}" for t in trials.made if t.failure)
+    failed = (trial for trial in (*trials.made, *trials.overturned) if trial.failure)
+    failures = (f"{records.describe(trial.config)}: {trial.failure}" for trial in failed)
     return replace(
         report,
         trials=report.trials + len(trials.made),

@@ -1,5 +1,6 @@
 """Times a candidate against a baseline: the builder compiles both, and a runner compares them."""
 
+import math
 import statistics
 import time
 from collections.abc import Sequence
@@ -7,7 +8,11 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
+from te_ops._errors import Error
+from te_ops._runtime.domain import Extents, describe
+from te_ops._tuning import extents
 from te_ops._tuning.builder import Builder
+from te_ops._tuning.jobs import Job
 from te_ops._tuning.process import Message
 from te_ops._tuning.runners import LIMIT_FACTOR, PATIENCE, RunnerPool
 from te_ops.schedules.groups import Tuned
@@ -18,6 +23,8 @@ TRIAL_ROUNDS = 3
 # rounds, chance alone gives that less than once in 50.
 _MARGIN, _ROUNDS_AHEAD = 0.02, 0.8
 _LEAST_RUN_LIMIT = 3  # Seconds.
+# At other extents, a winner may take this many times as long as the default.
+_MOST_LOSS, _OTHER_ROUNDS = 1.25, 5
 
 
 @dataclass(frozen=True)
@@ -61,20 +68,31 @@ class Comparison:
 class Measurer:
     """One kernel's builder and its runners, and how long each part of a measurement takes."""
 
-    def __init__(self, builder: Builder, pool: RunnerPool, timeout: float | None) -> None:
-        self.builder, self.pool, self.timeout = builder, pool, timeout
+    def __init__(self, job: Job, builder: Builder, pool: RunnerPool, timeout: float | None) -> None:
+        self._job, self.builder, self.pool, self.timeout = job, builder, pool, timeout
         self.load_seconds = self.round_seconds = 0.0
+        assumed = job.specialised.assumed
+        #: The values of the run-time extents, if the kernel has any.
+        self.extents = extents.usual(builder.domain, assumed.hints, assumed.values)
+        self._others = extents.others(builder.domain, self.extents)
 
-    def load(self, inputs: Sequence[Any]) -> Message:
-        """Give every runner the arrays, and have it run the default kernel on them."""
-        start = time.monotonic()
-        reply = self.pool.ask_all(
-            Message({"do": "load", "limit": PATIENCE}, [self.builder.default, *inputs])
-        )
-        self.load_seconds = time.monotonic() - start
-        return reply
+    def prepare(self) -> Comparison:
+        """Give every runner its arrays, and time the default kernel on them."""
+        self._usual, reply, self.load_seconds = self._load(self.extents)
+        return Comparison(failure=reply.failure) if reply.failure else self._time_default()
 
-    def time_default(self) -> Comparison:
+    def _load(self, at: Extents) -> tuple[Message, Message, float]:
+        """Find inputs with finite default results. Returns the request, reply and its seconds."""
+        header = {"do": "load", "limit": PATIENCE, "extents": at}
+        for inputs in self._job.input_sets(at):
+            request, start = Message(header, [self.builder.default, *inputs]), time.monotonic()
+            reply = self.pool.ask_all(request)
+            seconds = time.monotonic() - start
+            if not reply.failure and reply.header["finite"]:
+                break
+        return request, reply, seconds
+
+    def _time_default(self) -> Comparison:
         start = time.monotonic()
         reply = self.submit(
             self.builder.default, self.builder.default, TRIAL_ROUNDS, PATIENCE
@@ -87,6 +105,16 @@ class Measurer:
         """The expected time of a trial. Its check takes about as long as loading the arrays."""
         return self.builder.seconds + self.load_seconds + TRIAL_ROUNDS * self.round_seconds
 
+    @property
+    def elsewhere_seconds(self) -> float:
+        """The expected time of `fault_elsewhere`."""
+        sizes = sum(math.prod(at.values()) for at in self._others) / math.prod(
+            self.extents.values()
+        )
+        return (
+            sizes * 3 * self.load_seconds + len(self._others) * _OTHER_ROUNDS * self.round_seconds
+        )
+
     def run_limit(self, rounds: int) -> float:
         """The time limit of a comparison. A short `timeout` must not unseat an earlier winner."""
         usual = self.load_seconds + rounds * self.round_seconds
@@ -97,9 +125,33 @@ class Measurer:
         header = {"do": "compare", "rounds": rounds, "limit": limit}
         return self.pool.submit(Message(header, [baseline, candidate]))
 
-    def compare(self, baseline: Tuned, candidate: Tuned, rounds: int) -> Comparison:
+    def compare(
+        self, baseline: Tuned, candidate: Tuned, rounds: int, limit: float = 0
+    ) -> Comparison:
         built = self.builder.build(baseline), self.builder.build(candidate)
         if failure := built[0].failure or built[1].failure:
             return Comparison(failure=failure)
         old, new = (reply.blobs[0] for reply in built)
-        return Comparison.of(self.submit(old, new, rounds, self.run_limit(rounds)).result())
+        return Comparison.of(
+            self.submit(old, new, rounds, limit or self.run_limit(rounds)).result()
+        )
+
+    def fault_elsewhere(self, baseline: Tuned, candidate: Tuned) -> str:
+        """How the candidate is wrong, or much slower, at other extents than the usual, if it is."""
+        fault = next(
+            filter(None, (self._fault(baseline, candidate, at) for at in self._others)), ""
+        )
+        if self._others and (failure := self.pool.ask_all(self._usual).failure):
+            raise Error(f"the default kernel no longer runs on its inputs ({failure})")
+        return fault
+
+    def _fault(self, baseline: Tuned, candidate: Tuned, at: Extents) -> str:
+        _, reply, seconds = self._load(at)
+        if reply.failure:  # The op does not accept our inputs there, in any configuration.
+            return ""
+        limit = self.run_limit(_OTHER_ROUNDS) + LIMIT_FACTOR * _OTHER_ROUNDS * seconds
+        timing = self.compare(baseline, candidate, _OTHER_ROUNDS, limit)
+        if not timing.failure and timing.ratio <= _MOST_LOSS:
+            return ""
+        fault = timing.failure or f"slow: {timing.ratio:.2f} times the default's time"
+        return f"{fault}, at {describe(at)}"

@@ -2,7 +2,7 @@
 
 import io
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rich.console import Console
 from rich.table import Table
@@ -28,6 +28,8 @@ class KernelReport:
     failures: tuple[str, ...] = ()
     #: Whether other processes took CPUs from the timings.
     was_busy: bool = False
+    #: The values of its run-time extents in the timings, as text.
+    _extents: str = field(default="", repr=False)
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,9 @@ class Report:
 
     def _notes(self) -> list[str]:
         notes = [f"Device: {name}" for name in dict.fromkeys(k.device for k in self.kernels)]
+        notes += [
+            f"{_brief(k.kernel)} was timed at {k._extents}." for k in self.kernels if k._extents
+        ]
         if self.resumed:
             notes.append(f"Resumed after {self.resumed} earlier trial(s).")
         if any(kernel.was_busy for kernel in self.kernels):

@@ -9,6 +9,7 @@ from te_ops._codegen import backend_for
 from te_ops._ir.graph import Graph
 from te_ops._ir.nest import Extern, Nest
 from te_ops._runtime.target import Target
+from te_ops._symbolic.size import hint
 from te_ops.schedules.groups import Changes, Tuned
 from te_ops.schedules.step import Step
 
@@ -77,7 +78,7 @@ class Space:
 
         def tasks(changes: Changes) -> int:
             steps = (step for step in self._steps(changes) if step.group == self._group)
-            return max((step.schedule.tasks for step in steps), default=1)
+            return max((hint(step.schedule.tasks) for step in steps), default=1)
 
         return tasks(self.changes(point)) == 1 < tasks({})
 

@@ -56,6 +56,8 @@ class Trials:
         #: Each tried point's time over the default's.
         self.ratios: dict[Point, float] = {}
         self.made: list[Record] = []
+        #: Of the points that did well in their trials, and then failed at other extents.
+        self.overturned: list[Record] = []
         for record in group.stored():
             point = self._space.point(record.config)
             # Running out of time may have been the fault of that run's limit, or of a stall.
@@ -77,6 +79,17 @@ class Trials:
                 self._finish_one()
         while self._running:
             self._finish_one()
+
+    def holds_elsewhere(self, point: Point) -> bool:
+        """Try a point at other extents. A fault there replaces its trial, also for later runs."""
+        tuned = self._space.tuned
+        if fault := self._measurer.fault_elsewhere(tuned(self._space.default), tuned(point)):
+            code, timing = (
+                self._code_of_plan[self._space.plan_digest(point)],
+                Comparison(failure=fault),
+            )
+            self.overturned.append(self._group.store(TRIAL, point, timing, time.time(), code))
+        return not fault
 
     @property
     def _grace(self) -> int:

@@ -42,8 +42,9 @@ def tune(
 ) -> Report:
     """Search for a faster schedule, and store it for later calls in any process.
 
-    `inputs` are arrays or Specs, as for `op.compile`. In place of an op, give a model or any
-    function: it is called once on the inputs, and every kernel that it uses is tuned.
+    `inputs` are arrays or Specs, as for `op.compile`; with named extents, the kernel for any size
+    is tuned. In place of an op, give a model or any function: it is called once on the inputs, and
+    every kernel that it uses is tuned.
 
     The run ends when `seconds` or `trials` is spent; with neither, after 30 seconds. `timeout`
     limits one candidate. With `tracker="host:port"`, the RPC servers of `key` do the measuring.
@@ -162,7 +163,8 @@ def _tune_all(
         )
         with naming(job.name), restoring():
             try:
-                reports.append(kernel.tune(job, pool, part, bar, timeout))
+                with job.assuming():
+                    reports.append(kernel.tune(job, pool, part, bar, timeout))
             except BadValue as error:
                 if len(jobs) == 1:
                     raise

@@ -1,7 +1,7 @@
 """Decides which configuration a group keeps, if any beats the default."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from te_ops._runtime import records
 from te_ops._runtime.records import VERDICT
@@ -12,6 +12,9 @@ from te_ops._tuning.space import Point
 # The best few are timed again to pick one, and that one afresh, since being picked is partly luck.
 _FINALISTS, _HEAT_ROUNDS, _FINAL_ROUNDS = 3, 5, 15
 
+#: Whether a point is fit for the other values of the kernel's run-time extents.
+_Check = Callable[[Point], bool]
+
 
 def seconds_needed(measurer: Measurer, *, is_resumed: bool) -> float:
     """The time to reserve for a verdict, and for putting its winner in the cache."""
@@ -19,14 +22,18 @@ def seconds_needed(measurer: Measurer, *, is_resumed: bool) -> float:
     rounds = entrants * _HEAT_ROUNDS + _FINAL_ROUNDS
     # Those from an earlier run have yet to be built.
     preparing = (1 + entrants * is_resumed) * measurer.builder.seconds
-    return rounds * measurer.round_seconds + entrants * measurer.load_seconds / 2 + preparing
+    checking = entrants * measurer.load_seconds / 2 + measurer.elsewhere_seconds
+    return rounds * measurer.round_seconds + checking + preparing
 
 
-def settle(group: Group, ratios: Mapping[Point, float]) -> tuple[Point, Comparison | None]:
+def settle(
+    group: Group, ratios: Mapping[Point, float], holds_elsewhere: _Check = lambda _: True
+) -> tuple[Point, Comparison | None]:
     """Store the verdict. Returns the winner, with its timing unless it is the default."""
-    standing = records.verdict(group.stored())
+    verdicts = [record for record in group.stored() if record.kind == VERDICT]
+    standing = records.verdict(verdicts)
     holder = group.space.point(standing.config) if standing and standing.config else None
-    winner, timing = _pick(group, ratios, holder)
+    winner, timing = _pick(group, ratios, holder, holds_elsewhere)
     if not standing:
         # That nothing won must not undo a winner that another run finds, or that is imported.
         if ratios:
@@ -34,11 +41,14 @@ def settle(group: Group, ratios: Mapping[Point, float]) -> tuple[Point, Comparis
     elif standing.config != group.space.changes(winner):
         # An imported verdict may come from a clock that is ahead.
         group.store(VERDICT, winner, timing, max(time.time(), standing.time + 1))
+    elif all(record.kernel != group.kernel for record in verdicts):
+        # Direct calls know a tuned shape by the kernels that the verdicts name.
+        group.store(VERDICT, winner, timing, standing.time)
     return winner, timing
 
 
 def _pick(
-    group: Group, ratios: Mapping[Point, float], holder: Point | None
+    group: Group, ratios: Mapping[Point, float], holder: Point | None, holds_elsewhere: _Check
 ) -> tuple[Point, Comparison | None]:
     space = group.space
 
@@ -52,8 +62,8 @@ def _pick(
     faster = sorted((point for point in ratios if ratios[point] < 1), key=ratios.__getitem__)
     entrants = dict.fromkeys(filter(None, [*faster[:_FINALISTS], holder]))
     timings = {point: compare(point, _HEAT_ROUNDS) for point in entrants}
-    best = min(timings, key=lambda point: timings[point].ratio, default=None)
-    if best and timings[best].ratio < 1:
+    ahead = sorted((p for p in timings if timings[p].ratio < 1), key=lambda p: timings[p].ratio)
+    if best := next((point for point in ahead if point == holder or holds_elsewhere(point)), None):
         timings[best] = compare(best, _FINAL_ROUNDS)
         if timings[best].is_win:
             return best, timings[best]

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from te_ops._runtime import arrays, artifact
-from te_ops._spec import Spec, byte_size, is_float
+from te_ops._runtime.domain import Extents
+from te_ops._spec import Spec, byte_size, is_float, with_extents
 from te_ops._tuning.devices import Cpu, Gpu, Run, take_turn
 from te_ops._tuning.process import Message, serve
 from te_ops.testing import assert_close
@@ -30,10 +31,12 @@ class _Wrong(Exception):
 class _KernelArrays:
     """One kernel's arrays on a device, and the default kernel's results to check others against."""
 
-    def __init__(self, device: Any, default: bytes, inputs: list[np.ndarray]) -> None:
-        self._device = device
+    def __init__(
+        self, device: Any, default: bytes, inputs: list[np.ndarray], extents: Extents
+    ) -> None:
+        self._device, self._extents = device, extents
         kernel = artifact.decode(default)
-        self._specs = [spec for spec in kernel.signature.outputs if spec]
+        self._specs = [with_extents(spec, extents) for spec in kernel.signature.outputs if spec]
         self._inputs = [(device.allocate(content.size), content) for content in inputs]
         sizes = [byte_size(spec) + 2 * _GUARD_BYTES for spec in self._specs]
         self._outputs = list(map(device.allocate, sizes))
@@ -42,7 +45,7 @@ class _KernelArrays:
 
         for memory, content in self._inputs:
             device.write(memory, content)
-        run = device.link(kernel, self._addresses)
+        run = device.link(kernel, self._addresses, extents)
         blanks = [np.zeros(byte_size(spec), np.uint8) for spec in self._specs]
         self._expected = [output.copy() for output in self._results(run, blanks)]
         self._default = default, run
@@ -72,7 +75,7 @@ class _KernelArrays:
         return run
 
     def _link_and_check(self, code: bytes) -> Run:
-        run = self._device.link(artifact.decode(code), self._addresses)
+        run = self._device.link(artifact.decode(code), self._addresses, self._extents)
         # An element that the candidate fails to write must not be right already.
         results = self._results(run, [~expected for expected in self._expected])
         for position, spec in enumerate(self._specs):
@@ -120,7 +123,9 @@ class _Session:
         default, *inputs = request.blobs
         vars(self).pop("_arrays", None)  # Its memory may be needed.
         contents = [np.frombuffer(blob, np.uint8) for blob in inputs]
-        self._arrays = _KernelArrays(self._device, bytes(default), contents)
+        self._arrays = _KernelArrays(
+            self._device, bytes(default), contents, request.header["extents"]
+        )
         return {"finite": self._arrays.is_finite()}
 
     def _compare(self, request: Message) -> dict[str, Any]:

@@ -42,6 +42,20 @@ def test_candidates_are_checked_and_timed_on_the_gpu(needs_emulator, cache_dir, 
         te_ops.tune(op, X, target="cuda:sm_75")
 
 
+def test_a_kernel_for_any_size_is_tuned_on_the_gpu(needs_emulator, cache_dir, monkeypatch):
+    gpu, op = gpus.emulate(monkeypatch), te_ops.op(column_sums)
+    monkeypatch.setattr(runners, "_WORKER", "tests.tuning.emulated_worker")
+    spec = Spec(("n", 24), "float32")
+    report = te_ops.tune(op, spec, target="cuda", trials=1, timeout=PATIENT)
+    assert report.trials == 1 and not [f for f in report.failures if ": slow: " not in f]
+
+    plant(stored("trial")[0].group, CHANGE, "cuda sm_90 Emulated GPU 0", when=4e9)
+    te_ops._jit.memory_cache.forget_all()
+    kernel = op.compile(spec, target="cuda")
+    assert f"tuned configuration ({next(iter(CHANGE))}=" in kernel.explain()
+    assert_allclose(gpu.get(kernel(gpu.put(X))), X.sum(0))
+
+
 def test_without_a_gpu_a_kernel_takes_the_records_of_its_architecture(cache_dir, monkeypatch):
     monkeypatch.setattr(driver, "LIBRARY", "no-such-driver.so")
     op, spec = te_ops.op(column_sums), Spec(X.shape, X.dtype)

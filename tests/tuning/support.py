@@ -1,6 +1,7 @@
 """Small ops to tune, steps to rig them with, and records to plant."""
 
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,6 +16,7 @@ from te_ops.lang import topi
 from te_ops.schedules.cpu.config import DEFAULT, OPTIONS
 from te_ops.schedules.step import Step
 
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 X = np.random.default_rng(0).normal(size=(96, 80)).astype("float32")
 #: Long enough that a stalled machine is not taken for a hung candidate.
 PATIENT = 120
@@ -44,7 +46,8 @@ def calling(function, *arguments):
 
 def keys_of(op, *inputs, target=None):
     job = Job.of_op(op, inputs, target)
-    return group_keys(job.traced, job.wanted.target)
+    with job.assuming():
+        return group_keys(job.traced, job.wanted.target)
 
 
 def some_change(position=0):
@@ -53,9 +56,9 @@ def some_change(position=0):
     return {name: next(value for value in OPTIONS[name] if value != getattr(DEFAULT, name))}
 
 
-def plant(group, config, device=None, when=None):
+def plant(group, config, device=None, when=None, kernel="a(x: b)"):
     device = device or tuning_name(Target("cpu"))
-    record = records.Record(records.VERDICT, group, device, config, when or time.time(), "a(x: b)")
+    record = records.Record(records.VERDICT, group, device, config, when or time.time(), kernel)
     records.append(record)
     return record
 

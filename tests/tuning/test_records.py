@@ -4,7 +4,6 @@ import json
 import multiprocessing
 import zlib
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 from numpy.testing import assert_array_equal
@@ -15,9 +14,9 @@ from te_ops._runtime import records
 from te_ops._runtime.cpu import host
 from te_ops._runtime.target import HOST
 from te_ops.lang import topi
-from tests.tuning.support import X, keys_of, plant, some_change, stored, triple
+from tests.tuning.support import FIXTURES, X, keys_of, plant, some_change, stored, triple
 
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "records_v1.jsonl"
+FIXTURE = FIXTURES / "records_v1.jsonl"
 
 
 def is_tuned(op, *inputs):

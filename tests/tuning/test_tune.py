@@ -170,7 +170,7 @@ def test_a_timeout_that_is_too_short_loses_nothing(slow_default, monkeypatch):
 
     hasty = te_ops.tune(triple, X, trials=1, timeout=np.float32(1e-6))
     assert "hung" in hasty.failures[0]
-    assert [verdict.config for verdict in stored("verdict")] == [winner]
+    assert [verdict.config for verdict in stored("verdict")] == [winner] * 2  # One for each kernel.
 
     patient = te_ops.tune(triple, X, trials=1, timeout=1e12)
     assert (patient.resumed, patient.failures) == (0, ())

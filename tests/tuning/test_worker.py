@@ -40,7 +40,7 @@ def changes_its_input(x, y):
 
 
 class PythonDevice(Cpu):
-    def link(self, artifact, addresses):
+    def link(self, artifact, addresses, extents):
         views = [np.ctypeslib.as_array((ctypes.c_float * 9).from_address(a)) for a in addresses]
         return lambda: artifact.function(*views) or 1.0
 
@@ -53,7 +53,7 @@ def bench(monkeypatch):
         return SimpleNamespace(signature=signature, function=globals()[name.decode()])
 
     monkeypatch.setattr(worker.artifact, "decode", decode)
-    return worker._KernelArrays(PythonDevice(None), b"right", [VALUES.view("uint8")])
+    return worker._KernelArrays(PythonDevice(None), b"right", [VALUES.view("uint8")], {})
 
 
 def test_rounding_may_differ(bench):
