@@ -18,7 +18,16 @@ from te_ops._jit.specialisation import Specialised, specialise
 from te_ops._runtime import arguments, arrays
 from te_ops._runtime.domain import Extents
 from te_ops._runtime.lock import LOCK
-from te_ops._spec import Spec, Specs, byte_size, is_fixed, is_float, is_number, specs_at
+from te_ops._spec import (
+    Spec,
+    Specs,
+    byte_size,
+    is_fixed,
+    is_float,
+    is_number,
+    numpy_dtype,
+    specs_at,
+)
 from te_ops._symbolic.assumptions import Assumptions, assuming
 from te_ops.ops._core.record import RECORDS
 from te_ops.ops._core.samples import Draw, Workload
@@ -144,7 +153,7 @@ def _fits(sample: np.ndarray, spec: Spec) -> bool:
 
 def _is_uniform(content: np.ndarray, spec: Spec) -> bool:
     """Whether it has several elements, all the same."""
-    width = arrays.numpy_dtype(spec.dtype).itemsize
+    width = numpy_dtype(spec.dtype).itemsize
     return content.size > width and np.array_equal(content[width:], content[:-width])
 
 
@@ -168,5 +177,5 @@ def _on_host(value: Any, spec: Any) -> np.ndarray:
 
 
 def _in_memory(values: np.ndarray, spec: Spec) -> np.ndarray:
-    dense = np.ascontiguousarray(np.transpose(values, spec.order), arrays.numpy_dtype(spec.dtype))
+    dense = np.ascontiguousarray(np.transpose(values, spec.order), numpy_dtype(spec.dtype))
     return dense.reshape(-1).view(np.uint8)
