@@ -31,6 +31,9 @@ class KernelReport:
     #: The values of its run-time extents in the timings, as text.
     _extents: str = field(default="", repr=False)
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update({"_extents": "", **state})  # An older release pickled none.
+
 
 @dataclass(frozen=True)
 class Report:
