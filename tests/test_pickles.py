@@ -64,6 +64,7 @@ def own_names(thing):
     return {
         name: own_names(value) if is_ours(value) and hasattr(value, "__dict__") else None
         for name, value in vars(thing).items()
+        if name != "memo"  # A cache that only the release had.
     }
 
 

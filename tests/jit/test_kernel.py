@@ -211,8 +211,8 @@ def test_damaged_files_are_refused(saved):
 
 def test_a_newer_format_is_refused_by_name(saved):
     data = saved.read_bytes()
-    saved.write_bytes(data[:8] + (2).to_bytes(4, "little") + data[12:])
-    with pytest.raises(te_ops.Error, match="has format version 2"):
+    saved.write_bytes(data[:8] + (3).to_bytes(4, "little") + data[12:])
+    with pytest.raises(te_ops.Error, match="has format version 3"):
         te_ops.load(saved)
 
 

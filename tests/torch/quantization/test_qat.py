@@ -185,9 +185,9 @@ def test_pytorchs_ops_keep_the_guarantees_where_kernels_cannot_run(monkeypatch, 
     stock, ours = twins(layer(), skip_nonfinite=True)
     assert_same_steps(stock, ours, steps=1)
     monkeypatch.setattr(fake_quantize, "can_run_kernels", lambda x: False)
-    builds.clear()
     assert_same_steps(stock, ours, (2, C, 7, 7), steps=1)
 
+    builds.clear()
     quantizer = ours[0].activation_post_process
     before = copy.deepcopy(quantizer.state_dict())
     y = quantizer(torch.tensor([0, torch.nan], dtype=torch.bfloat16))
