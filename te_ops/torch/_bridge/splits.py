@@ -1,7 +1,6 @@
 """Chooses the `Split` for a call, as `_jit.dynamic` does the kernel for a direct one."""
 
 import logging
-import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -71,7 +70,8 @@ def find(
 
 def _for_eager_call(op: Op, specs: Specs, wanted: tuple[int, ...]) -> Split:
     choose, call = op._definition.dynamic, (op._definition, op._key, wanted)
-    if choose is False or memory_cache.is_recording() or _may_be_tuned(specs):
+    shapes = (spec.shape for spec in specs if spec)
+    if choose is False or memory_cache.is_recording() or records.may_be_tuned(shapes):
         return _for_pattern(op, specs, wanted, specs, {})
     family = call, tuple(spec and (spec.dtype, len(spec.shape)) for spec in specs)
     for known in (*_cache.fitting((call, specs), specs), *_cache.fitting(family, specs)):
@@ -111,8 +111,3 @@ def _for_pattern(
         _LOG.info("%s is split for each shape, since %s", op._definition.name, error)
     _cache.add(key, split)
     return split
-
-
-def _may_be_tuned(specs: Specs) -> bool:
-    size = max((math.prod(spec.shape) for spec in specs if spec), default=0)
-    return size in records.tuned_sizes()
