@@ -51,7 +51,7 @@ def run_batch(kind, first_seed, log, seen, wanted):
         seen.add(digest)
         write(case=f"{trial.check.__name__}({program}, {device})", digest=digest, seed=seed)
         try:
-            explanation, expected = trial.check(program, device)
+            explanation, expected, tally = trial.check(program, device)
         except HypothesisException:
             seen.remove(digest)
             write(rejected=True)
@@ -63,7 +63,7 @@ def run_batch(kind, first_seed, log, seen, wanted):
         counts["elements"] = sum(e.low.size for e in expected)
         counts["elements held to the bit"] = sum(int((~e.loose).sum()) for e in expected)
         counts["elements left free"] = sum(int(e.unknown.sum()) for e in expected)
-        write(counts=counts)
+        write(counts={**counts, **tally})
 
     def write(**record):
         with log.open("a") as file:

@@ -44,10 +44,10 @@ def _rms_norm(x, axis):
 
 def _pool_in_topi(x, axis, kind, width, step):
     """The axis becomes the W of a layout of its own."""
-    shape = [int(n) for n in x.shape]
+    shape = x.shape
     planes = topi.reshape(x, (math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])))
     pooled = topi.nn.pool1d(planes, width, step, [1], [0, 0], kind, layout="NWC")
-    return topi.reshape(pooled, (*shape[:axis], int(pooled.shape[1]), *shape[axis + 1 :]))
+    return topi.reshape(pooled, (*shape[:axis], pooled.shape[1], *shape[axis + 1 :]))
 
 
 def _pool(x, axis, kind, width, step):

@@ -43,8 +43,9 @@ class Cpu:
     #: The size of a toy machine, on which small arrays take the paths of large ones.
     toy: int | None = None
 
-    def build(self, op, arrays):
-        specs = [read("input", array).spec for array in arrays]
+    def build(self, op, inputs):
+        """An input is an array or a Spec."""
+        specs = [x if isinstance(x, te_ops.Spec) else read("input", x).spec for x in inputs]
         with self._machine():
             traced, target = trace(op._definition, specs, {}), parse_target(self.target)
             tuned = dict(zip(group_keys(traced, target), self.groups, strict=False))
@@ -54,17 +55,21 @@ class Cpu:
         """Returns the kernel's explanation."""
         built = self.build(op, arrays)
         assert "fallback" not in built.explanation
-        first = _run(built, arrays, at_end=False)
+        self.hold(built, arrays, expected, {})
+        return built.explanation
+
+    def hold(self, built, arrays, expected, extents):
+        loaded = devices.load(built).at(extents) if extents else devices.load(built)
+        first = _run(loaded, arrays, at_end=False)
         assert_within(first, expected, built.explanation)
-        again = _run(built, arrays, at_end=True)
+        again = _run(loaded, arrays, at_end=True)
         assert _bits(again) == _bits(first), f"a second run differs\n{built.explanation}"
         for pair in sorted(built.in_place)[:3]:
-            results = _run(built, arrays, at_end=True, in_place=dict([pair]))
+            results = _run(loaded, arrays, at_end=True, in_place=dict([pair]))
             assert _bits(results) == _bits(first), f"{pair} in place differs\n{built.explanation}"
         for pairs in ([], *([pair] for pair in sorted(built.in_place)[:3])):
-            results = _run_between_rows(built, arrays, dict(pairs))
+            results = _run_between_rows(loaded, arrays, dict(pairs))
             assert _bits(results) == _bits(first), f"{pairs} in rows differs\n{built.explanation}"
-        return built.explanation
 
     @contextmanager
     def _machine(self):
@@ -112,33 +117,34 @@ def cpus(draw, targets=("cpu", *TARGETS)):
     return Cpu(draw(st.sampled_from(targets)), chosen, groups, wide, toy)
 
 
-def _run(built, arrays, *, at_end, in_place=None):
+def _run(loaded, arrays, *, at_end, in_place=None):
     """The two ends fill the outputs differently, which shows an element that is never written."""
     in_place, fill = in_place or {}, 0x55 if at_end else 0xAA
     inputs = [fenced(array, at_end=at_end) for array in arrays]
     outputs = [
         inputs[in_place[i]] if i in in_place else fenced_bytes(spec, fill, at_end=at_end)
-        for i, spec in enumerate(built.signature.outputs)
+        for i, spec in enumerate(loaded.signature.outputs)
     ]
-    te_ops.Kernel(devices.load(built))(*inputs, out=tuple(outputs))
+    te_ops.Kernel(loaded)(*inputs, out=tuple(outputs))
     for i in set(range(len(inputs))) - set(in_place.values()):
         assert inputs[i].tobytes() == arrays[i].tobytes(), f"input {i} was changed"
     return outputs
 
 
-def _run_between_rows(built, arrays, in_place):
+def _run_between_rows(loaded, arrays, in_place):
     """Beside a guard page an array starts or ends on a vector's boundary, and a row does not."""
-    inputs = [MiddleRow(spec) for spec in built.signature.inputs]
+    inputs = [MiddleRow(spec) for spec in loaded.signature.inputs]
     for row, array in zip(inputs, arrays, strict=True):
         row.array[...] = array
     outputs = [
         inputs[in_place[i]] if i in in_place else MiddleRow(spec)
-        for i, spec in enumerate(built.signature.outputs)
+        for i, spec in enumerate(loaded.signature.outputs)
     ]
     results = tuple(row.array for row in outputs)
-    te_ops.Kernel(devices.load(built))(*(row.array for row in inputs), out=results)
+    te_ops.Kernel(loaded)(*(row.array for row in inputs), out=results)
+    story = loaded.artifact.explanation
     for i, row in enumerate(outputs):
-        assert row.has_whole_neighbours(), f"output {i} ran over its row\n{built.explanation}"
+        assert row.has_whole_neighbours(), f"output {i} ran over its row\n{story}"
     return results
 
 

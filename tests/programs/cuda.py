@@ -20,15 +20,22 @@ class Cuda:
     #: Further changes for each fused group in turn, as tuning makes them.
     groups: list = field(default_factory=list)
 
+    def build(self, op, inputs):
+        """An input is an array or a Spec."""
+        return Built(op, *inputs, config=Config(**self.choices), groups=self.groups)
+
     def check(self, op, arrays, expected):
         """Returns the kernel's explanation."""
-        built = Built(op, *arrays, config=Config(**self.choices), groups=self.groups)
+        built = self.build(op, arrays)
         assert "fallback" not in built.explanation
-        assert_within(built(*arrays), expected, built.explanation)
+        self.hold(built, arrays, expected, {})
+        return built.explanation
+
+    def hold(self, built, arrays, expected, extents):
+        assert_within(built(*arrays, **extents), expected, built.explanation)
         for pair in sorted(built.code.in_place)[:2]:
             story = f"{pair} in place\n{built.explanation}"
-            assert_within(built(*arrays, overwriting=dict([pair])), expected, story)
-        return built.explanation
+            assert_within(built(*arrays, overwriting=dict([pair]), **extents), expected, story)
 
 
 @st.composite

@@ -182,7 +182,7 @@ for _name in ("argmax", "argmin"):
 
 
 def _window_in_topi(x, name, axis, width, step):
-    shape = [(n - width) // step + 1 if i == axis else n for i, n in enumerate(map(int, x.shape))]
+    shape = [(n - width) // step + 1 if i == axis else n for i, n in enumerate(x.shape)]
     k = te.reduce_axis((0, width), "k")
 
     def element(*at):

@@ -10,6 +10,7 @@ Program(
 )
 """
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -23,6 +24,21 @@ from tests.programs.ranges import Range, is_float, limits
 #: Sums of small whole numbers are exact in any order, so they show a single term that is lost.
 #: "spotted" is whole numbers with a few special values; "wild" is special values and random bits.
 FILLS = ("whole", "normal", "spotted", "wild")
+
+
+@dataclass(frozen=True)
+class Formula:
+    """An extent or a setting that follows earlier values: `s[2][0]` is value 2's first extent."""
+
+    text: str
+
+
+def resolved(setting, values):
+    if isinstance(setting, Formula):
+        return eval(setting.text, {"s": [value.shape for value in values], "prod": math.prod})
+    if type(setting) in (tuple, list):
+        return type(setting)(resolved(item, values) for item in setting)
+    return setting
 
 
 class Input(NamedTuple):
@@ -82,7 +98,8 @@ class Program:
                 values.append(next(inputs))
             else:
                 name, operands, *settings = step
-                values.append(apply(name, *(values[i] for i in operands), *settings))
+                arguments = *(values[i] for i in operands), *resolved(settings, values)
+                values.append(apply(name, *arguments))
         return values
 
     def op(self):

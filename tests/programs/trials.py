@@ -1,6 +1,7 @@
 """The kinds of trial: what each draws, and what it checks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 import hypothesis
@@ -10,7 +11,9 @@ import te_ops
 from tests.programs.arm import arms
 from tests.programs.cpu import cpus
 from tests.programs.cuda import gpus
+from tests.programs.resizing import resizables
 from tests.programs.strategies import programs
+from tests.programs.variants import check_sizes
 
 #: After so many, Hypothesis spends most of its draws on slight variants of earlier ones.
 ROUND = 10
@@ -33,19 +36,43 @@ class Outcome(NamedTuple):
     explanation: str
     #: The ranges that the outputs were held to.
     expected: list
+    #: Further counts, for a campaign's tally.
+    tally: Mapping[str, int] = MappingProxyType({})
 
 
-def check_values(program, device):
-    expected = program.expected()
-    return Outcome(device.check(program.op(), program.inputs(), expected), expected)
+class Case(NamedTuple):
+    op: te_ops.Op
+    arrays: list
+    expected: list
 
 
-def check_gradients(program, device):
+def _values(program):
+    return Case(program.op(), program.inputs(), program.expected())
+
+
+def _gradients(program):
     from tests.programs.gradients import cotangents_and_gradients
 
     cotangents, expected = cotangents_and_gradients(program)
-    arrays = program.inputs() + cotangents
-    return Outcome(device.check(te_ops.vjp(program.op()), arrays, expected), expected)
+    return Case(te_ops.vjp(program.op()), program.inputs() + cotangents, expected)
+
+
+def check_values(program, device):
+    case = _values(program)
+    return Outcome(device.check(*case), case.expected)
+
+
+def check_gradients(program, device):
+    case = _gradients(program)
+    return Outcome(device.check(*case), case.expected)
+
+
+def check_resized_values(resizable, device):
+    return Outcome(*check_sizes(resizable, device, _values))
+
+
+def check_resized_gradients(resizable, device):
+    return Outcome(*check_sizes(resizable, device, _gradients))
 
 
 def check_compiles(program, device):
@@ -81,6 +108,8 @@ class Trial(NamedTuple):
 
 
 _differentiable = programs(_GRADIENT_SIZES, differentiable=True)
+_small = programs((64, 1000, 1000, 20_000))
+_resizable_gradients = resizables(programs((64, 1000), differentiable=True), 10_000)
 _foreign = [{"kind": "llvm", "mtriple": t, "mcpu": cpu} for cpu, (t, _) in _FOREIGN.items()]
 
 TRIALS = {
@@ -90,5 +119,9 @@ TRIALS = {
     "cpu-gradients": Trial(check_gradients, _differentiable, cpus()),
     "cuda-gradients": Trial(check_gradients, _differentiable, gpus()),
     "arm-gradients": Trial(check_gradients, _differentiable, arms()),
+    "cpu-dynamic": Trial(check_resized_values, resizables(_small, 60_000), cpus()),
+    "cuda-dynamic": Trial(check_resized_values, resizables(_small, 20_000), gpus()),
+    "cpu-dynamic-gradients": Trial(check_resized_gradients, _resizable_gradients, cpus()),
+    "cuda-dynamic-gradients": Trial(check_resized_gradients, _resizable_gradients, gpus()),
     "cross": Trial(check_compiles, programs(_CPU_SIZES), cpus(_foreign)),
 }
