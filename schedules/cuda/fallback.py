@@ -5,7 +5,6 @@ Its outer loops are spread over threads if they are known to be independent: tho
 """
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +13,6 @@ import tvm_ffi
 from tvm import ir, s_tir, tirx
 
 from te_ops._errors import Unsupported
-from te_ops._frontend.extents import size_of
 from te_ops._ir.nest import Opaque
 from te_ops._spec import ITEMSIZE
 from te_ops.schedules.builder import digits, pointer
@@ -35,15 +33,13 @@ class Fallback:
     #: Its outermost loops, as far as their iterations are independent.
     loops: tuple[Any, ...]
     threads: int
-    #: Its variables that are run-time extents. Its arrays have none, but it may compute with some.
-    sizes: Mapping[Any, int]
 
     @staticmethod
     def default(stage: Opaque, config: Config) -> "Fallback":
         _refuse_what_cannot_run(stage)
-        lowered, sizes = _with_plain_names(_lower(stage.function))
+        lowered = _lower(stage.function)
         loops = _independent_loops(stage, _statements(lowered)[-1]) if _is_one_nest(lowered) else ()
-        return Fallback(stage, lowered, loops, config.threads if loops else 1, sizes)
+        return Fallback(stage, lowered, loops, config.threads if loops else 1)
 
     @property
     def _extents(self) -> list[int]:
@@ -63,8 +59,6 @@ class Fallback:
             for array, buffer in zip(self.lowered.params, buffers, strict=True):
                 address = pointer(thread.address(buffer), str(array.ty.dtype))
                 thread.emit(tirx.DeclBuffer(array, data=address))
-            for variable, size in self.sizes.items():
-                thread.emit(tirx.Bind(variable, thread.size(size, "int64")))
             number = task * self.threads + thread.number
             with thread.when(below(number, math.prod(self._extents))):
                 for loop, turn in zip(self.loops, digits(number, self._extents), strict=True):
@@ -125,22 +119,17 @@ def _lower(function: Any) -> Any:
         (ir.Call, _missing_intrinsic),
     ]
     body = tvm_ffi.structural_map(module["stage"].body, repairs)
-    return module["stage"].with_body(body)
+    return module["stage"].with_body(_with_plain_names(body, module["stage"].params))
 
 
-def _with_plain_names(function: Any) -> tuple[Any, dict[Any, int]]:
-    """Rename the variables: TVM prints names as they are, and the op's author chose them.
-
-    Also gives the sizes that some of the new ones stand for.
-    """
-    renamed = {parameter: parameter for parameter in function.params}
+def _with_plain_names(body: Any, parameters: Any) -> Any:
+    """Rename the variables: TVM prints names as they are, and the op's author chose them."""
+    renamed = {parameter: parameter for parameter in parameters}
 
     def rename(variable: Any) -> Any:
         return renamed.setdefault(variable, tirx.Var(f"local{len(renamed)}", variable.ty))
 
-    body = tvm_ffi.structural_map(function.body, (ir.Var, rename))
-    sizes = {new: size for old, new in renamed.items() if (size := size_of(old)) is not None}
-    return function.with_body(body), sizes
+    return tvm_ffi.structural_map(body, (ir.Var, rename))
 
 
 def _missing_intrinsic(call: Any) -> Any:

@@ -1,7 +1,7 @@
 """Lowering and fusion on run-time extents, in plain TE."""
 
 import pytest
-from tvm import te, topi
+from tvm import te, tirx, topi
 
 from te_ops import Spec
 from te_ops._frontend.extents import to_tir
@@ -69,3 +69,17 @@ def test_a_stage_that_is_left_to_tvm_fixes_the_extents():
     _, assumed = fused(lambda x: topi.cumsum(x, axis=1), ("n", 4), n=9)
     assert assumed.refinements == {"n": 9}
     assert "left to TVM" in assumed.reasons["n"]
+
+
+@pytest.mark.parametrize("where", ["term", "range"])
+def test_a_fallback_on_fixed_arrays_fixes_an_extent_that_it_computes_with(where):
+    def function(x):
+        n, first = x.shape[0], te.compute((4,), lambda j: x[0, j])
+        k = te.reduce_axis((0, n if where == "range" else 3))
+        other = (n if where == "term" else k.var).astype("float32")
+        return te.compute(
+            (4,), lambda j: te.sum(tirx.call_pure_extern("float32", "fmaxf", first[j], other), k)
+        )
+
+    _, assumed = fused(function, ("n", 4), n=7)
+    assert assumed.refinements == {"n": 7}

@@ -133,11 +133,12 @@ def test_scatter():
         assert_same(built(values, positions, n=n), [expected])
 
 
-def test_a_fallback_on_fixed_arrays_may_compute_with_an_extent():
+def test_a_fallback_on_fixed_arrays_leaves_the_extents_open():
     def function(x, s):
         def element(i):
-            return tirx.call_pure_extern("float32", "fmaxf", s[i], x.shape[0].astype("float32"))
+            return tirx.call_pure_extern("float32", "fmaxf", s[i], count[i])
 
+        count = topi.full(s.shape, "float32", x.shape[0])
         return x * te.compute(s.shape, element)
 
     def reference(x, s):
