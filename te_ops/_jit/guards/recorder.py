@@ -61,6 +61,7 @@ class _Recorder:
         self._frame: FrameType | None = None
         #: In Python 3.10: the code that has run, and the ids of its closure's cells.
         self._closures: set[tuple[int, ...]] = set()
+        self._before_call: Callable[[Any, list[Any]], None] = _ignore
         for value in own:
             self.log.write(value)
 
@@ -69,6 +70,7 @@ class _Recorder:
             self.give_up("te-ops cannot follow this build of Python")
             return function()
         self._calls.call(self._function, [])
+        self._before_call = _extent_guard()
         # The collector would run finalisers and callbacks, as if the op had called them.
         was_collecting = gc.isenabled()
         gc.disable()
@@ -169,6 +171,8 @@ class _Recorder:
                 log.update(reader.cell(frame, effect.number), name)
             case Action.ATTRIBUTE if effect.is_used:
                 objects.attribute(operands[0], name)
+                if name == "__class__":
+                    self._before_call(type, operands[:1])
             case Action.ATTRIBUTE:
                 objects.set_attribute(operands[0], name, updates=True)
             case Action.SUPER:
@@ -196,6 +200,7 @@ class _Recorder:
                     log.change(operands[0])
             case Action.MATCH:
                 subject, kind, keywords = operands
+                self._before_call(isinstance, [subject, kind])
                 for field in (*getattr(kind, "__match_args__", ())[: effect.number], *keywords):
                     objects.attribute(subject, field)
             case Action.CALL | Action.CALL_UNPACKED:
@@ -203,6 +208,7 @@ class _Recorder:
                 self._calls.keywords = effect.keywords
                 if effect.action is Action.CALL_UNPACKED:
                     arguments, self._calls.keywords = self._unpacked(*arguments)
+                self._before_call(callee, arguments)
                 if not self._calls.call(callee, arguments, effect.is_used):
                     self._in_opaque_call.add(frame)
             case Action.RETURN:
@@ -235,6 +241,21 @@ class _Recorder:
 
 
 _FOLLOW = _Recorder.follow.__code__
+
+
+def _extent_guard() -> Callable[[Any, list[Any]], None]:
+    """What keeps native code from telling a run-time extent from a fixed one."""
+    from te_ops._frontend.extents import are_open
+
+    if not are_open():
+        return _ignore
+    from te_ops._frontend.extent_guards.native_calls import before_call
+
+    return before_call
+
+
+def _ignore(*_: Any) -> None:
+    pass
 
 
 def _is_weak_callback(frame: FrameType) -> bool:
