@@ -4,14 +4,15 @@ It is told by its content, so it makes no difference how the op's code came by i
 from `k.dom.extent`, or by arithmetic. Whatever needs its value fixes the extents.
 """
 
+import itertools
 import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from tvm import ir, tirx
+from tvm import ir, te, tirx
 
-from te_ops._frontend.extents import Extent, fixed, is_run_time_constant, size_of
+from te_ops._frontend.extents import Extent, fix_within, fixed, is_run_time_constant, size_of
 from te_ops._frontend.scope import is_called_by_op
 from te_ops._frontend.syntax.install import Method, patch_attribute, patch_method
 
@@ -25,10 +26,22 @@ _METHODS: dict[str, Method] = {
     "__str__": str,
     "__repr__": repr,
 }
+#: Where these meet an extent, a fixed one may give another answer.
+_BY_FORMULA = "same_as", "is_"
+_ATTRIBUTES = "value", "name"
 
 
 def _of_the_constant(function: Method) -> Method:
     return lambda e: function(fixed(e)) if is_run_time_constant(e) else NotImplemented
+
+
+def _fixing(value: Any, *_: Any) -> Any:
+    """The stock method then answers, and the op is traced again with the extents as numbers."""
+    if isinstance(value, te.Tensor):
+        fix_within(value.shape, "the op prints a tensor's shape")
+    elif is_run_time_constant(value):
+        fix_within(value, "the op compares it by identity")
+    return NotImplemented
 
 
 class _ConstantType(type(tirx.IntImm)):  # type: ignore[misc]
@@ -50,11 +63,16 @@ def acting_as_constants() -> Iterator[None]:
     if stock_type is _ConstantType:  # One op is calling another.
         yield
         return
-    stock = {(k, name): vars(k).get(name) for k in _KINDS for name in (*_METHODS, "value")}
+    by_formula = [*itertools.product(_KINDS, _BY_FORMULA), (te.Tensor, "__repr__")]
+    patched = [*itertools.product(_KINDS, (*_METHODS, *_ATTRIBUTES)), *by_formula]
+    stock = {(kind, name): vars(kind).get(name) for kind, name in patched}
+    for kind, name in by_formula:
+        patch_method(kind, name, _fixing)
     for kind in _KINDS:
         for name, function in _METHODS.items():
             patch_method(kind, name, _of_the_constant(function))
-        patch_attribute(kind, "value", _of_the_constant(operator.attrgetter("value")))
+        for name in _ATTRIBUTES:
+            patch_attribute(kind, name, _of_the_constant(operator.attrgetter(name)))
     tirx.IntImm.__class__ = tirx.FloatImm.__class__ = _ConstantType
     try:
         yield

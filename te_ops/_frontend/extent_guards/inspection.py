@@ -7,7 +7,7 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, sym
 
-from te_ops._frontend.extents import are_open, fix_within
+from te_ops._frontend.extents import are_open, disguised, fix_within
 from te_ops._frontend.scope import is_op_code, is_tracing
 from te_ops._frontend.topi_repairs.routing import Stock, exchange
 
@@ -18,6 +18,13 @@ def _inspect(stock: Stock, args: Any, kwargs: Any) -> Any:
     return stock(*args, **kwargs)
 
 
+def _as_op_code_sees_it(stock: Stock, args: Any, kwargs: Any) -> Any:
+    if is_tracing() and is_op_code(sys._getframe(2)):
+        args = map(disguised, args)
+    return stock(*args, **kwargs)
+
+
+exchange(ir.is_prim_var, _as_op_code_sees_it)
 for _function in (
     *(f for name, f in vars(sym.Analyzer).items() if inspect.isfunction(f) and name[0] != "_"),
     ir.prim.expr_deep_equal,
