@@ -99,7 +99,10 @@ class Assumptions:
         low, high = symbol.least, self.values[symbol.name]
         while low < high:
             middle = (low + high) // 2
-            holds = sizes.evaluate(size, {symbol.name: middle}) >= 0
+            try:
+                holds = sizes.evaluate(size, {symbol.name: middle}) >= 0
+            except ZeroDivisionError:  # An earlier condition rules that value out.
+                holds = False
             low, high = (low, middle) if holds else (middle + 1, high)
         known = sizes.as_symbol(self.refinements.get(symbol.name, sizes.symbol(*symbol)))
         if known and known.name == symbol.name and low > known.least:

@@ -118,3 +118,9 @@ def test_a_question_leaves_a_condition(question, answer, condition, refinements)
     assert list(map(str, assumed.conditions)) == [condition]
     assert assumed.refinements == refinements
     assert all(place.startswith("test_size.py:") for place in assumed.conditions.values())
+
+
+def test_a_condition_may_divide_by_a_size_that_only_an_earlier_one_makes_positive():
+    with assuming({"n": 2}) as assumed:
+        assert -1 // (n // 2) >= -1
+    assert assumed.refinements == {"n": symbol("n", 2)}
