@@ -13,6 +13,7 @@ from tvm import ir, sym, tirx
 from tvm.ir import _overload_prim_expr as overloads
 
 from te_ops._errors import BadType
+from te_ops._frontend import markers
 from te_ops._symbolic import size as sizes
 from te_ops._symbolic.size import Atom, FloorDiv, Size, Symbol
 
@@ -125,15 +126,33 @@ def _variables(root: Any) -> list[Any]:
             stack.append(e.value if kind is tirx.Cast else e.a)
         elif kind is tirx.Select:
             stack += [e.condition, e.true_value, e.false_value]
-        elif kind is ir.Call and getattr(e.op, "name", "").partition(".")[2] in _FOLDED_CALLS:
+        elif is_root(e):
+            stack.append(e.args[1])
+        elif _called(e) in _FOLDED_CALLS:
             stack.extend(e.args)
         elif kind not in (tirx.IntImm, tirx.FloatImm):
             return []
     return found
 
 
+def _called(e: Any) -> str:
+    return getattr(e.op, "name", "").partition(".")[2] if type(e) is ir.Call else ""
+
+
+def is_root(e: Any) -> bool:
+    """Whether it is a run-time extent's `** 0.5` or `** -0.5`."""
+    return _called(e) == markers.ROOT_OF_EXTENT
+
+
 def fixed(constant: Any, reason: str | None = None) -> Any:
     """A run-time constant as an `IntImm` or a `FloatImm`. This fixes its extents."""
+
+    def as_python_does(call: Any) -> Any:
+        if not is_root(call):
+            return call
+        return tirx.const(fixed(call.args[1], reason).value ** call.args[2].value, "float64")
+
+    constant = tvm_ffi.structural_map(constant, (ir.Call, as_python_does))
     analyzer = sym.Analyzer()
     for variable in set(_variables(constant)):
         analyzer.bind(variable, to_tir(sizes.fix(_SYMBOLS[variable], reason)))

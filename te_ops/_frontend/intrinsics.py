@@ -38,7 +38,7 @@ def _fence(call: Any) -> Any:
     return tirx.call_llvm_pure_intrin(value.ty, "llvm.arithmetic.fence", value)
 
 
-_MARKERS = (markers.EXACT, markers.STOP_GRADIENT, markers.WITH_SLOPE_OF)
+_MARKERS = (markers.EXACT, markers.STOP_GRADIENT, markers.WITH_SLOPE_OF, markers.ROOT_OF_EXTENT)
 _NAMES = tuple(map(_name, _MARKERS))
 
 for _marker in _MARKERS:

@@ -8,6 +8,9 @@ EXACT = "te_ops.exact"
 STOP_GRADIENT = "te_ops.stop_gradient"
 #: Has the value of its first operand, and the derivative of its second.
 WITH_SLOPE_OF = "te_ops.with_slope_of"
+#: Its first operand computes its second, a run-time extent, to the power of its third. That is
+#: Python's `**` once both are rounded to float32, but may differ from it in float64.
+ROOT_OF_EXTENT = "te_ops.root_of_extent"
 
 SELECT_LARGEST = "te_ops.select_largest"
 SCATTER_ROWS = "te_ops.scatter_rows"

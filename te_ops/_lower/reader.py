@@ -11,7 +11,14 @@ from tvm import ir, tirx
 
 from te_ops._errors import BadType, BadValue, Unsupported
 from te_ops._frontend import limits, markers
-from te_ops._frontend.extents import holds, is_run_time_constant, size_of, unrounded
+from te_ops._frontend.extents import (
+    fix_within,
+    holds,
+    is_root,
+    is_run_time_constant,
+    size_of,
+    unrounded,
+)
 from te_ops._ir import expr
 from te_ops._ir.expr import FALSE, TRUE, Node
 from te_ops._ir.index import Index
@@ -115,7 +122,10 @@ class Reader:
             return (yield from self._read_call(e, guard))
         if kind is tirx.Cast:
             self._check_range(e.value, dtype)
-            return expr.cast((yield unrounded(e.value), guard), dtype)
+            source = unrounded(e.value)
+            if dtype != "float32" and is_root(source):
+                fix_within(source, f"its root is wanted in {dtype}")
+            return expr.cast((yield source, guard), dtype)
         if kind in (tirx.Not, tirx.BitwiseNot):
             return ~(yield e.a, guard)
         if kind in BINARY:
@@ -180,7 +190,7 @@ class Reader:
         values = []
         for arg in args:
             values.append((yield arg, guard))
-        if name in ("likely", markers.STOP_GRADIENT, markers.WITH_SLOPE_OF):
+        if name in ("likely", markers.STOP_GRADIENT, markers.WITH_SLOPE_OF, markers.ROOT_OF_EXTENT):
             return values[0]
         if name == markers.EXACT:
             return expr.apply("exact", values[0]) if is_float(values[0].dtype) else values[0]

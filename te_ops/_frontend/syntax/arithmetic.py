@@ -13,7 +13,9 @@ import numpy as np
 from tvm import ir, te, tirx
 
 from te_ops._errors import BadType, BadValue
+from te_ops._frontend import markers
 from te_ops._frontend.extents import fixed, is_run_time_constant
+from te_ops._frontend.intrinsics import mark
 from te_ops._frontend.syntax import flooring
 from te_ops._frontend.syntax.operands import (
     FLOATS,
@@ -37,6 +39,8 @@ Binary = Callable[[Any, Any], Any]
 
 #: TVM walks a product as a tree, so a longer one needs names for its squares.
 _LONGEST_PRODUCT = 16
+#: Up to this, no root lies so near halfway between two float32s that its last digits matter.
+LARGEST_RADICAND = 2**23
 #: For `operand_beside`.
 _BESIDE_A_COUNT = {
     **dict.fromkeys(("add", "sub", "mul", "truediv"), (*FLOATS, "int64")),
@@ -149,6 +153,8 @@ def _power(a: Any, b: Any) -> Any:
         base, exponent = resolved(a), known(b)
         if isinstance(base, Size) and exponent in (1, 2) and not is_real(b) and base < 2**31:
             return cast(math.prod([base] * exponent), promoted(a, b))
+        if isinstance(base, Size) and exponent in (0.5, -0.5) and base <= LARGEST_RADICAND:
+            return _root(base, exponent)
         value = fix(base) ** exponent
         return _fraction(value) if isinstance(value, float) else cast(value, promoted(a, b))
     if is_real(a) or is_real(b):
@@ -156,6 +162,14 @@ def _power(a: Any, b: Any) -> Any:
     if is_number(known(b)) and known(b) < 0:
         raise BadValue("integers have no negative powers; write the exponent as a float")
     return _as_numbers("power", _integer_power, a, b)
+
+
+def _root(base: Size, exponent: float) -> Expr:
+    """Square roots and quotients have the same bits on every device, which `pow` does not."""
+    root = call("sqrt", cast(base, "float64"))
+    value = root if exponent > 0 else tirx.Div(cast(1, "float64"), root)
+    marked = mark(markers.ROOT_OF_EXTENT, value, cast(base, "int64"), cast(exponent, "float64"))
+    return marked.astype("float32")
 
 
 def _float_power(x: Expr, y: Expr) -> Expr:

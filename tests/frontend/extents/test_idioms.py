@@ -6,6 +6,7 @@ from tvm import te, tirx, topi
 
 import te_ops
 from te_ops import Spec, lang
+from te_ops._frontend.syntax.arithmetic import LARGEST_RADICAND
 from tests.frontend.extents.idioms import CONDITIONED, DTYPES, FIXED, SPECS, SYMBOLIC, op_of
 from tests.frontend.extents.support import outcome
 from tests.symbolic.kernels import Variant
@@ -46,6 +47,22 @@ def test_the_results_are_those_for_fixed_extents(adds):
         for actual, expected in results:
             tolerance = {"rtol": 1e-5, "atol": 1e-4} if adds else {"rtol": 0}
             np.testing.assert_allclose(actual, expected, strict=True, **tolerance)
+
+
+def test_a_root_of_an_extent_has_the_bits_of_pythons():
+    variant = Variant(op_of("x * n**-0.5", "x * n**0.5"), SPECS, {"n": 7})
+    for n in (1, 2, 3, 259):
+        results = variant.at(n=n)(*(np.ones((n, 4), dtype) for dtype in DTYPES))
+        assert [y[0, 0] for y in results] == [np.float32(n**-0.5), np.float32(n**0.5)]
+
+
+def test_no_root_that_stays_symbolic_is_near_halfway_between_two_float32s():
+    """So a `pow` that is within a unit in the last place gives the same float32."""
+    for first in range(1, LARGEST_RADICAND, 2**18):
+        roots = np.sqrt(np.arange(first, first + 2**18, dtype="float64"))
+        for values in (roots, 1 / roots):
+            dropped = values.view("int64") & (2**29 - 1)
+            assert np.abs(dropped - 2**28).min() > 3
 
 
 def test_const_keeps_its_range_error():
