@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 
 import numpy as np
 from hypothesis import strategies as st
@@ -37,7 +38,7 @@ def resized(program, shape, most=math.inf):
         else:
             name, numbers, *settings = step
             operands = [values[i] for i in numbers]
-            if math.prod(map(max, zip(*map(_padded, operands), strict=True))) > most:
+            if _foreseen(name, operands, settings) > most:
                 return None
             steps.append(step)
             value = in_numpy(name, *operands, *resolved(settings, values))
@@ -47,8 +48,12 @@ def resized(program, shape, most=math.inf):
     return replace(program, steps=steps)
 
 
-def _padded(value):
-    return (1,) * (8 - len(value.shape)) + value.shape
+def _foreseen(name, operands, settings):
+    """About how many elements a step makes. A broadcast or a gather may exhaust the memory."""
+    if name == "take":
+        x, indices = operands
+        return x.low.size // max(1, x.shape[settings[0]]) * indices.low.size
+    return math.prod(map(max, zip_longest(*(x.shape[::-1] for x in operands), (), fillvalue=1)))
 
 
 def following(program):

@@ -8,12 +8,15 @@ import pytest
 
 import te_ops
 from te_ops._autodiff.derivatives import DERIVATIVES
+from te_ops._frontend.syntax import operands
 from te_ops._ir import expr
 from te_ops._lower import inliner, reader
+from te_ops._symbolic.size import example
 from tests.programs.cpu import Cpu
 from tests.programs.program import Input, Program
 from tests.programs.ranges import Range
-from tests.programs.trials import check_gradients, check_values
+from tests.programs.resizing import Resizable
+from tests.programs.trials import check_gradients, check_resized_values, check_values
 
 
 def misread(op, wrong):
@@ -72,6 +75,15 @@ def test_a_planted_fault_is_caught(fault):
     check(program, Cpu())
     with plant, pytest.raises(AssertionError, match="output 0 is wrong"):
         check(program, Cpu())
+
+
+def test_an_extent_that_is_taken_for_a_constant_is_caught_at_another_size():
+    program = Program([Input((5, 3), "float32"), (".reduce", [0], "mean", (0,), False)], [1])
+    resizable, const = Resizable(program, [(5, 3), (33, 3)]), operands.const
+    assert check_resized_values(resizable, Cpu()).tally["other sizes run"] == 1
+    plant = mock.patch.object(operands, "const", lambda n, dtype: const(example(n), dtype))
+    with plant, pytest.raises(AssertionError, match=r"33}: output 0 is wrong"):
+        check_resized_values(resizable, Cpu())
 
 
 @pytest.mark.parametrize("offset", [-1, 17 * 2])

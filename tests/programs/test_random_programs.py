@@ -23,6 +23,12 @@ def test_random_programs_compile_for_aarch64_and_avx512(seed):
     TRIALS["cross"].run(seed)
 
 
+@pytest.mark.parametrize("kind", ["cpu-dynamic", "cpu-dynamic-gradients"])
+def test_one_kernel_of_a_random_program_serves_other_sizes(kind):
+    tally = TRIALS[kind].run(0)
+    assert tally["kernels run at other sizes"] >= 5 and not tally["fell back to fixed kernels"]
+
+
 def test_a_gather_by_the_idle_lanes_of_an_index_stays_in_its_array():
     """They were poison, so LLVM dropped their clamp, and the process crashed."""
     steps = [

@@ -1,5 +1,6 @@
 """The kinds of trial: what each draws, and what it checks."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import NamedTuple
@@ -88,7 +89,8 @@ class Trial(NamedTuple):
     devices: st.SearchStrategy
 
     def run(self, seed, *, check=None, shrink=True):
-        """Check a round of programs. The same seed draws the same ones."""
+        """Check a round of programs, and return their tally. The same seed draws the same ones."""
+        tally = Counter()
         phases = [hypothesis.Phase.generate, *[hypothesis.Phase.shrink] * shrink]
 
         @hypothesis.seed(seed)
@@ -102,9 +104,11 @@ class Trial(NamedTuple):
         )
         @hypothesis.given(self.programs, self.devices)
         def trial(program, device):
-            (check or self.check)(program, device)
+            if outcome := (check or self.check)(program, device):
+                tally.update(outcome.tally)
 
         trial()
+        return tally
 
 
 _differentiable = programs(_GRADIENT_SIZES, differentiable=True)

@@ -82,10 +82,18 @@ def _pattern(calls, apart):
                 continue
             shape.append(names.setdefault(len(names) if apart else lengths, f"n{len(names):02}"))
             extents[shape[-1]] = lengths[0]
-        # An axis of length 1 does not show where it lies in memory.
-        plainest = min(alike, key=lambda spec: (0 in spec.shape, spec.shape.count(1)))
-        specs.append(te_ops.Spec(shape, plainest.dtype, order=plainest.order))
+        specs.append(te_ops.Spec(shape, alike[0].dtype, order=_order(alike)))
     return tuple(specs), extents
+
+
+def _order(specs):
+    """One that suits the first and most others. An axis of length 1 does not show its place."""
+
+    def merit(order):
+        suits = [te_ops.Spec(spec.shape, spec.dtype, order=order) == spec for spec in specs]
+        return suits[0], sum(suits)
+
+    return max((spec.order for spec in specs), key=merit)
 
 
 def _hints(are_exact):

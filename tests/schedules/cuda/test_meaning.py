@@ -70,3 +70,8 @@ def test_random_programs_compute_what_numpy_does(seed):
 
 def test_random_programs_have_pytorchs_gradients():
     TRIALS["cuda-gradients"].run(0)
+
+
+def test_one_kernel_of_a_random_program_serves_other_sizes():
+    tally = TRIALS["cuda-dynamic"].run(0)
+    assert tally["kernels run at other sizes"] >= 5 and not tally["fell back to fixed kernels"]
