@@ -4,13 +4,12 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from te_ops._errors import BadValue, Error, naming
 from te_ops._frontend.results import flatten, is_sequence
 from te_ops._jit.op import Op
-from te_ops._spec import is_float
+from te_ops._spec import float_info, is_float, numpy_dtype
 
 #: The error allowed in a result of each dtype, as a share of its size. The 16-bit rows are two
 #: units in the last place; the others leave room for a long sum and a chain of roundings.
@@ -121,7 +120,7 @@ def _other_bits(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
 
 
 def _too_far(dtype: np.dtype, share: float) -> Callable[..., np.ndarray]:
-    smallest = float(ml_dtypes.finfo(dtype).smallest_subnormal)
+    smallest = float(float_info(str(dtype)).smallest_subnormal)
 
     def test(actual: np.ndarray, expected: np.ndarray, scale: np.ndarray) -> np.ndarray:
         error = np.abs(actual - expected)
@@ -173,7 +172,7 @@ def as_numpy(value: Any) -> np.ndarray:
     if type(value).__module__.startswith("torch"):
         value = value.detach().cpu()
         if str(value.dtype) == "torch.bfloat16":
-            return value.float().numpy().astype(ml_dtypes.bfloat16)
+            return value.float().numpy().astype(numpy_dtype("bfloat16"))
         return value.numpy(force=True)
     if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
         return np.from_dlpack(value)

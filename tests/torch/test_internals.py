@@ -95,7 +95,8 @@ def test_the_search_finds_each_kind_of_use(source):
 
 def test_no_other_module_uses_a_private_name():
     # The schedules are a part of the package that lies outside its folder.
-    paths = {*PACKAGE.rglob("*.py"), *(PACKAGE / "schedules").rglob("*.py")} - {INTERNALS}
+    paths = {*PACKAGE.rglob("*.py"), *(PACKAGE / "schedules").rglob("*.py")}
+    paths -= {INTERNALS, PACKAGE / "_old_modules.py"}  # Its "torch." is our own package.
     found = {
         path.relative_to(PACKAGE).as_posix(): names
         for path in paths
