@@ -14,6 +14,7 @@ from te_ops._autodiff.support import Supports
 from te_ops._autodiff.transpose import transpose
 from te_ops._errors import Unsupported
 from te_ops._frontend.results import flatten
+from te_ops._frontend.scope import unfollowed
 from te_ops._frontend.tape import RecordedCall, Tape, nonzero
 
 #: A node of the walk: a TE operation, or the whole call of an op that has a bprop.
@@ -90,6 +91,7 @@ class Walk:
                 construct = "te.scan" if isinstance(producer, te.ScanOp) else "te.extern"
                 raise ex.cannot_differentiate(f"`{producer.name}`, which is made with {construct}")
 
+    @unfollowed()
     def _through_stage(self, output: te.Tensor, supports: Supports) -> None:
         cotangent = self.cotangent(output)
         total = cotangent.total()

@@ -26,6 +26,20 @@ def tracing(inputs: Mapping[str, Any]) -> Iterator[None]:
         scalars.reset(token)
 
 
+@contextmanager
+def unfollowed() -> Iterator[None]:
+    """For long work that runs none of the op's code. The guards' hook would double its time."""
+    hook = sys.gettrace()
+    if not getattr(getattr(hook, "__self__", None), "can_pause", False):
+        yield
+        return
+    sys.settrace(None)
+    try:
+        yield
+    finally:
+        sys.settrace(hook)
+
+
 def is_tracing() -> bool:
     return scalars.get() is not None
 

@@ -121,6 +121,11 @@ class _Tracer(_Hook):
             else:
                 self.listener.give_up("something has called sys.settrace inside it")
 
+    @property
+    def can_pause(self) -> bool:
+        """For `scope.unfollowed`: no other tool depends on this hook."""
+        return not self._other
+
     def _call_at_prompt(self, function: Callable[[], _Result]) -> _Result:
         def hooked() -> _Result:
             sys.settrace(self._global)  # 3.11 looks at the hook again only when it is set.
