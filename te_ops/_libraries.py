@@ -2,17 +2,47 @@
 
 import ctypes
 import functools
+import gc
 import importlib
 import importlib.util
 import sys
 import threading
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from te_ops._errors import Error
 
 #: The distributions that a kernel is built and run with.
 TVM = ("apache-tvm", "apache-tvm-ffi")
+
+
+class LazyModule:
+    """A proxy that imports a module when an attribute is first read."""
+
+    def __init__(self, name: str) -> None:
+        self.__name__ = name
+
+    @functools.cached_property
+    def _module(self) -> Any:
+        if self.__name__.startswith("tvm."):
+            import_compiler()
+        return importlib.import_module(self.__name__)
+
+    def __getattr__(self, name: str) -> Any:
+        # Tools probe every global for names such as __wrapped__, which is no reason to load it.
+        if name.startswith("_"):
+            raise AttributeError(f"module {self.__name__!r} has no public attribute {name!r}")
+        return getattr(self._module, name)
+
+    def __dir__(self) -> list[str]:
+        return dir(self._module)
+
+    def __repr__(self) -> str:
+        return f"<module {self.__name__!r}, loaded on first use>"
+
+
+ml_dtypes = LazyModule("ml_dtypes")
 
 
 @functools.cache
@@ -26,26 +56,47 @@ def import_compiler() -> ModuleType:
     """Import tvm, and take back its exception hook, which ends the user's child processes."""
     hook = sys.excepthook
     try:
-        return _import_without_torch("tvm")
+        import_ffi()
+        tvm = _import("tvm", without={"torch", "ml_dtypes"})
     finally:
         sys.excepthook = hook
+    tensors: Any = sys.modules["tvm.runtime._tensor"]
+    tensors.ml_dtypes = tensors.ml_dtypes or ml_dtypes  # for TVM's own `Tensor.numpy`
+    return tvm
 
 
 def import_ffi() -> ModuleType:
-    return _import_without_torch("tvm_ffi")
+    return _import("tvm_ffi", without={"torch", "ml_dtypes"})
 
 
-def _import_without_torch(name: str) -> ModuleType:
-    """TVM imports PyTorch if it can find it, which takes seconds, but works without."""
-    unused = name not in sys.modules and "torch" not in sys.modules
-    # Hiding it would fail another thread's import of it.
-    if not unused or threading.active_count() > 1:
+def _import(name: str, without: set[str]) -> ModuleType:
+    """TVM imports those modules if it can find them, which takes seconds, but works without.
+
+    It still gets any that the process has already imported.
+    """
+    if name in sys.modules:
         return importlib.import_module(name)
-    sys.modules["torch"] = None  # type: ignore[assignment]
+    hider, collects = _Hider(without), gc.isenabled()
     try:
+        # A new list each time, since another thread's import may be walking the old one.
+        sys.meta_path = [hider, *sys.meta_path]
+        gc.disable()  # It would walk the whole heap several times, and find nothing.
         return importlib.import_module(name)
     finally:
-        del sys.modules["torch"]
+        sys.meta_path = [finder for finder in sys.meta_path if finder is not hider]
+        if collects:
+            gc.enable()
+
+
+class _Hider:
+    """A finder that hides some modules, from the thread that made it and no other."""
+
+    def __init__(self, names: set[str]) -> None:
+        self._names, self._thread = names, threading.get_ident()
+
+    def find_spec(self, name: str, *_: object, **__: object) -> None:
+        if name in self._names and threading.get_ident() == self._thread:
+            raise ModuleNotFoundError(f"No module named {name!r}", name=name)
 
 
 @functools.cache

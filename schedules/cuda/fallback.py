@@ -18,7 +18,7 @@ from te_ops._spec import ITEMSIZE
 from te_ops.schedules.builder import digits, pointer
 from te_ops.schedules.cuda import scalars
 from te_ops.schedules.cuda.config import Config
-from te_ops.schedules.cuda.points import ceil_div
+from te_ops.schedules.cuda.sizes import ceil_div
 from te_ops.schedules.cuda.thread import Thread, below
 
 # TVM prints the others with types from CUDA's headers, which NVRTC does not come with.

@@ -26,6 +26,20 @@ def tracing(inputs: Mapping[str, Any]) -> Iterator[None]:
         scalars.reset(token)
 
 
+@contextmanager
+def unfollowed() -> Iterator[None]:
+    """For long work that runs none of the op's code. The guards' hook would double its time."""
+    hook = sys.gettrace()
+    if not getattr(getattr(hook, "__self__", None), "can_pause", False):
+        yield
+        return
+    sys.settrace(None)
+    try:
+        yield
+    finally:
+        sys.settrace(hook)
+
+
 def is_tracing() -> bool:
     return scalars.get() is not None
 
@@ -33,6 +47,10 @@ def is_tracing() -> bool:
 def is_called_by_op() -> bool:
     """Whether the caller of this function was itself called by the user's code, in a trace."""
     return is_tracing() and package_of(sys._getframe(2)) not in _STOCK
+
+
+def is_op_code(frame: FrameType) -> bool:
+    return package_of(frame) not in _STOCK
 
 
 def current_instruction() -> tuple[int, int]:

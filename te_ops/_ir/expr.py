@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary
 
-import ml_dtypes
 import numpy as np
 
 from te_ops._ir.index import Axis, Index
 from te_ops._ir.printable import Printable
-from te_ops._spec import ITEMSIZE, is_float
+from te_ops._spec import ITEMSIZE, is_float, numpy_dtype
+from te_ops._symbolic.size import is_nonnegative
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,7 +129,7 @@ def const(value: float, dtype: str) -> Node:
     if not is_float(dtype):
         return node("const", dtype, attr=int(value))
     with np.errstate(over="ignore"):
-        rounded = np.float64(value).astype(ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype)
+        rounded = np.float64(value).astype(numpy_dtype(dtype))
     return node("const", dtype, attr=float(rounded))
 
 
@@ -169,13 +169,15 @@ def isnan(value: Node) -> Node:
 
 
 def index_value(index: Index) -> Node:
-    return node("index", "int64", index=index) if index.terms else const(index.constant, "int64")
+    return (
+        const(index.constant, "int64") if index.is_constant else node("index", "int64", index=index)
+    )
 
 
 def nonneg(index: Index) -> Node:
     low, high = index.bounds
-    if low >= 0 or high < 0:
-        return const(low >= 0, "bool")
+    if (holds := is_nonnegative(low)) or is_nonnegative(-high - 1):
+        return const(holds, "bool")
     return node("nonneg", "bool", index=index)
 
 

@@ -11,11 +11,20 @@ from tvm import ir, tirx
 
 from te_ops._errors import BadType, BadValue, Unsupported
 from te_ops._frontend import limits, markers
+from te_ops._frontend.extents import (
+    fix_within,
+    holds,
+    is_root,
+    is_run_time_constant,
+    size_of,
+    unrounded,
+)
 from te_ops._ir import expr
 from te_ops._ir.expr import FALSE, TRUE, Node
 from te_ops._ir.index import Index
-from te_ops._lower.index_reader import BINARY, IndexReader
+from te_ops._ir.index_reader import BINARY, IndexReader
 from te_ops._spec import ITEMSIZE, is_float
+from te_ops._symbolic.size import assume_nonnegative, is_nonnegative
 
 #: Gives an element of a tensor. Its indices are in range wherever the mask holds.
 Fetch = Callable[[Any, Sequence[Index | Node], Node], Node]
@@ -112,11 +121,18 @@ class Reader:
         if kind is ir.Call:
             return (yield from self._read_call(e, guard))
         if kind is tirx.Cast:
-            return expr.cast((yield e.value, guard), dtype)
+            self._check_range(e.value, dtype)
+            source = unrounded(e.value)
+            if dtype != "float32" and is_root(source):
+                fix_within(source, f"its root is wanted in {dtype}")
+            return expr.cast((yield source, guard), dtype)
         if kind in (tirx.Not, tirx.BitwiseNot):
             return ~(yield e.a, guard)
         if kind in BINARY:
-            return expr.apply(BINARY[kind], (yield e.a, guard), (yield e.b, guard))
+            value = expr.apply(BINARY[kind], (yield e.a, guard), (yield e.b, guard))
+            # For fixed extents this product is a constant, which no multiply-add takes in.
+            is_rounded = kind is tirx.Mul and is_float(dtype) and is_run_time_constant(e)
+            return expr.apply("exact", value) if is_rounded else value
         if kind in _LOGICAL:
             return _LOGICAL[kind]((yield e.a, guard), (yield e.b, guard))
         if kind in _COMPARISONS:
@@ -131,11 +147,20 @@ class Reader:
             raise Unreadable(f"it contains {kind.__name__}")
         if e in self.indices.axes:
             return expr.cast(expr.index_value(self.indices.axes[e]), dtype)
+        if (size := size_of(e)) is not None:
+            return expr.index_value(Index((), size))
         if e not in self.variables:
             raise BadValue(
                 f"stage {self._stage!r} uses the variable {e.name!r}, which has no value"
             )
         return self.variables[e]
+
+    def _check_range(self, e: Any, dtype: str) -> None:
+        """TVM refuses to cast a fixed extent to a dtype that cannot hold it."""
+        if dtype == "bool" or not is_run_time_constant(e):
+            return
+        if (size := size_of(unrounded(e))) is not None and not holds(dtype, size):
+            raise BadValue(f"stage {self._stage!r} casts {size} to {dtype}, which cannot hold it")
 
     def _read_select(self, e: Any, guard: Node) -> Reading:
         """A chain of else-branches is read in a loop: a concatenation makes one for each input."""
@@ -165,7 +190,7 @@ class Reader:
         values = []
         for arg in args:
             values.append((yield arg, guard))
-        if name in ("likely", markers.STOP_GRADIENT, markers.WITH_SLOPE_OF):
+        if name in ("likely", markers.STOP_GRADIENT, markers.WITH_SLOPE_OF, markers.ROOT_OF_EXTENT):
             return values[0]
         if name == markers.EXACT:
             return expr.apply("exact", values[0]) if is_float(values[0].dtype) else values[0]
@@ -185,13 +210,15 @@ class Reader:
         indices: list[Index | Node] = []
         mask = TRUE
         for axis, subscript in enumerate(subscripts):
-            extent = int(tensor.shape[axis])
+            extent = _extent(tensor, axis)
             index = self.indices.read(subscript) or expr.cast((yield subscript, guard), "int64")
             indices.append(index)
             if self._proves(index, extent, TRUE):
                 continue
             mask &= _inside(index, extent)
-            if self._proves(index, extent, guard):
+            if self._proves(index, extent, guard) or self._proves(
+                index, extent, guard, assume_nonnegative
+            ):
                 continue
             if guard is TRUE and isinstance(index, Index) and not any(index.quotients()):
                 raise BadValue(
@@ -201,15 +228,29 @@ class Reader:
             self.fault |= guard & ~_inside(index, extent)
         return self._fetch(tensor, indices, mask)
 
-    def _proves(self, index: Index | Node, extent: int, guard: Node) -> bool:
+    def _proves(
+        self,
+        index: Index | Node,
+        extent: int,
+        guard: Node,
+        holds: Callable[[int], bool] = is_nonnegative,
+    ) -> bool:
+        """Whether the index is in range wherever the guard holds."""
         if isinstance(index, Node):
             low, high = _value_bounds(index)
-            return low >= 0 and high < extent
+            return low >= 0 and high < math.inf and holds(extent - 1 - int(high))
         facts = [part.index for part in expr.conjuncts(guard) if part.op == "nonneg"]
         facts += self.indices.facts
         return index.within(extent) or (
-            index.lower_bound(facts) >= 0 and (index * -1).lower_bound(facts) > -extent
+            holds(index.lower_bound(facts)) and holds((index * -1).lower_bound(facts) + extent - 1)
         )
+
+
+def _extent(tensor: Any, axis: int) -> int:
+    """It has passed `spec_of`, since a tensor is lowered before its readers."""
+    extent = size_of(tensor.shape[axis])
+    assert extent is not None
+    return extent
 
 
 def _branches(e: Any) -> tuple[Any, ...]:
@@ -222,14 +263,17 @@ def _branches(e: Any) -> tuple[Any, ...]:
 def _narrowed(guard: Node, test: Node) -> Node:
     """Both conditions. `i < 3` replaces `i < 6`, or a long concatenation would pile them up."""
     rest, last = guard.args if guard.op == "and" else (TRUE, guard)
-    if last.op == test.op == "nonneg" and last.index.terms == test.index.terms:
-        return rest & min(last, test, key=lambda condition: condition.index.constant)
+    if last.op == test.op == "nonneg" and not (slack := last.index - test.index).terms:
+        if is_nonnegative(-slack.constant):
+            return rest & last
+        if is_nonnegative(slack.constant):
+            return rest & test
     return guard & test
 
 
 def _inside(index: Index | Node, extent: int) -> Node:
     if isinstance(index, Node):
-        return (index >= 0) & (index < extent)
+        return (index >= 0) & (index < expr.index_value(Index((), extent)))
     return expr.nonneg(index) & ~expr.nonneg(index - extent)
 
 

@@ -5,18 +5,19 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from tvm import te, tirx
+from tvm import te
 
 from te_ops._errors import BadType, BadValue, Error
 from te_ops._frontend import attribute_values
 from te_ops._frontend.definition import Definition, star_hint
+from te_ops._frontend.extents import to_tir
 from te_ops._frontend.results import is_sequence
 from te_ops._frontend.scope import tracing
 from te_ops._frontend.tape import apply, outputs_of
 from te_ops._frontend.topi_repairs.routing import culprit
 from te_ops._ir.graph import Graph
 from te_ops._lower.graph import read_graph
-from te_ops._pipeline.isolation import isolated
+from te_ops._pipeline.isolation import Isolation, isolated
 from te_ops._pipeline.observers import Pass, Reporter, Snapshot
 from te_ops._runtime.artifact import Signature
 from te_ops._spec import Spec
@@ -80,8 +81,7 @@ def trace(
 
 
 def _placeholder(name: str, spec: Spec) -> te.Tensor:
-    # With Python's integers TVM would index in 32 bits.
-    return te.placeholder([tirx.IntImm("int64", n) for n in spec.shape], spec.dtype, name)
+    return te.placeholder([*map(to_tir, spec.shape)], spec.dtype, name)
 
 
 def _hint(definition: Definition, names: Sequence[str], specs: Sequence[Spec | None]) -> str:
@@ -97,10 +97,10 @@ def _hint(definition: Definition, names: Sequence[str], specs: Sequence[Spec | N
 
 
 @contextmanager
-def as_our_error(doing: str, hint: str = "") -> Iterator[None]:
+def as_our_error(doing: str, hint: str = "", isolation: Isolation = isolated) -> Iterator[None]:
     """Turn what the user's function or TVM raises into a te_ops.Error of the same sort."""
     try:
-        with isolated():
+        with isolation():
             yield
     except Error:
         raise

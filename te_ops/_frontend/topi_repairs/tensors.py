@@ -7,13 +7,14 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from tvm import te, tirx
 
 from te_ops._errors import BadType, BadValue
-from te_ops._frontend.values import dtype_of, shape_of
-from te_ops._spec import is_float
+from te_ops._frontend.extents import to_tir
+from te_ops._frontend.values import const, dtype_of, same_shape, shape_of
+from te_ops._spec import float_info, is_float, numpy_dtype
+from te_ops._symbolic.size import Size
 
 HALVES = ("float16", "bfloat16")
 
@@ -23,7 +24,7 @@ def wide(dtype: str) -> str:
 
 
 def index(value: int) -> Any:
-    return tirx.IntImm("int64", value)
+    return to_tir(value)
 
 
 def compute(shape: Sequence[int], element: Callable[..., Any], name: str) -> Any:
@@ -54,11 +55,13 @@ def as_number(value: Any) -> Any:
 
 def number(value: Any, dtype: str) -> Any:
     """A constant. Past a float's range it is infinite, where TVM would refuse it."""
+    if isinstance(value, Size):
+        return const(value, dtype)
     if not is_float(dtype):
         return tirx.const(int(value), dtype)
-    if abs(value) > float(ml_dtypes.finfo(dtype).max):
+    if abs(value) > float(float_info(dtype).max):
         with np.errstate(over="ignore"):
-            value = np.array(float(value)).astype(dtype)
+            value = np.array(float(value)).astype(numpy_dtype(dtype))
     return tirx.const(float(value), dtype)
 
 
@@ -77,12 +80,6 @@ def limits(dtype: str) -> tuple[Any, Any]:
 
 def is_infinite(value: Any) -> Any:
     return tirx.EQ(te.abs(value), number(math.inf, dtype_of(value)))
-
-
-def broadcast_load(x: Any, at: Sequence[Any]) -> Any:
-    shape = shape_of(x)
-    own = at[len(at) - len(shape) :]
-    return x(*(index(0) if n == 1 else i for n, i in zip(shape, own, strict=True)))
 
 
 def replaced(items: Sequence[Any], axis: int, item: Any) -> tuple[Any, ...]:
@@ -111,7 +108,7 @@ def require_float(x: Any) -> None:
 
 
 def require_shape(x: Any, shape: Sequence[int], what: str) -> None:
-    if shape_of(x) != tuple(shape):
+    if not same_shape(shape_of(x), shape):
         raise BadValue(f"{what} must have the shape {tuple(shape)}, got {shape_of(x)}")
 
 

@@ -6,13 +6,15 @@ plain functions leave their results in the compute dtype, for a larger op to go 
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from te_ops._errors import BadValue
-from te_ops._frontend.values import dtype_of, shape_of
+from te_ops._frontend.values import dtype_of, same_shape, shape_of
+from te_ops._jit.dynamic import follows
+from te_ops._symbolic.size import Size
 from te_ops.lang import const, stop_gradient, te, topi
 from te_ops.ops._core.checks import FLOATS, check_dtype
-from te_ops.ops._core.common import Channels, cast, catalogue_op, number, round_like, select, widen
+from te_ops.ops._core.common import Channels, cast, layer_op, number, round_like, select, widen
 from te_ops.ops._norm.batch_norm import Gradients
 from te_ops.ops._norm.moments import Moments, batch_moments, centered, deviation
 
@@ -86,7 +88,7 @@ def track(
     dtype = dtype_of(batch.mean)
     for running in old[:2]:
         _check_vector(running, shape_of(batch.mean))
-    size = _scalar(count, "float64") if isinstance(count, int) else count
+    size = _scalar(count, "float64") if isinstance(count, int | Size) else count
     one = number(1, size)
     unbiased = batch.variance * cast(size / topi.maximum(size - one, one), dtype)
     batches = None if old.batches is None else old.batches + number(1, old.batches)
@@ -150,7 +152,7 @@ def gradients(
 
 
 @updates_running(3)
-@catalogue_op
+@layer_op
 def batch_norm_training(
     x: Tensor,
     weight: Tensor | None,
@@ -173,7 +175,7 @@ def batch_norm_training(
     return y, *batch, *track(old, batch, channels.count, momentum, skip_nonfinite=skip_nonfinite)
 
 
-@catalogue_op
+@layer_op
 def batch_norm_inference(
     x: Tensor,
     weight: Tensor | None,
@@ -191,7 +193,7 @@ def batch_norm_inference(
     return (y, *used) if keep else (y,)
 
 
-@catalogue_op
+@layer_op
 def batch_norm_backward(
     dy: Tensor,
     x: Tensor,
@@ -213,7 +215,7 @@ def batch_norm_backward(
 
 def _check_vector(tensor: Tensor, shape: tuple[int, ...]) -> None:
     check_dtype(FLOATS, **{tensor.name: tensor})
-    if shape_of(tensor) != shape:
+    if not same_shape(shape_of(tensor), shape):
         raise BadValue(
             f"{tensor.name} must have shape {shape}, one value for each channel of the input, "
             f"got {shape_of(tensor)}"
@@ -222,3 +224,10 @@ def _check_vector(tensor: Tensor, shape: tuple[int, ...]) -> None:
 
 def _scalar(value: float, dtype: str) -> Tensor:
     return te.compute((), lambda: const(value, dtype), name="scalar")
+
+
+@follows(batch_norm_training)
+def _(x: Any, weight: Any, bias: Any, *rest: Any, out: Any, epsilon: float, **how: Any) -> Any:
+    wanted = True, weight is not None, bias is not None
+    backward = batch_norm_backward.bind(training=True, epsilon=epsilon, wanted=wanted)
+    return backward, (x, x, weight, *out[1:3])
