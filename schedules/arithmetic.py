@@ -8,21 +8,17 @@ No multiply fuses with an add, so a value is the same in every pass that recompu
 import math
 from typing import NamedTuple
 
+from te_ops._dtypes import HALVES, SIGNED, storage_dtype
 from te_ops._ir import expr
 from te_ops._ir.expr import Node, apply, bitcast, cast, const, select
 from te_ops._spec import ITEMSIZE, is_float
 from te_ops.schedules import vector_math
 
-_HALVES = ("float16", "bfloat16")
 # float32 does not hold all of their values.
 _LONG_INTEGERS = ("int32", "uint32", "int64", "uint64")
 # These give one of their operands back, but for its sign, so they need no rounding.
 _PICKS = ("select", "max", "min", "fabs", "exact")
 _ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and", "sub": "xor"}
-
-
-def storage_dtype(dtype: str) -> str:
-    return "uint16" if dtype in _HALVES else "uint8" if dtype == "bool" else dtype
 
 
 class _Extreme(NamedTuple):
@@ -56,7 +52,7 @@ class Arithmetic:
     def stored(self, node: Node) -> Node:
         """The value as it is written to memory."""
         value = self.value(node)
-        if node.dtype in _HALVES:
+        if node.dtype in HALVES:
             return self._bits.get(node) or self._rounded_bits(node)
         return cast(value, storage_dtype(node.dtype))
 
@@ -119,11 +115,11 @@ class Arithmetic:
                 raw = expr.node("load", dtype, args, node.attr, node.index)
             else:
                 raw = bitcast(self.stored(node.args[0]), dtype)
-            if node.dtype not in _HALVES:
+            if node.dtype not in HALVES:
                 return _convert(raw, node.dtype)
             self._bits[node] = raw
             return self._unrounded.setdefault(node, _widen(raw, node.dtype))
-        if node.dtype not in _HALVES:
+        if node.dtype not in HALVES:
             return self.operation(node, node.dtype, args)
         if node.op == "const":
             return self._unrounded.setdefault(node, const(node.attr, "float32"))
@@ -186,7 +182,7 @@ def _on_floats(op: str, x: Node, *rest: Node) -> Node:
 
 
 def _on_integers(op: str, a: Node, *rest: Node) -> Node:
-    bits, signed = 8 * ITEMSIZE[a.dtype], a.dtype.startswith("int")
+    bits, signed = 8 * ITEMSIZE[a.dtype], a.dtype in SIGNED
     if op in ("add", "sub", "mul") and bits >= 32:
         # TVM tells LLVM that these never overflow. At twice the width they do not, and LLVM
         # narrows them again without the promise.

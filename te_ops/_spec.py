@@ -1,4 +1,4 @@
-"""`Spec`, the shape, dtype and memory order of an array, and the dtypes that te-ops knows."""
+"""`Spec`, the shape, dtype and memory order of an array, and the spellings of dtypes."""
 
 import functools
 import itertools
@@ -11,20 +11,14 @@ from typing import Any
 
 import numpy as np
 
+from te_ops._dtypes import DTYPES, FROM_ML_DTYPES
 from te_ops._errors import BadType, BadValue
 from te_ops._libraries import ml_dtypes
 from te_ops._spelling import suggestion
 from te_ops._symbolic import encoding
 from te_ops._symbolic.size import Size, Symbol, hint, is_nonnegative, substitute, symbol, symbols
 
-ITEMSIZE = {
-    "bool": 1,
-    **{f"{kind}{bits}": bits // 8 for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
-    "bfloat16": 2,
-    "float16": 2,
-    "float32": 4,
-    "float64": 8,
-}
+ITEMSIZE = {name: dtype.itemsize for name, dtype in DTYPES.items()}
 
 _SPELLINGS = {
     **{name: name for name in ITEMSIZE},
@@ -34,7 +28,7 @@ _SPELLINGS = {
         f"{order}{name[0]}{size}": name
         for name, size in ITEMSIZE.items()
         for order in ("", "<", ">", "=", "|")
-        if name != "bfloat16"
+        if name not in FROM_ML_DTYPES
     },
     **{f"fp{bits}": f"float{bits}" for bits in (16, 32, 64)},
     "bf16": "bfloat16",
@@ -64,17 +58,18 @@ MAX_RANK = 64  # NumPy's
 
 
 def is_float(dtype: str) -> bool:
-    return "float" in dtype
+    """Also true of those of TVM's floats and vectors that the table lacks."""
+    return DTYPES[dtype].kind == "float" if dtype in DTYPES else "float" in dtype
 
 
 @functools.cache
 def numpy_dtype(name: str) -> np.dtype:
-    """NumPy lacks bfloat16. The package that adds it takes half a second to import."""
-    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+    """ml_dtypes takes half a second to import, so that waits until a dtype needs it."""
+    return np.dtype(getattr(ml_dtypes, name) if name in FROM_ML_DTYPES else name)
 
 
 def float_info(dtype: str) -> np.finfo:
-    return (ml_dtypes if dtype == "bfloat16" else np).finfo(numpy_dtype(dtype))
+    return (ml_dtypes if dtype in FROM_ML_DTYPES else np).finfo(numpy_dtype(dtype))
 
 
 def dtype_name(dtype: Any) -> str:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from te_ops._dtypes import INTEGERS
 from te_ops._errors import BadType, BadValue
 from te_ops._frontend import markers
 from te_ops._frontend.lazy_tvm import te, tirx, topi
@@ -116,7 +117,7 @@ def switch_layer(index: Any, layers: Sequence[Callable[..., Any]]) -> Callable[.
     A negative index counts from the end, and one out of range makes the call raise an error.
     """
     position = _only_element(index, "switch_layer: `index`")
-    if "int" not in str(position.ty):
+    if str(position.ty) not in INTEGERS:
         raise BadType(f"switch_layer: `index` must be an integer, got {position.ty}")
     layers = flatten(layers)
     if not layers or not all(map(callable, layers)):

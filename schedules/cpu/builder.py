@@ -9,10 +9,11 @@ from typing import Any
 
 from tvm import ir, tirx
 
+from te_ops._dtypes import storage_dtype
 from te_ops._ir.expr import Buffer
 from te_ops._ir.index import Axis, Index
 from te_ops._symbolic.size import Count, Max, Monomial, Size, is_nonnegative
-from te_ops.schedules.arithmetic import Arithmetic, storage_dtype
+from te_ops.schedules.arithmetic import Arithmetic
 from te_ops.schedules.builder import as_integer, floor_divide, integer, pointer, sequence
 from te_ops.schedules.cpu.machine import PARALLEL_BYTES, Machine
 from te_ops.schedules.cpu.masks import MaskArithmetic

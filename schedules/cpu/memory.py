@@ -5,10 +5,10 @@ from typing import Any
 
 from tvm import tirx
 
+from te_ops._dtypes import storage_dtype
 from te_ops._ir.expr import Buffer
 from te_ops._ir.index import Index
 from te_ops._symbolic.size import are_constant
-from te_ops.schedules.arithmetic import storage_dtype
 from te_ops.schedules.builder import constant, integer, integers, shuffle, typed
 from te_ops.schedules.cpu.builder import Builder
 

@@ -12,9 +12,9 @@ import tvm
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
+from te_ops._dtypes import DTYPES, HALVES
 from te_ops._errors import Unsupported
 from te_ops._ir.nest import Opaque
-from te_ops._spec import ITEMSIZE
 from te_ops.schedules.builder import digits, pointer
 from te_ops.schedules.cuda import scalars
 from te_ops.schedules.cuda.config import Config
@@ -22,7 +22,7 @@ from te_ops.schedules.cuda.sizes import ceil_div
 from te_ops.schedules.cuda.thread import Thread, below
 
 # TVM prints the others with types from CUDA's headers, which NVRTC does not come with.
-_DTYPES = ITEMSIZE.keys() - {"float16", "bfloat16"}
+_DTYPES = DTYPES.keys() - {*HALVES}
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 
 from tvm import ir, tirx
 
+from te_ops._dtypes import storage_dtype
 from te_ops._ir.expr import Buffer
 from te_ops._ir.index import Index
 from te_ops._symbolic.size import are_constant
-from te_ops.schedules.arithmetic import storage_dtype
 from te_ops.schedules.builder import integer, shuffle, typed
 from te_ops.schedules.cuda import scalars
 from te_ops.schedules.cuda.config import PACKET_BYTES

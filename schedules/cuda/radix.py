@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import NamedTuple
 
+from te_ops._dtypes import DTYPES, SIGNED
 from te_ops._ir import expr
 from te_ops._ir.expr import TRUE, Buffer, Node
 from te_ops._ir.index import Index
@@ -21,12 +22,6 @@ from te_ops.schedules.cuda.config import WARP
 from te_ops.schedules.cuda.thread import Store, Thread, Variable, below
 
 _BINS = 256
-_INFINITY_BITS = {
-    "float16": 0x7C00,
-    "bfloat16": 0x7F80,
-    "float32": 0xFF << 23,
-    "float64": 0x7FF << 52,
-}
 
 
 class Entry(NamedTuple):
@@ -43,11 +38,11 @@ def _rank_key(value: Node) -> Node:
     """An unsigned integer of the value's width and order, with NaN on top and the zeros alike."""
     dtype, sign = key_dtype(value.dtype), 1 << (8 * ITEMSIZE[value.dtype] - 1)
     if not is_float(value.dtype):
-        return expr.cast(value, dtype) + (sign if value.dtype.startswith("int") else 0)
-    bits = expr.cast(expr.bitcast(value, f"uint{8 * ITEMSIZE[value.dtype]}"), dtype)
+        return expr.cast(value, dtype) + (sign if value.dtype in SIGNED else 0)
+    bits = expr.cast(expr.bitcast(value, DTYPES[value.dtype].unsigned), dtype)
     size = bits & (sign - 1)
     number = expr.select(bits < sign, size + sign, expr.const(sign, dtype) - size)
-    return expr.select(size <= _INFINITY_BITS[value.dtype], number, 2 * sign - 1)
+    return expr.select(size <= DTYPES[value.dtype].infinity_bits, number, 2 * sign - 1)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from tvm import tirx
 
+from te_ops._dtypes import HALVES, UNSIGNED
 from te_ops._ir import expr
 from te_ops._ir.expr import Node
 from te_ops._spec import ITEMSIZE, is_float
@@ -41,7 +42,7 @@ class CudaArithmetic(Arithmetic):
 
 
 def _is_plain_shift(node: Node) -> bool:
-    if node.op not in ("shl", "shr") or not node.dtype.startswith("uint"):
+    if node.op not in ("shl", "shr") or node.dtype not in UNSIGNED:
         return False
     return node.args[1].op == "const" and node.args[1].attr < 8 * ITEMSIZE[node.dtype]
 
@@ -58,7 +59,7 @@ def operation(node: Node, args: list[Any]) -> Any:
     """A lowered node's value, from those of its operands."""
     op, dtype, source = node.op, _HELD_AS.get(node.dtype, node.dtype), node.args[0].dtype
     if op == "cast":
-        if node.dtype in ("float16", "bfloat16"):
+        if node.dtype in HALVES:
             return tirx.call_pure_extern(dtype, f"to_{node.dtype}", *args)
         if source == "float16":
             return tirx.call_pure_extern(dtype, "from_float16", *args)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from tvm import ir, te, tirx
 
+from te_ops._dtypes import INTEGERS
 from te_ops._errors import Unsupported
 from te_ops._frontend.extents import size_of, to_tir
 from te_ops._spec import is_float
@@ -141,7 +142,7 @@ def cast(expr: Expr, dtype: str) -> Expr:
     """A scalar expression in another dtype. Unlike `astype`, this folds no float constant."""
     if str(expr.ty) == dtype:
         return expr
-    if isinstance(expr, tirx.IntImm) and "int" in dtype:
+    if isinstance(expr, tirx.IntImm) and dtype in INTEGERS:
         return tirx.IntImm(dtype, expr.value)
     return tirx.Cast(dtype, expr)
 

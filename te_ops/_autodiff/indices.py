@@ -20,9 +20,9 @@ from tvm import tirx
 
 from te_ops._autodiff import expressions as ex
 from te_ops._autodiff.expressions import Domain, Expr, Var
+from te_ops._dtypes import INTEGERS
 from te_ops._ir.index import Axis, Index
 from te_ops._ir.index_reader import IndexReader
-from te_ops._spec import ITEMSIZE
 from te_ops._symbolic import size as sizes
 from te_ops._symbolic.size import floor_divide, is_nonnegative
 
@@ -46,7 +46,7 @@ class Solution:
 class Equations(IndexReader):
     """Indices that must be zero, over a domain's variables and any quotients among them."""
 
-    dtypes = tuple(dtype for dtype in ITEMSIZE if "int" in dtype)
+    dtypes = INTEGERS
 
     def __init__(self, domain: Domain) -> None:
         super().__init__()

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from importlib import resources
 from string import Template
 
+from te_ops._dtypes import DTYPES
 from te_ops._export import formulas
 from te_ops._runtime.artifact import Artifact, Family
 from te_ops._spec import ITEMSIZE, Spec, Specs, is_c_order
@@ -19,14 +20,6 @@ FIXED_LAYOUT, FAMILY_LAYOUT = 1, 2
 
 #: A parameter's declaration, and a remark on it.
 Listed = tuple[str, str]
-
-_C_TYPES = {
-    "bool": "bool",
-    "float16": "uint16_t",
-    "bfloat16": "uint16_t",
-    "float32": "float",
-    "float64": "double",
-}
 
 
 @dataclass(frozen=True)
@@ -51,7 +44,7 @@ class Parameter:
         return len(self.specs[0].shape)
 
     def listed(self) -> Listed:
-        element = _C_TYPES.get(self.dtype, f"{self.dtype}_t")
+        element = DTYPES[self.dtype].c_type
         order = "" if is_c_order(self.specs[0]) else f" in order {self.specs[0].order}"
         remarks = [str(self.spec or f"{self.dtype}[as {self.name}_shape below says]{order}")]
         if self.alignment > ITEMSIZE[self.dtype]:

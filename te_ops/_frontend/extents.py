@@ -14,6 +14,7 @@ from tvm.ir import _overload_prim_expr as overloads
 
 from te_ops._errors import BadType
 from te_ops._frontend import markers
+from te_ops._spec import is_float
 from te_ops._symbolic import size as sizes
 from te_ops._symbolic.size import Atom, FloorDiv, Size, Symbol
 
@@ -179,7 +180,7 @@ def unrounded(e: Any) -> Any:
     kind = type(e)
     if kind not in (tirx.Cast, tirx.Min, tirx.Max) or not is_run_time_constant(e):
         return e
-    if "float" not in str(e.ty):
+    if not is_float(str(e.ty)):
         return e
     if kind is tirx.Cast:
         return unrounded(e.value)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from te_ops._dtypes import HALVES
 from te_ops._ir import expr
 from te_ops._ir.expr import Node
 from te_ops._ir.printable import Printable
@@ -42,7 +43,7 @@ def operands(dtypes: Sequence[str]) -> tuple[list[Node], list[Node]]:
 
 
 def accumulator_dtype(dtype: str) -> str:
-    return "float32" if dtype in ("float16", "bfloat16") else dtype
+    return "float32" if dtype in HALVES else dtype
 
 
 def extreme(dtype: str, *, largest: bool) -> Node:

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+from te_ops._dtypes import SIGNED
 from te_ops._ir import expr, reducer
 from te_ops._ir.expr import Node
 from te_ops._ir.reducer import Reducer
@@ -53,7 +54,7 @@ def _is_identity(identity: Node, true_identity: float) -> bool:
 
 
 def _arg_extreme(results: list[Node], left: list[Node], right: list[Node]) -> Reducer | None:
-    if len(results) != 2 or not left[0].dtype.startswith("int"):
+    if len(results) != 2 or left[0].dtype not in SIGNED:
         return None
     (i, a), (j, b) = left, right
     for op, better in (("max", a > b), ("min", a < b)):

@@ -9,6 +9,7 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, tirx
 
+from te_ops._dtypes import SIGNED
 from te_ops._errors import BadType, BadValue, Unsupported
 from te_ops._frontend import limits, markers
 from te_ops._frontend.extents import (
@@ -284,7 +285,7 @@ def _value_bounds(root: Node) -> tuple[float, float]:
         bounds[node] = -math.inf, math.inf
         if node.op == "const":
             bounds[node] = node.attr, node.attr
-        elif node.op == "cast" and node.dtype == "int64" and node.args[0].dtype.startswith("int"):
+        elif node.op == "cast" and node.dtype == "int64" and node.args[0].dtype in SIGNED:
             bounds[node] = bounds[node.args[0]]
         elif node.op in ("min", "max"):
             pick = min if node.op == "min" else max

@@ -1,19 +1,17 @@
 """Checks an op's results against a reference."""
 
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from te_ops._dtypes import DTYPES, FROM_ML_DTYPES
 from te_ops._errors import BadValue, Error, naming
 from te_ops._frontend.results import flatten, is_sequence
 from te_ops._jit.op import Op
 from te_ops._spec import float_info, is_float, numpy_dtype
-
-#: The error allowed in a result of each dtype, as a share of its size. The 16-bit rows are two
-#: units in the last place; the others leave room for a long sum and a chain of roundings.
-_TOLERANCE = {"float16": 2e-3, "bfloat16": 1.6e-2, "float32": 1e-5, "float64": 1e-11}
 
 #: Large arrays are compared in pieces that stay in the cache.
 _PIECE = 1 << 15
@@ -101,7 +99,7 @@ def _difference(
     elif exact:
         wrong, bound = _by_pieces(_other_bits, actual, expected), "differ in their bits"
     else:
-        share = _TOLERANCE[dtype] if tolerance is None else tolerance
+        share = DTYPES[dtype].tolerance if tolerance is None else tolerance
         size = root_mean_square(expected) if scale is None else as_numpy(scale)
         wrong = _by_pieces(_too_far(actual.dtype, share), actual, expected, size)
         bound = f"are off by more than {share:g} of their size"
@@ -171,8 +169,9 @@ def root_mean_square(array: np.ndarray) -> float:
 def as_numpy(value: Any) -> np.ndarray:
     if type(value).__module__.startswith("torch"):
         value = value.detach().cpu()
-        if str(value.dtype) == "torch.bfloat16":
-            return value.float().numpy().astype(numpy_dtype("bfloat16"))
+        if (name := str(value.dtype).removeprefix("torch.")) in FROM_ML_DTYPES:
+            bits = getattr(sys.modules["torch"], DTYPES[name].unsigned)
+            return value.resolve_neg().view(bits).numpy().view(numpy_dtype(name))
         return value.numpy(force=True)
     if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
         return np.from_dlpack(value)

@@ -17,6 +17,7 @@ import numpy as np
 
 from te_ops._bench.peers import abs_max, affine, batch_norm, fold, min_max, resnet, tensor
 from te_ops._bench.peers.arrays import Array, Arrays
+from te_ops._dtypes import DTYPES, FROM_ML_DTYPES
 from te_ops._frontend.results import flatten
 from te_ops._runtime.cpu import threads
 from te_ops._spec import numpy_dtype
@@ -108,16 +109,17 @@ def to_torch(array: np.ndarray) -> Array:
     """A tensor on the same memory."""
     import torch
 
-    if array.dtype.name == "bfloat16":
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    if (name := array.dtype.name) in FROM_ML_DTYPES:
+        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, name))
     return torch.from_numpy(array)
 
 
 def from_torch(tensor: Array) -> np.ndarray:
     import torch
 
-    if tensor.dtype == torch.bfloat16:
-        return tensor.cpu().view(torch.int16).numpy().view(numpy_dtype("bfloat16"))
+    if (name := str(tensor.dtype).removeprefix("torch.")) in FROM_ML_DTYPES:
+        bits = getattr(torch, DTYPES[name].unsigned)
+        return tensor.cpu().view(bits).numpy().view(numpy_dtype(name))
     return tensor.cpu().numpy()
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from te_ops import _libraries
 from te_ops._bench.peers import Peer
 from te_ops._bench.peers.arrays import Array
+from te_ops._dtypes import HALVES
 from te_ops._errors import Unsupported
 from te_ops._frontend.tape import apply, outputs_of
 from te_ops._runtime.cpu import threads
@@ -50,7 +51,7 @@ class Unscheduled(Peer):
         outputs: Any = outputs_of(
             apply(definition, definition.complete_tensors(inputs), attributes)
         )
-        if narrow := {str(t.dtype) for t in (*inputs, *outputs)} & {"float16", "bfloat16"}:
+        if narrow := {str(t.dtype) for t in (*inputs, *outputs)} & {*HALVES}:
             # TVM's linker may lack a conversion routine, and then the call crashes.
             raise Unsupported(f"the baselines take no 16-bit floats, got {min(narrow)}")
         function = tvm.te.create_prim_func([*inputs, *outputs])

@@ -6,10 +6,10 @@ from importlib import resources
 from tvm import tirx
 
 from te_ops._codegen.cuda import source
+from te_ops._dtypes import storage_dtype
 from te_ops._ir.expr import Buffer
 from te_ops._ir.graph import Graph
 from te_ops._runtime.cuda.foreach import CHUNK, KERNEL, THREADS, rows_per_launch
-from te_ops.schedules.arithmetic import storage_dtype
 from te_ops.schedules.cuda import foreach
 from te_ops.schedules.cuda.points import floor_power
 from te_ops.schedules.cuda.scheduler import fused_stages

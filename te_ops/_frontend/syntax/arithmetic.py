@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from tvm import ir, te, tirx
 
+from te_ops._dtypes import SIGNED, UNSIGNED
 from te_ops._errors import BadType, BadValue
 from te_ops._frontend import markers
 from te_ops._frontend.extents import fixed, is_run_time_constant
@@ -227,7 +228,7 @@ def _negative(value: Any) -> Any:
     dtype = dtype_of(x)
     if dtype == "bool":
         raise BadType("booleans have no `-`; write `~`, or cast with astype")
-    if dtype.startswith("uint"):
+    if dtype in UNSIGNED:
         return elementwise("negative", lambda v: tirx.Sub(cast(0, dtype), v), x)
     return -x
 
@@ -236,7 +237,7 @@ def _absolute(value: Any) -> Any:
     x = operand(value)
     if is_real(x):
         return elementwise("abs", lambda v: call("fabs", v), x)
-    return elementwise("abs", tirx.abs, x) if dtype_of(x).startswith("int") else x
+    return elementwise("abs", tirx.abs, x) if dtype_of(x) in SIGNED else x
 
 
 def _invert(value: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from tvm import ir, te, tirx, topi
 
+from te_ops._dtypes import UNSIGNED
 from te_ops._errors import BadType, BadValue
 from te_ops._frontend import markers
 from te_ops._frontend.counts import counted
@@ -110,7 +111,7 @@ def _sum(
 ) -> te.Tensor:
     _refuse_out(out)
     own = dtype_of(x)
-    usual = own if is_float(own) else "uint64" if own.startswith("uint") else "int64"
+    usual = own if is_float(own) else "uint64" if own in UNSIGNED else "int64"
     return reduce(
         topi.sum, converted(x, usual if dtype is None else name_of(dtype)), axis, keepdims
     )

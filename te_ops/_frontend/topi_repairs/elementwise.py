@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from tvm import te, tirx, topi
 
+from te_ops._dtypes import UNSIGNED
 from te_ops._errors import BadType, BadValue
 from te_ops._frontend.syntax import flooring
 from te_ops._frontend.topi_repairs.routing import Stock, repairs
@@ -206,7 +207,7 @@ def _arange(stock: Stock, start: Any, stop: Any, step: Any, dtype: Any) -> Any:
 def _of_unsigned(stock: Stock, x: Any) -> Any:
     """For unsigned integers, which cannot hold the -1 in TOPI's formulas."""
     dtype = dtype_of(x)
-    if not dtype.startswith("uint"):
+    if dtype not in UNSIGNED:
         return stock(x)
     if stock.__name__ == "sign":
         return _map("sign", lambda value: tirx.Min(value, number(1, dtype)), dtype, x)

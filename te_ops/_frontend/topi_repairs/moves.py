@@ -6,6 +6,7 @@ from typing import Any
 
 from tvm import te, tirx, topi
 
+from te_ops._dtypes import INTEGERS
 from te_ops._errors import BadValue
 from te_ops._frontend.topi_repairs.routing import Stock, repairs
 from te_ops._frontend.topi_repairs.tensors import (
@@ -44,7 +45,7 @@ def _strided_set(stock: Stock, x: Any, values: Any, begin: Any, end: Any, stride
     """`x[begin:end:strides] = values`. A slice of another shape makes the call raise an error."""
     shape, given = shape_of(x), shape_of(values)
     for vector in (begin, end, strides):
-        if vector is not None and (vector.ndim != 1 or "int" not in dtype_of(vector)):
+        if vector is not None and (vector.ndim != 1 or dtype_of(vector) not in INTEGERS):
             raise BadValue("`begin`, `end` and `strides` must be vectors of integers")
     if len(given) != len(shape):
         raise BadValue(f"values of the shape {given} do not fit in {shape}")

@@ -23,6 +23,7 @@ from te_ops._frontend.topi_repairs.tensors import (
     widen,
 )
 from te_ops._frontend.values import dtype_of, marked, shape_of
+from te_ops._spec import is_float
 from te_ops._symbolic.size import maximum
 
 
@@ -106,7 +107,7 @@ def _rms_norm(stock: Stock, x: Any, weight: Any, axes: Any, epsilon: Any) -> Any
 def _batch_norm(stock: Stock, x: Any, *rest: Any) -> Any:
     """As in TOPI, what is computed from 16-bit values stays float32."""
     *parameters, axis, epsilon, center, scale, training, momentum = rest
-    x = widen(x) if "float" in dtype_of(x) else cast(x, "float32")
+    x = widen(x) if is_float(dtype_of(x)) else cast(x, "float32")
     axis = axis_of(x, 1 if axis is None else axis)
     widened = [parameter if parameter is None else widen(parameter) for parameter in parameters]
     y, *moving = stock(x, *widened, axis, epsilon, center, scale, training, momentum)

@@ -10,13 +10,12 @@ from typing import Any
 import numpy as np
 from tvm import te, tirx
 
+from te_ops._dtypes import HALVES, INTEGERS, SIGNED
 from te_ops._errors import BadType, BadValue
 from te_ops._frontend.extents import to_tir
 from te_ops._frontend.values import const, dtype_of, same_shape, shape_of
 from te_ops._spec import float_info, is_float, numpy_dtype
 from te_ops._symbolic.size import Size
-
-HALVES = ("float16", "bfloat16")
 
 
 def wide(dtype: str) -> str:
@@ -117,10 +116,10 @@ def checked(extent: int, name: str) -> Callable[[Any], Any]:
     positions = compute([extent], lambda i: i, name)
 
     def position(given: Any) -> Any:
-        if "int" not in dtype_of(given):
+        if dtype_of(given) not in INTEGERS:
             raise BadType(f"indices must be integers, got {dtype_of(given)}")
         long = given.astype("int64")
-        is_signed = dtype_of(given).startswith("int")
+        is_signed = dtype_of(given) in SIGNED
         return positions(tirx.Select(long < 0, long + extent, long) if is_signed else long)
 
     return position

@@ -5,9 +5,9 @@ from typing import Any
 
 from tvm import te, tirx, topi
 
+from te_ops._dtypes import HALVES
 from te_ops._frontend.topi_repairs.routing import Stock, repairs
 from te_ops._frontend.topi_repairs.tensors import (
-    HALVES,
     axis_of,
     cast,
     compute,

@@ -9,12 +9,12 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from te_ops._dtypes import DTYPES
 from te_ops._runtime.arrays import address
 from te_ops._spec import ITEMSIZE, Spec, byte_size, dense_strides
 
 _HEADER = object.__basicsize__
 _WRITEABLE = 0x400
-_DLPACK_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}
 
 
 class Slot(NamedTuple):
@@ -67,7 +67,7 @@ def _may_coincide(slot: Slot, other: Slot, index: int) -> bool:
 
 
 def _dlpack_dtype(dtype: str) -> int:
-    code = _DLPACK_CODES[dtype.rstrip("0123456789")]
+    code = DTYPES[dtype].dlpack_code
     return int.from_bytes(struct.pack("BBH", code, 8 * ITEMSIZE[dtype], 1), sys.byteorder)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from te_ops import _libraries
+from te_ops._dtypes import FROM_ML_DTYPES
 from te_ops._errors import BadType
 from te_ops._runtime.arrays import check_torch, checked_dtype, is_array, is_torch, view_of_memory
 
@@ -35,9 +36,9 @@ def _view_of_torch(name: str, tensor: Any) -> np.ndarray:
 
 
 def _view_of_dlpack(value: Any) -> np.ndarray:
-    if str(getattr(value, "dtype", "")) != "bfloat16":
+    if (dtype := str(getattr(value, "dtype", ""))) not in FROM_ML_DTYPES:
         return np.from_dlpack(value)
-    tensor = _libraries.import_ffi().from_dlpack(value)  # NumPy cannot import bfloat16
-    result = view_of_memory(tensor, tensor.data_ptr(), tensor.shape, tensor.strides, "bfloat16")
+    tensor = _libraries.import_ffi().from_dlpack(value)  # NumPy cannot import these
+    result = view_of_memory(tensor, tensor.data_ptr(), tensor.shape, tensor.strides, dtype)
     result.flags.writeable = False  # tvm_ffi does not say whether it is
     return result

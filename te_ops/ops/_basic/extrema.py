@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from te_ops._dtypes import INTEGERS
 from te_ops._errors import BadType, BadValue
 from te_ops._frontend.values import broadcast_shapes, dtype_of, is_spread, shape_of
 from te_ops.lang import topi
 from te_ops.ops._core.checks import FLOATS, check_dtype, check_flag, check_same_shape
 from te_ops.ops._core.common import (
-    INTEGERS,
     broadcast,
     cast,
     catalogue_op,

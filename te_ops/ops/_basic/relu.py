@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from te_ops._dtypes import INTEGERS
 from te_ops._frontend.values import dtype_of
 from te_ops.lang import topi
 from te_ops.ops._core.checks import FLOATS, check_dtype, check_same_shape
-from te_ops.ops._core.common import INTEGERS, catalogue_op, masked, number
+from te_ops.ops._core.common import catalogue_op, masked, number
 from te_ops.ops._core.record import Invalid, record
 from te_ops.ops._core.samples import Case, workloads
 

@@ -7,6 +7,7 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from te_ops._dtypes import INTEGERS
 from te_ops._errors import BadType, BadValue
 from te_ops._frontend.lazy_tvm import tirx
 from te_ops._frontend.values import (
@@ -18,7 +19,7 @@ from te_ops._frontend.values import (
     working_dtype,
 )
 from te_ops._jit.op import Op, op
-from te_ops._spec import ITEMSIZE, dtype_name
+from te_ops._spec import dtype_name
 from te_ops._symbolic.size import maximum
 from te_ops.lang import const, te, topi
 from te_ops.ops._core.checks import FLOATS, check_dtype, check_floats, check_rank, one_of
@@ -27,8 +28,6 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from tvm.te import Tensor
-
-INTEGERS = tuple(dtype for dtype in ITEMSIZE if "int" in dtype)
 
 
 def catalogue_op(function: Callable[..., Any]) -> Op:

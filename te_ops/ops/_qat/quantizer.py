@@ -7,8 +7,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from te_ops._dtypes import INTEGERS
 from te_ops.lang import switch, topi
-from te_ops.ops._core.common import INTEGERS, drop_axis, filled, number, select
+from te_ops.ops._core.common import drop_axis, filled, number, select
 from te_ops.ops._quantize.affine_grid import AffineGrid, Groups, Range
 from te_ops.ops._quantize.observer import Observer
 

@@ -10,10 +10,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from te_ops._dtypes import INTEGERS
 from te_ops.lang import exact, topi
 from te_ops.ops._core.checks import check_floats, check_number
 from te_ops.ops._core.common import (
-    INTEGERS,
     catalogue_op,
     clamp,
     masked,
