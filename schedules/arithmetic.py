@@ -1,6 +1,6 @@
 """Lowers expressions, with NumPy's semantics, to operations that every back end gets right.
 
-Afterwards a 16-bit float is a float32 that holds its value, and in memory it is its bits. Nothing
+Afterwards a narrow float is a float32 that holds its value, and in memory it is its bits. Nothing
 is undefined: integers wrap, division by zero gives 0, NaN passes through maximum and minimum.
 No multiply fuses with an add, so a value is the same in every pass that recomputes it.
 """
@@ -8,11 +8,12 @@ No multiply fuses with an add, so a value is the same in every pass that recompu
 import math
 from typing import NamedTuple
 
-from te_ops._dtypes import HALVES, SIGNED, storage_dtype
+from te_ops._dtypes import FLOAT8, HALVES, SIGNED, storage_dtype
+from te_ops._errors import BadType
 from te_ops._ir import expr
 from te_ops._ir.expr import Node, apply, bitcast, cast, const, select
 from te_ops._spec import ITEMSIZE, is_float
-from te_ops.schedules import vector_math
+from te_ops.schedules import float8, vector_math
 
 # float32 does not hold all of their values.
 _LONG_INTEGERS = ("int32", "uint32", "int64", "uint64")
@@ -35,6 +36,7 @@ class Arithmetic:
     def __init__(self) -> None:
         self._values: dict[Node, Node] = {}
         # For 16-bit values: a float32 that rounds to it, and its bits if they came from memory.
+        # An 8-bit value always has its bits.
         self._unrounded: dict[Node, Node] = {}
         self._bits: dict[Node, Node] = {}
         # Those that only pick among bfloat16 inputs and constants, and so need no rounding.
@@ -52,7 +54,7 @@ class Arithmetic:
     def stored(self, node: Node) -> Node:
         """The value as it is written to memory."""
         value = self.value(node)
-        if node.dtype in HALVES:
+        if node.dtype in HALVES + FLOAT8:
             return self._bits.get(node) or self._rounded_bits(node)
         return cast(value, storage_dtype(node.dtype))
 
@@ -115,10 +117,16 @@ class Arithmetic:
                 raw = expr.node("load", dtype, args, node.attr, node.index)
             else:
                 raw = bitcast(self.stored(node.args[0]), dtype)
+            if node.dtype in FLOAT8:
+                self._bits[node] = raw
+                return float8.widen(raw, node.dtype)
             if node.dtype not in HALVES:
                 return _convert(raw, node.dtype)
             self._bits[node] = raw
             return self._unrounded.setdefault(node, _widen(raw, node.dtype))
+        if node.dtype in FLOAT8:
+            value, self._bits[node] = self._lower_float8(node, args)
+            return value
         if node.dtype not in HALVES:
             return self.operation(node, node.dtype, args)
         if node.op == "const":
@@ -136,6 +144,17 @@ class Arithmetic:
         else:
             self._unrounded[node] = self.operation(node, "float32", args)
         return _widen(self._rounded_bits(node), node.dtype)
+
+    def _lower_float8(self, node: Node, args: list[Node]) -> float8.Rounded:
+        if node.op == "cast":
+            # As in PyTorch, a float64 or a long integer is rounded twice.
+            return float8.narrow(_convert(args[0], "float32"), node.dtype)
+        if node.op != "select":
+            raise BadType(f"cannot compute {node.op} in {node.dtype}; cast to float32 first")
+        codes = [args[0], *(self._bits[arg] for arg in node.args[1:])]
+        return float8.Rounded(
+            self.operation(node, "float32", args), self.operation(node, "uint8", codes)
+        )
 
 
 def _operation(node: Node, dtype: str, args: list[Node]) -> Node:

@@ -18,8 +18,9 @@ class Dtype:
     #: A float's stored bits of significand, and its largest finite value.
     fraction_bits: int = 0
     largest: float = 0
-    #: The error that `te_ops.testing` allows, as a share of a result's size. Under 32 bits it is
-    #: two units in the last place; the others leave room for a long sum and a chain of roundings.
+    #: The error that `te_ops.testing` allows, as a share of a result's size. For 16 bits it is two
+    #: units in the last place, and for 8 one. Wider floats have room for a long sum and a chain of
+    #: roundings.
     tolerance: float = 0
 
     @property
@@ -37,6 +38,9 @@ _TABLE = (
     Dtype("bool", "bool", 1, 6, "bool"),
     *(Dtype(f"int{8 * n}", "int", n, 0, f"int{8 * n}_t") for n in (1, 2, 4, 8)),
     *(Dtype(f"uint{8 * n}", "uint", n, 1, f"uint{8 * n}_t") for n in (1, 2, 4, 8)),
+    Dtype("float8_e4m3fn", "float", 1, 10, "uint8_t", False, 3, 448.0, 0.125),
+    Dtype("float8_e5m2", "float", 1, 12, "uint8_t", False, 2, 57344.0, 0.25),
+    Dtype("float8_e8m0fnu", "float", 1, 14, "uint8_t", False, 0, 2.0**127, 0.5),
     Dtype("bfloat16", "float", 2, 4, "uint16_t", False, 7, 3.3895313892515355e38, 1.6e-2),
     Dtype("float16", "float", 2, 2, "uint16_t", True, 10, 65504.0, 2e-3),
     Dtype("float32", "float", 4, 2, "float", True, 23, 3.4028234663852886e38, 1e-5),
@@ -55,10 +59,14 @@ UNSIGNED = _names("uint")
 INTEGERS = SIGNED + UNSIGNED
 #: These are computed in float32, and rounded after each operation.
 HALVES = _names("float", itemsizes=(2,))
+#: These are only moved, chosen among, cast and reinterpreted.
+FLOAT8 = _names("float", itemsizes=(1,))
+#: The dtypes to compute in.
+ARITHMETIC = tuple(name for name in DTYPES if name not in FLOAT8)
 #: The dtypes that NumPy lacks. They cross into and out of it as their bits.
 FROM_ML_DTYPES = tuple(dtype.name for dtype in _TABLE if not dtype.in_numpy)
 
 
 def storage_dtype(dtype: str) -> str:
     """What a kernel loads and stores: the bits, for a boolean and for a float narrower than C's."""
-    return DTYPES[dtype].unsigned if dtype == "bool" or dtype in HALVES else dtype
+    return DTYPES[dtype].unsigned if dtype in ("bool", *HALVES, *FLOAT8) else dtype

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from te_ops._dtypes import DTYPES, FROM_ML_DTYPES
+from te_ops._dtypes import ARITHMETIC, DTYPES, FLOAT8, FROM_ML_DTYPES
 from te_ops._errors import BadType, BadValue
 from te_ops._libraries import ml_dtypes
 from te_ops._spelling import suggestion
@@ -22,7 +22,7 @@ ITEMSIZE = {name: dtype.itemsize for name, dtype in DTYPES.items()}
 
 _SPELLINGS = {
     **{name: name for name in ITEMSIZE},
-    **{f"{name[0]}{8 * size}": name for name, size in ITEMSIZE.items() if name[0] != "b"},
+    **{f"{name[0]}{8 * ITEMSIZE[name]}": name for name in ARITHMETIC if name[0] != "b"},
     # NumPy's codes count bytes. With a byte order before them, they can be nothing else.
     **{
         f"{order}{name[0]}{size}": name
@@ -31,6 +31,8 @@ _SPELLINGS = {
         if name not in FROM_ML_DTYPES
     },
     **{f"fp{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{name.replace("float8_", short): name for name in FLOAT8 for short in ("", "fp8_", "f8")},
+    "e8m0": "float8_e8m0fnu",
     "bf16": "bfloat16",
     "half": "float16",
     "single": "float32",
@@ -49,6 +51,7 @@ _AMBIGUOUS = {
     "int": "int32 or int64",
     "i8": "int8 or int64",
     "u8": "uint8 or uint64",
+    **dict.fromkeys(("float8", "fp8"), " or ".join(FLOAT8)),
 }
 LIBRARY_PREFIX = re.compile(r"^(np|numpy|jnp|jax\.numpy|ml_dtypes|torch)\.")
 _SIZE = re.compile(r"\d{1,100}")
@@ -81,7 +84,7 @@ def dtype_name(dtype: Any) -> str:
     if spelling in _AMBIGUOUS:
         raise BadType(f"the dtype {dtype!r} could be {_AMBIGUOUS[spelling]}: name one of those")
     if spelling not in _SPELLINGS:
-        # Another width, such as float8, is a dtype that we lack rather than a slip.
+        # Another width, such as float128, is a dtype that we lack rather than a slip.
         is_slip = isinstance(dtype, str) and not re.match(r"(u?int|float|complex)\d", spelling)
         advice = suggestion(spelling, ITEMSIZE) if is_slip else ""
         raise BadType(f"expected a dtype among {', '.join(ITEMSIZE)}, got {dtype!r}{advice}")

@@ -12,7 +12,7 @@ import tvm
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
-from te_ops._dtypes import DTYPES, HALVES
+from te_ops._dtypes import ARITHMETIC, HALVES
 from te_ops._errors import Unsupported
 from te_ops._ir.nest import Opaque
 from te_ops.schedules.builder import digits, pointer
@@ -22,7 +22,7 @@ from te_ops.schedules.cuda.sizes import ceil_div
 from te_ops.schedules.cuda.thread import Thread, below
 
 # TVM prints the others with types from CUDA's headers, which NVRTC does not come with.
-_DTYPES = DTYPES.keys() - {*HALVES}
+_DTYPES = {*ARITHMETIC} - {*HALVES}
 
 
 @dataclass(frozen=True)

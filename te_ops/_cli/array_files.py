@@ -1,6 +1,7 @@
 """Arrays in NumPy's .npy and .npz files. Nothing is ever unpickled.
 
 The format has no name for bfloat16: NumPy writes it as two raw bytes, and so it is read here.
+One raw byte could be any float8, so those are records of one byte, whose field is the dtype's name.
 """
 
 import contextlib
@@ -14,6 +15,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.lib import format as npy
 
+from te_ops._dtypes import FLOAT8
 from te_ops._errors import BadFile, BadValue, Error
 from te_ops._runtime import arrays, files
 from te_ops._spec import numpy_dtype
@@ -80,6 +82,8 @@ def _read_array(file: Any, label: str) -> np.ndarray:
     try:
         array = npy.read_array(file, allow_pickle=False)
     except ValueError as error:
+        if "f1'" in str(error):  # NumPy cannot read what it writes for float8_e5m2.
+            raise _unnamed_float8(label) from None
         if "allow_pickle=False" not in str(error):
             raise
         raise BadValue(
@@ -87,8 +91,23 @@ def _read_array(file: Any, label: str) -> np.ndarray:
         ) from None
     if array.dtype == np.dtype("V2"):
         return array.view(numpy_dtype("bfloat16"))
+    if array.dtype == np.dtype("V1"):
+        raise _unnamed_float8(label)
+    for name in FLOAT8:
+        if array.dtype == _record(name):
+            return array.view(numpy_dtype(name))
     # In another byte order, every call would be timed with a copy in it.
     return array.astype(numpy_dtype(arrays.checked_dtype(label, array.dtype)), copy=False)
+
+
+def _record(name: str) -> np.dtype:
+    return np.dtype([(name, "u1")])
+
+
+def _unnamed_float8(label: str) -> Error:
+    return BadValue(
+        f"{label} does not say which float8 it holds; save x.view([(x.dtype.name, 'u1')]) for x"
+    )
 
 
 def _wrong_format(path: Path) -> Error:
@@ -123,4 +142,6 @@ def write(path: Path, named: Mapping[str, np.ndarray]) -> None:
 
 
 def _write_array(file: Any, array: np.ndarray) -> None:
+    if array.dtype.name in FLOAT8:
+        array = array.view(_record(array.dtype.name))
     npy.write_array(file, array, allow_pickle=False)

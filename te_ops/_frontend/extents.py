@@ -12,6 +12,7 @@ import tvm_ffi
 from tvm import ir, sym, tirx
 from tvm.ir import _overload_prim_expr as overloads
 
+from te_ops._dtypes import FLOAT8
 from te_ops._errors import BadType
 from te_ops._frontend import markers
 from te_ops._spec import is_float
@@ -93,7 +94,7 @@ def size_of(expression: Any) -> int | None:
 
 def holds(dtype: str, size: int) -> bool:
     """Whether TVM takes the integer as a constant of the dtype: proved, or else assumed."""
-    if dtype in ("int64", "bfloat16", "float32", "float64"):
+    if dtype in ("int64", "bfloat16", "float32", "float64", *FLOAT8):
         return True
     if dtype == "uint64":
         return size >= 0

@@ -7,6 +7,7 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
+from te_ops._dtypes import FLOAT8
 from te_ops._errors import BadType, BadValue
 from te_ops._frontend.counts import Count, uncounted
 from te_ops._frontend.lazy_tvm import te, tirx
@@ -68,6 +69,13 @@ def working_dtype(dtype: str) -> str:
     return "float64" if dtype == "float64" else "float32"
 
 
+def refuse_float8(what: str, *dtypes: str) -> None:
+    """Float8 is for storage. `what` names the operation that would compute in it."""
+    for dtype in dtypes:
+        if dtype in FLOAT8:
+            raise BadType(f"{what} cannot compute in {dtype}; cast first, with astype('float32')")
+
+
 def const(value: Any, dtype: Any = None) -> Any:
     """A scalar constant of the given dtype, from a number or an extent such as `x.shape[0]`.
 
@@ -89,6 +97,9 @@ def const(value: Any, dtype: Any = None) -> Any:
     if dtype is None:
         return tirx.const(value)
     dtype = _dtype_name(dtype)
+    if dtype in FLOAT8:
+        # TVM would fold a constant of the dtype into its next cast, without rounding it.
+        return tirx.Cast(dtype, tirx.const(float(value), "float64"))
     if is_float(dtype):
         number: float = float(value)
     elif math.isfinite(value) and value == int(value):  # type: ignore[call-overload]
@@ -108,6 +119,8 @@ def _dtype_name(dtype: Any) -> str:
 def _run_time_const(value: Any, dtype: str) -> Any:
     from te_ops._frontend.extents import fixed, holds, size_of, to_tir
 
+    if dtype in FLOAT8:
+        return tirx.Cast(dtype, _run_time_const(value, "float64"))
     size = value if isinstance(value, Size) else size_of(value)
     if size is None:
         # A fraction's range and wholeness cannot be made conditions.

@@ -13,6 +13,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from te_ops._dtypes import FLOAT8
 from te_ops._ir.index import Axis, Index
 from te_ops._ir.printable import Printable
 from te_ops._spec import ITEMSIZE, is_float, numpy_dtype
@@ -126,6 +127,8 @@ def node(
 
 
 def const(value: float, dtype: str) -> Node:
+    if dtype in FLOAT8:  # ml_dtypes does not round as our casts do.
+        return cast(const(value, "float32"), dtype)
     if not is_float(dtype):
         return node("const", dtype, attr=int(value))
     with np.errstate(over="ignore"):

@@ -9,7 +9,7 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, tirx
 
-from te_ops._dtypes import SIGNED
+from te_ops._dtypes import FLOAT8, SIGNED
 from te_ops._errors import BadType, BadValue, Unsupported
 from te_ops._frontend import limits, markers
 from te_ops._frontend.extents import (
@@ -20,6 +20,7 @@ from te_ops._frontend.extents import (
     size_of,
     unrounded,
 )
+from te_ops._frontend.values import refuse_float8
 from te_ops._ir import expr
 from te_ops._ir.expr import FALSE, TRUE, Node
 from te_ops._ir.index import Index
@@ -67,16 +68,23 @@ def dtype_of(value: Any) -> str:
 
 
 def refuse_small_floats(op: Any) -> None:
-    """Refuse a cast to float8 or less in a stage left to TVM, which would drop the cast."""
+    """Refuse float8 or less in a stage left to TVM, which would drop a cast to it."""
 
-    def check(cast: Any) -> None:
-        if re.match(r"float[468]_", str(cast.ty)):
+    def check(dtype: str) -> None:
+        if dtype in FLOAT8:
             raise Unsupported(
-                f"stage {op.name!r} casts to {cast.ty}, and floats of under 16 bits are not "
-                "supported; round to their grid with topi.round and a scale"
+                f"stage {op.name!r} is left to TVM, which cannot compute in {dtype}; "
+                "cast to float32 before it, and back after it"
+            )
+        if re.match(r"float[468]_", dtype):
+            raise Unsupported(
+                f"stage {op.name!r} casts to {dtype}, and of the floats of under 16 bits only "
+                f"{', '.join(FLOAT8)} are supported; round to its grid with topi.round and a scale"
             )
 
-    tvm_ffi.structural_walk(op.body, (tirx.Cast, check))
+    tvm_ffi.structural_walk(op.body, ((tirx.Cast, ir.Call), lambda e: check(str(e.ty))))
+    for tensor in (*op.input_tensors, *map(op.output, range(op.num_outputs))):
+        check(str(tensor.dtype))
 
 
 class Reader:
@@ -129,6 +137,8 @@ class Reader:
             return expr.cast((yield source, guard), dtype)
         if kind in (tirx.Not, tirx.BitwiseNot):
             return ~(yield e.a, guard)
+        if kind in BINARY or kind in _COMPARISONS:
+            refuse_float8(f"stage {self._stage!r}", dtype_of(e.a))
         if kind in BINARY:
             value = expr.apply(BINARY[kind], (yield e.a, guard), (yield e.b, guard))
             # For fixed extents this product is a constant, which no multiply-add takes in.
@@ -194,12 +204,14 @@ class Reader:
         if name in ("likely", markers.STOP_GRADIENT, markers.WITH_SLOPE_OF, markers.ROOT_OF_EXTENT):
             return values[0]
         if name == markers.EXACT:
-            return expr.apply("exact", values[0]) if is_float(values[0].dtype) else values[0]
+            may_fuse = is_float(values[0].dtype) and values[0].dtype not in FLOAT8
+            return expr.apply("exact", values[0]) if may_fuse else values[0]
         if name == "isnan":
             return expr.isnan(values[0])
         if name == "reinterpret" and "bool" not in (values[0].dtype, dtype_of(call)):
             return expr.bitcast(values[0], dtype_of(call))
         if name in _FLOAT_FUNCTIONS:
+            refuse_float8(f"stage {self._stage!r}", dtype_of(call))
             if not is_float(dtype_of(call)):
                 raise BadType(f"stage {self._stage!r} takes {name} of {dtype_of(call)}; cast first")
             return expr.apply(name, *(expr.cast(value, dtype_of(call)) for value in values))

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from te_ops import _torch_internals
+from te_ops._dtypes import FLOAT8
 from te_ops._errors import BadType, BadValue, Unsupported
 from te_ops._spec import (
     ITEMSIZE,
@@ -114,6 +115,8 @@ def place_of(value: Any) -> str:
 
 
 def read_number(name: str, value: bool | int | float, dtype: str) -> Array:
+    if dtype in FLOAT8:  # ml_dtypes would not round it as a kernel does.
+        raise BadType(f"`{name}` must be an array of {dtype}, got the number {value}")
     if isinstance(value, float) and not is_float(dtype):
         raise BadType(f"`{name}` must be {dtype}, got the float {value}")
     if dtype == "bool" and not isinstance(value, bool):

@@ -2,7 +2,7 @@
 
 import math
 
-from te_ops._spec import ITEMSIZE
+from te_ops._dtypes import ARITHMETIC
 from tests.programs.ranges import is_float, limits
 
 _ON_FLOATS = ("add", "subtract", "multiply", "divide", "maximum", "minimum")
@@ -130,7 +130,7 @@ def choice(draft, x):
 def cast(draft, x):
     if draft.differentiable:
         raise Misfit
-    draft.step("cast", [x], draft.pick(("float32", "float32", "float16", "bfloat16", *ITEMSIZE)))
+    draft.step("cast", [x], draft.pick(("float32", "float32", "float16", "bfloat16", *ARITHMETIC)))
 
 
 def _reduced(draft, x, keepdims):

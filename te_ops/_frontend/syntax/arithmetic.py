@@ -23,6 +23,7 @@ from te_ops._frontend.syntax.operands import (
     Expr,
     call,
     cast,
+    check_computable,
     elementwise,
     is_constant,
     is_number,
@@ -68,7 +69,10 @@ def _on_operands(name: str, function: Binary) -> Binary:
 
     def apply(left: Any, right: Any) -> Any:
         a, b = operand_beside(left, right, dtypes), operand_beside(right, left, dtypes)
-        return NotImplemented if a is None or b is None else function(a, b)
+        if a is None or b is None:
+            return NotImplemented
+        check_computable("an operator", a, b)
+        return function(a, b)
 
     return apply
 

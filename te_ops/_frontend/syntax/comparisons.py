@@ -23,6 +23,7 @@ from te_ops._frontend.syntax.operands import (
     Expr,
     Incomparable,
     cast,
+    check_computable,
     elementwise,
     is_constant,
     is_number,
@@ -65,6 +66,7 @@ def _compare(relation: Relation, left: Any, right: Any) -> Any:
         if isinstance(right, list | tuple) and isinstance(a, te.Tensor):
             raise not_traced(right)
         return NotImplemented
+    check_computable("a comparison", a, b)
     return elementwise(relation.__name__, functools.partial(_of_scalars, relation), a, b)
 
 

@@ -84,6 +84,8 @@ patch_method(tirx.IntImm, "__index__", int)
 
 for _kind in (te.Tensor, te.TensorSlice, ir.expr.ExprWithOp, ir.Var, tirx.IterVar):
     patch_attribute(_kind, "dtype", properties.dtype)
+for _kind in (te.Tensor, te.TensorSlice, ir.expr.ExprWithOp):
+    patch_attribute(_kind, "view", methods.view.__get__)
 
 patch_method(te.Tensor, "__getitem__", indexing.subscript)
 patch_method(te.TensorSlice, "__getitem__", indexing.further_subscript)

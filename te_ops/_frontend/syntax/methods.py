@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from tvm import ir, te, tirx, topi
 
-from te_ops._dtypes import UNSIGNED
+from te_ops._dtypes import FLOAT8, UNSIGNED
 from te_ops._errors import BadType, BadValue
 from te_ops._frontend import markers
 from te_ops._frontend.counts import counted
@@ -25,7 +25,7 @@ from te_ops._frontend.syntax.operands import (
     rounded,
 )
 from te_ops._frontend.syntax.properties import name_of
-from te_ops._frontend.values import dtype_of, shape_of, working_dtype
+from te_ops._frontend.values import const, dtype_of, refuse_float8, shape_of, working_dtype
 from te_ops._spec import ITEMSIZE, is_float
 from te_ops._symbolic.size import Size, equal, fix, maximum
 
@@ -40,12 +40,33 @@ def astype(value: Any, dtype: Any, span: Any = None) -> Any:
         if not isinstance(dtype, str | ir.PrimType):
             raise
         name = str(dtype)  # TVM has spellings and dtypes of its own.
+    # TVM would keep all of a constant's digits.
+    if is_constant(x) and name in FLOAT8:
+        return const(x, name)
     if is_constant(x) and re.match(r"b?float(16|[468]_)", name):
-        # TVM would keep all the constant's digits.
         if is_run_time_constant(x) and name in ITEMSIZE:
             return mark(markers.EXACT, x.astype(name))
         return tirx.const(rounded(fix(resolved(x)), name), name)
     return x.astype(name, span)
+
+
+def view(value: Any, dtype: Any, *shape: Any) -> Any:
+    """The same bits, as another dtype of their width."""
+    if shape or isinstance(dtype, int | tuple | list) or is_constant(dtype):
+        raise BadType("view takes a dtype, as in NumPy; for another shape, use reshape")
+    x, name = operand(value), name_of(dtype)
+    own = dtype_of(x)
+    if own == name:
+        return x
+    if ITEMSIZE.get(own) != ITEMSIZE[name]:
+        raise BadType(f"cannot reinterpret {own} as {name}, which has another width")
+    if name == "bool":
+        raise BadType(f"cannot reinterpret {own} as bool, which holds only 0 and 1; write `!= 0`")
+
+    def bits(element: Any) -> Any:
+        return tirx.reinterpret(name, element.astype("uint8") if own == "bool" else element)
+
+    return elementwise("reinterpret", bits, x)
 
 
 def _integers(values: Sequence[Any], what: str) -> list[int]:
@@ -121,6 +142,7 @@ def _statistic_dtypes(x: te.Tensor, dtype: Any) -> tuple[str, str]:
     """The dtype to compute in, and the result's."""
     own = dtype_of(x) if is_float(dtype_of(x)) else "float64"
     result = own if dtype is None else name_of(dtype)
+    refuse_float8("a mean or a variance", result)
     if not is_float(result):
         raise BadType(f"a mean or a variance is a float, got dtype={result}; cast it with astype")
     return working_dtype(max(own, result, key=ITEMSIZE.__getitem__)), result

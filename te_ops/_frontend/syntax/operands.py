@@ -11,10 +11,18 @@ import numpy as np
 from tvm import ir, te, tirx
 from tvm.runtime import ObjectConvertible
 
+from te_ops._dtypes import FLOAT8
 from te_ops._errors import BadType, BadValue, Error
 from te_ops._frontend.counts import Count, uncounted
 from te_ops._frontend.extents import fixed, is_run_time_constant, size_of, to_tir
-from te_ops._frontend.values import broadcast_load, broadcast_shapes, const, dtype_of, shape_of
+from te_ops._frontend.values import (
+    broadcast_load,
+    broadcast_shapes,
+    const,
+    dtype_of,
+    refuse_float8,
+    shape_of,
+)
 from te_ops._spec import ITEMSIZE, is_float, numpy_dtype
 from te_ops._symbolic.size import Size
 
@@ -106,6 +114,10 @@ def is_real(value: Any) -> bool:
     return isinstance(value, float) if is_number(value) else is_float(dtype_of(value))
 
 
+def check_computable(what: str, *operands: Any) -> None:
+    refuse_float8(what, *(dtype_of(value) for value in operands if not is_number(value)))
+
+
 def rounded(number: float, dtype: str) -> float:
     with np.errstate(over="ignore"):
         return float(np.float64(number).astype(numpy_dtype(dtype)))
@@ -117,6 +129,8 @@ def cast(value: Any, dtype: str) -> Expr:
         return const(value, dtype)
     if not is_number(value):
         return value.astype(dtype)
+    if dtype in FLOAT8:
+        return const(value, dtype)
     if is_float(dtype):
         return tirx.const(rounded(value, dtype), dtype)
     if dtype != "bool" and not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:

@@ -16,7 +16,15 @@ from te_ops._errors import BadType
 from te_ops._frontend import markers
 from te_ops._frontend.intrinsics import mark
 from te_ops._frontend.syntax.methods import Axes, axes_of, converted, reduce, reshape
-from te_ops._frontend.syntax.operands import Expr, call, cast, elementwise, is_number, operand
+from te_ops._frontend.syntax.operands import (
+    Expr,
+    call,
+    cast,
+    check_computable,
+    elementwise,
+    is_number,
+    operand,
+)
 from te_ops._frontend.values import dtype_of, shape_of, working_dtype
 from te_ops._spec import is_float
 
@@ -37,6 +45,7 @@ def apply(name: str, formula: Callable[[Expr], Expr], value: Any) -> Any:
             f"{name}: `x` must be a TE tensor, a scalar expression or a number, "
             f"got {type(value).__name__}"
         )
+    check_computable(name, x)
     working, result = _dtypes(x)
     return elementwise(name, lambda v: cast(formula(cast(v, working)), result), x)
 

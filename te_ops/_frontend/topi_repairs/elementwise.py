@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 from tvm import te, tirx, topi
 
-from te_ops._dtypes import UNSIGNED
+from te_ops._dtypes import FROM_ML_DTYPES, UNSIGNED
 from te_ops._errors import BadType, BadValue
 from te_ops._frontend.syntax import flooring
+from te_ops._frontend.syntax.methods import view
 from te_ops._frontend.topi_repairs.routing import Stock, repairs
 from te_ops._frontend.topi_repairs.tensors import (
     as_number,
@@ -22,7 +23,6 @@ from te_ops._frontend.topi_repairs.tensors import (
     require_float,
     scalar,
     wide,
-    widen,
 )
 from te_ops._frontend.values import broadcast_load, broadcast_shapes, dtype_of, shape_of
 from te_ops._spec import is_float
@@ -97,7 +97,12 @@ def _fast(stock: Stock, x: Any) -> Any:
 
 @repairs("isnan", "isinf", "isfinite")
 def _classify(stock: Stock, x: Any) -> Any:
-    return stock(widen(x) if dtype_of(x) == "bfloat16" else x)
+    return stock(cast(x, "float32") if dtype_of(x) in FROM_ML_DTYPES else x)
+
+
+@repairs("reinterpret")
+def _reinterpret(stock: Stock, x: Any, dtype: Any) -> Any:
+    return view(x, dtype)
 
 
 @repairs("power")

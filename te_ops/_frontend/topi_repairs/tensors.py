@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from tvm import te, tirx
 
-from te_ops._dtypes import HALVES, INTEGERS, SIGNED
+from te_ops._dtypes import FLOAT8, HALVES, INTEGERS, SIGNED
 from te_ops._errors import BadType, BadValue
 from te_ops._frontend.extents import to_tir
 from te_ops._frontend.values import const, dtype_of, same_shape, shape_of
@@ -54,7 +54,7 @@ def as_number(value: Any) -> Any:
 
 def number(value: Any, dtype: str) -> Any:
     """A constant. Past a float's range it is infinite, where TVM would refuse it."""
-    if isinstance(value, Size):
+    if isinstance(value, Size) or dtype in FLOAT8:
         return const(value, dtype)
     if not is_float(dtype):
         return tirx.const(int(value), dtype)

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from tvm import topi
 
-from te_ops._spec import ITEMSIZE, is_float
+from te_ops._dtypes import ARITHMETIC
+from te_ops._spec import is_float
 
-ALL = tuple(ITEMSIZE)
+ALL = ARITHMETIC
 FLOATS = tuple(filter(is_float, ALL))
 INTEGERS = tuple(dtype for dtype in ALL if "int" in dtype)
 NUMBERS = FLOATS + INTEGERS
