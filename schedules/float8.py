@@ -78,8 +78,8 @@ def _on_grid(size: Node, dtype: str) -> tuple[Node, Node]:
     total = bitcast(size, "float32") + anchor
     code = (bitcast(total, "int32") & 0xFF) + ((binade - least_normal) >> dropped)
     rounded = total - anchor
-    if (largest := DTYPES[dtype].largest) < _GRIDS[dtype].ceiling:
-        rounded = select(rounded > largest, const(math.inf, "float32"), rounded)
+    if not DTYPES[dtype].saturates:
+        rounded = select(rounded > DTYPES[dtype].largest, const(math.inf, "float32"), rounded)
     return bitcast(rounded, "int32"), code
 
 

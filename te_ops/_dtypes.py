@@ -22,6 +22,8 @@ class Dtype:
     #: units in the last place, and for 8 one. Wider floats have room for a long sum and a chain of
     #: roundings.
     tolerance: float = 0
+    #: Whether a cast from beyond its range gives `largest`, for want of an infinity.
+    saturates: bool = False
 
     @property
     def unsigned(self) -> str:
@@ -38,7 +40,7 @@ _TABLE = (
     Dtype("bool", "bool", 1, 6, "bool"),
     *(Dtype(f"int{8 * n}", "int", n, 0, f"int{8 * n}_t") for n in (1, 2, 4, 8)),
     *(Dtype(f"uint{8 * n}", "uint", n, 1, f"uint{8 * n}_t") for n in (1, 2, 4, 8)),
-    Dtype("float8_e4m3fn", "float", 1, 10, "uint8_t", False, 3, 448.0, 0.125),
+    Dtype("float8_e4m3fn", "float", 1, 10, "uint8_t", False, 3, 448.0, 0.125, saturates=True),
     Dtype("float8_e5m2", "float", 1, 12, "uint8_t", False, 2, 57344.0, 0.25),
     Dtype("float8_e8m0fnu", "float", 1, 14, "uint8_t", False, 0, 2.0**127, 0.5),
     Dtype("bfloat16", "float", 2, 4, "uint16_t", False, 7, 3.3895313892515355e38, 1.6e-2),

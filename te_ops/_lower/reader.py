@@ -69,8 +69,9 @@ def dtype_of(value: Any) -> str:
 
 def refuse_small_floats(op: Any) -> None:
     """Refuse float8 or less in a stage left to TVM, which would drop a cast to it."""
-
-    def check(dtype: str) -> None:
+    dtypes = [t.dtype for t in (*op.input_tensors, *map(op.output, range(op.num_outputs)))]
+    tvm_ffi.structural_walk(op.body, ((tirx.Cast, ir.Call), lambda e: dtypes.append(e.ty)))
+    for dtype in map(str, dtypes):
         if dtype in FLOAT8:
             raise Unsupported(
                 f"stage {op.name!r} is left to TVM, which cannot compute in {dtype}; "
@@ -81,10 +82,6 @@ def refuse_small_floats(op: Any) -> None:
                 f"stage {op.name!r} casts to {dtype}, and of the floats of under 16 bits only "
                 f"{', '.join(FLOAT8)} are supported; round to its grid with topi.round and a scale"
             )
-
-    tvm_ffi.structural_walk(op.body, ((tirx.Cast, ir.Call), lambda e: check(str(e.ty))))
-    for tensor in (*op.input_tensors, *map(op.output, range(op.num_outputs))):
-        check(str(tensor.dtype))
 
 
 class Reader:

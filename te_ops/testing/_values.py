@@ -119,8 +119,11 @@ def _other_bits(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
 
 def _too_far(dtype: np.dtype, share: float) -> Callable[..., np.ndarray]:
     smallest = float(float_info(str(dtype)).smallest_subnormal)
+    known = DTYPES[str(dtype)]
 
     def test(actual: np.ndarray, expected: np.ndarray, scale: np.ndarray) -> np.ndarray:
+        if known.saturates:
+            expected = np.clip(expected, -known.largest, known.largest)
         error = np.abs(actual - expected)
         close = error <= share * np.fmax(np.abs(expected), scale) + smallest
         close &= np.isfinite(error)

@@ -66,6 +66,19 @@ def test_bfloat16_goes_in_and_out_as_numpy_saves_it(run):
     assert_array_equal(np.load("out.npy").view(ml_dtypes.bfloat16).astype("f4"), X.clip(0))
 
 
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
+def test_float8_goes_in_and_out_as_a_record_that_names_it(run, dtype):
+    Path("flips.py").write_text("def flip(x):\n    return x[::-1]\n")
+    x = Y.astype(dtype)
+    np.save("q.npy", x.view([(dtype, "u1")]))
+    assert f"5:{dtype}" in run("flips.py:flip --input q.npy --output out.npy").out
+    assert_array_equal(array_files.read(Path("out.npy")), x[::-1], strict=True)
+    assert_array_equal(np.load("out.npy").view(dtype), x[::-1])
+    np.save("bare.npy", x)
+    with pytest.raises(Error, match="does not say which float8"):
+        array_files.read(Path("bare.npy"))
+
+
 def test_a_gradient_with_given_cotangents(run):
     np.savez("douts.npz", sum_sq=Y, sum_x=Y + 1)
     arguments = "--input x.npy --grad --cotangent douts.npz --output dx.npy"

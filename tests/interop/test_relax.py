@@ -155,7 +155,7 @@ def typed(*arguments, **keywords):
         ([typed([tvm.tirx.Var("n", "int64"), 3, 4, 5], "float32")], "a name for that extent"),
         ([typed(dtype="float32", ndim=4)], "known shape and dtype"),
         ([typed(X.shape, None)], "known shape and dtype"),
-        ([typed(X.shape, "float8_e5m2")], "`x`.* float8_e5m2"),
+        ([typed(X.shape, "float8_e5m2fnuz")], "`x`.* float8_e5m2fnuz"),
         ([typed(X.shape, "float32", relax.VDevice("cuda"))], "only kernels for the CPU"),
         ([relax.op.negative(variable(X))], "bound to a variable"),
         ([X], "`x` must be a Relax tensor or a number, got ndarray"),

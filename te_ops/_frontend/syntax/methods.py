@@ -37,7 +37,7 @@ def astype(value: Any, dtype: Any, span: Any = None) -> Any:
     try:
         name = name_of(dtype)
     except BadType:
-        if not isinstance(dtype, str | ir.PrimType):
+        if not isinstance(dtype, str | ir.PrimType) or str(dtype) in ("float8", "fp8"):
             raise
         name = str(dtype)  # TVM has spellings and dtypes of its own.
     # TVM would keep all of a constant's digits.

@@ -24,7 +24,13 @@ from te_ops._frontend.topi_repairs.tensors import (
     scalar,
     wide,
 )
-from te_ops._frontend.values import broadcast_load, broadcast_shapes, dtype_of, shape_of
+from te_ops._frontend.values import (
+    broadcast_load,
+    broadcast_shapes,
+    dtype_of,
+    refuse_float8,
+    shape_of,
+)
 from te_ops._spec import is_float
 
 
@@ -107,13 +113,15 @@ def _reinterpret(stock: Stock, x: Any, dtype: Any) -> Any:
 
 @repairs("power")
 def _power(stock: Stock, a: Any, b: Any) -> Any:
-    if _promoted(a, b) != "bfloat16":
+    refuse_float8("it", dtype := _promoted(a, b))
+    if dtype != "bfloat16":
         return stock(a, b)
     return _map("power", te.power, "bfloat16", a, b)
 
 
 @repairs("abs")
 def _abs(stock: Stock, x: Any) -> Any:
+    refuse_float8("it", dtype_of(x))
     return x if dtype_of(x) == "bool" else stock(x)
 
 

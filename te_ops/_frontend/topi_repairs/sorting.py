@@ -20,7 +20,7 @@ from te_ops._frontend.topi_repairs.tensors import (
     wide,
     widen,
 )
-from te_ops._frontend.values import dtype_of, shape_of
+from te_ops._frontend.values import dtype_of, refuse_float8, shape_of
 from te_ops._spec import ITEMSIZE, float_info, is_float
 
 
@@ -28,6 +28,7 @@ def _keys(x: Any) -> Any:
     """Integer keys in the order of the values. NaN is the largest, and the two zeros tie."""
     x = widen(x)
     dtype = dtype_of(x)
+    refuse_float8("it", dtype)
     kind = "int64" if ITEMSIZE[dtype] == 8 or dtype == "uint32" else "int32"
     largest = tirx.max_value(kind)
 

@@ -154,8 +154,8 @@ def test_gradients_pass_through_the_operators():
         ),
         ("np.flip(x)", "use topi"),
         ("np.dot(x, x)", "use topi"),
-        ("x[0].astype('float8_e4m3fn').astype('float32')", "under 16 bits"),
-        ("x.astype('float8_e5m2').astype('float32')", "unsupported dtype"),
+        ("x[0].astype('float8_e4m3fnuz').astype('float32')", "under 16 bits"),
+        ("x.astype('float8_e5m2fnuz').astype('float32')", "unsupported dtype"),
         ("topi.cast(topi.cast(x, 'float4_e2m1fn'), 'float32')", "unsupported dtype"),
     ],
 )

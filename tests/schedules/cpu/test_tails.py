@@ -35,7 +35,8 @@ def casts_to(dtype, length):
 
     No two results share an input, since LLVM narrows a value in its store only if it has one use.
     """
-    values = np.random.default_rng(length).integers(0, 100, (len(ITEMSIZE), length))
+    # Every dtype holds these, so the reference does not round.
+    values = 2 ** np.random.default_rng(length).integers(0, 7, (len(ITEMSIZE), length))
     inputs = [row.astype(numpy_dtype(source)) for row, source in zip(values, ITEMSIZE, strict=True)]
     return te_ops.op(lambda *xs: tuple(topi.cast(x, dtype) for x in xs)), inputs
 
