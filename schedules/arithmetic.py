@@ -36,7 +36,7 @@ class Arithmetic:
     def __init__(self) -> None:
         self._values: dict[Node, Node] = {}
         # For 16-bit values: a float32 that rounds to it, and its bits if they came from memory.
-        # An 8-bit value always has its bits.
+        # For 8-bit values: always their bits.
         self._unrounded: dict[Node, Node] = {}
         self._bits: dict[Node, Node] = {}
         # Those that only pick among bfloat16 inputs and constants, and so need no rounding.
@@ -90,7 +90,7 @@ class Arithmetic:
             return const(node.attr, "bfloat16").attr == node.attr
         if node.op == "cast" or node.op in _PICKS:
             return self._picked.issuperset(node.args[node.op == "select" :])
-        return node.op == "load" and node.dtype == "bfloat16"
+        return node.op in ("load", "bitcast") and node.dtype == "bfloat16"
 
     def _extreme(self, op: str, a: Node, b: Node) -> Node:
         """A maximum or minimum. x86's keeps a NaN in `a`; a chain tests for other NaNs once."""

@@ -22,6 +22,7 @@ LENGTHS = (*range(17, 33), 1, 49, 257)
 SAMPLE = [(dtype, length) for i, dtype in enumerate(ITEMSIZE) for length in (17, 18 + i)]
 MATRIX = [(dtype, length) for dtype in ITEMSIZE for length in LENGTHS] if FULL else SAMPLE
 AVX512 = ("skylake-avx512", "sapphirerapids", "znver4")
+E8M0 = "float8_e8m0fnu"
 GUARD, GUARD_BYTES = 0xA5, 64
 
 _BYTES = {"BYTE": 1, "WORD": 2, "DWORD": 4, "QWORD": 8, "XMMWORD": 16, "YMMWORD": 32, "ZMMWORD": 64}
@@ -35,8 +36,9 @@ def casts_to(dtype, length):
 
     No two results share an input, since LLVM narrows a value in its store only if it has one use.
     """
-    # Every dtype holds these, so the reference does not round.
-    values = 2 ** np.random.default_rng(length).integers(0, 7, (len(ITEMSIZE), length))
+    values = np.random.default_rng(length).integers(0, 100, (len(ITEMSIZE), length))
+    # ml_dtypes makes NaN of a 0 in e8m0.
+    values[[E8M0 in (source, dtype) for source in ITEMSIZE]] += 1
     inputs = [row.astype(numpy_dtype(source)) for row, source in zip(values, ITEMSIZE, strict=True)]
     return te_ops.op(lambda *xs: tuple(topi.cast(x, dtype) for x in xs)), inputs
 
