@@ -149,6 +149,8 @@ def _operation(node: Node, dtype: str, args: list[Node]) -> Node:
         return _convert(args[0], dtype)
     if node.op == "select":
         return select(*args)
+    if node.op == "random":
+        return expr.with_args(node, args)
     if args[0].dtype == "bool" and node.op in ("lt", "le", "eq"):
         return apply(node.op, *(cast(arg, "uint8") for arg in args))
     if args[0].dtype == "bool" and node.op in ("div", "mod", "floordiv", "floormod"):

@@ -14,11 +14,12 @@ from te_ops._frontend import markers
 from te_ops._frontend.lazy_tvm import te, tirx, topi
 from te_ops._frontend.results import flatten, unflatten
 from te_ops._frontend.values import (
-    as_scalar,
     as_tensor,
     const,
+    describe,
     dtype_of,
     marked,
+    only_element,
     same_shape,
     shape_of,
 )
@@ -30,6 +31,7 @@ __all__ = [
     "gelu",
     "log1p",
     "logsumexp",
+    "random",
     "silu",
     "softplus",
     "stop_gradient",
@@ -89,6 +91,20 @@ def logsumexp(x: Any, axis: int | Sequence[int] | None = None, keepdims: bool = 
     return _stable().logsumexp(x, axis, keepdims)
 
 
+def random(seed: Any, shape: Any, *, stream: Any = 0) -> Any:
+    """A float32 tensor of uniform random numbers in [0, 1): multiples of 2⁻²⁴, from Philox4x32-10.
+
+    A value depends only on the seed, the stream and its position in C order. Seed and stream
+    are integers or one-element integer tensors. Draws that differ in either are independent.
+    """
+    from te_ops._libraries import import_compiler
+
+    import_compiler()
+    from te_ops._frontend import intrinsics, random  # noqa: F401  The first registers the marker.
+
+    return random.random(seed, shape, stream)
+
+
 def _stable() -> Any:
     from te_ops._libraries import import_compiler
 
@@ -104,7 +120,7 @@ def switch(condition: Any, if_true: Any, if_false: Any) -> Any:
     A branch is a tensor or a tuple of tensors; both have the same shapes and dtypes. The branch
     not taken leaks no NaN, into the result or into a gradient.
     """
-    flag = _only_element(condition, "switch: `condition`")
+    flag = only_element(condition, "switch: `condition`")
     holds = flag if flag.ty == "bool" else tirx.Not(tirx.EQ(flag, const(0, flag.ty)))
     return _choose("switch", holds, if_true, if_false)
 
@@ -115,7 +131,7 @@ def switch_layer(index: Any, layers: Sequence[Callable[..., Any]]) -> Callable[.
     `switch_layer(i, [f, g])(x)` is `f(x)` or `g(x)`. The layers return the same shapes and dtypes.
     A negative index counts from the end, and one out of range makes the call raise an error.
     """
-    position = _only_element(index, "switch_layer: `index`")
+    position = only_element(index, "switch_layer: `index`")
     if "int" not in str(position.ty):
         raise BadType(f"switch_layer: `index` must be an integer, got {position.ty}")
     layers = flatten(layers)
@@ -149,7 +165,7 @@ def _choose(caller: str, condition: Any, if_true: Any, if_false: Any) -> Any:
     if len(first) != len(second) or not all(map(_are_alike, first, second)):
         raise BadValue(
             f"{caller}: the branches must have the same shapes and dtypes, "
-            f"got {_describe(first)} and {_describe(second)}"
+            f"got {describe(first)} and {describe(second)}"
         )
 
     def select(a: te.Tensor, b: te.Tensor) -> te.Tensor:
@@ -163,18 +179,3 @@ def _are_alike(a: te.Tensor | None, b: te.Tensor | None) -> bool:
     if a is None or b is None:
         return a is b
     return dtype_of(a) == dtype_of(b) and same_shape(shape_of(a), shape_of(b))
-
-
-def _describe(tensors: Sequence[te.Tensor | None]) -> str:
-    return ", ".join(
-        "None" if tensor is None else f"{tensor.dtype}{list(shape_of(tensor))}"
-        for tensor in tensors
-    )
-
-
-def _only_element(value: Any, what: str) -> Any:
-    if not isinstance(value, te.Tensor):
-        return as_scalar(value, what)
-    if not same_shape(shape_of(value), [1] * value.ndim):
-        raise BadValue(f"{what} must have one element, got {_describe([value])}")
-    return value(*[0] * value.ndim)

@@ -56,4 +56,5 @@ def _costly_in_common(first: Nest, later: Sequence[Nest]) -> Node | None:
 def _is_costly(value: Node) -> bool:
     lowered = Arithmetic().value(value)
     operations = [node for node in expr.walk([lowered]) if node.op not in _FREE]
-    return len(operations) >= _COSTLY or bool(library_calls([lowered]))
+    is_random = any(node.op == "random" for node in operations)
+    return len(operations) >= _COSTLY or is_random or bool(library_calls([lowered]))

@@ -21,9 +21,10 @@ from te_ops.schedules.builder import (
     shuffle,
     typed,
 )
-from te_ops.schedules.cpu import memory
+from te_ops.schedules.cpu import memory, philox
 from te_ops.schedules.cpu.builder import Builder
 from te_ops.schedules.cpu.tiles import Lanes, consecutive
+from te_ops.schedules.philox import to_float, uniform
 
 _INT32_REACH = 2**29
 _INTRINSICS = {
@@ -109,8 +110,23 @@ class Vector:
     def compute_interleaved(vectors: Sequence["Vector"], lowered: Sequence[Node]) -> None:
         """Emit each operation for all the vectors before the next, so that latencies overlap."""
         for node in expr.walk(lowered, enter=lambda node: node not in vectors[0]._registers):
+            if node.op == "random" and node not in vectors[0]._registers:
+                Vector._draw(vectors, node)
             for vector in vectors:
                 vector._register(node)
+
+    @staticmethod
+    def _draw(vectors: Sequence["Vector"], random: Node) -> None:
+        """Evaluate a `random` node for some vectors of one tile, whose operands they have."""
+        first, tile = vectors[0], [vector._lanes for vector in vectors]
+        if philox.shares_blocks(random, tile):
+            seed, stream = (first._registers[arg].tir for arg in random.args[:2])
+            words = philox.draw(first._builder, seed, stream, random.args[2].index, tile)
+            values = [to_float(Register(w, tile[0].width).node("uint32")) for w in words]
+        else:
+            values = [uniform(*random.args)] * len(vectors)
+        for vector, value in zip(vectors, values, strict=True):
+            vector._registers[random] = vector._register(value)
 
     def _register(self, root: Node) -> Register:
         for node in expr.walk([root], enter=lambda node: node not in self._registers):
@@ -124,6 +140,9 @@ class Vector:
                 return node.attr
             case "const":
                 return Register(constant(node.attr, node.dtype), 1)
+            case "random":
+                Vector._draw([self], node)
+                return self._registers[node]
             case "spread":
                 source = self._registers[node.args[0]]
                 width = self._lanes.width if source.width == 1 else source.width
@@ -286,7 +305,7 @@ def _intrinsic(op: str) -> Any:
 
 def library_calls(lowered: Sequence[Node]) -> list[str]:
     """The functions among lowered expressions that run one lane at a time, in libm."""
-    inline = {*OPERATORS, *_INTRINSICS, "cast", "bitcast", "load"}
+    inline = {*OPERATORS, *_INTRINSICS, "cast", "bitcast", "load", "random"}
     return sorted({node.op for node in expr.walk(lowered) if node.args and node.op not in inline})
 
 

@@ -9,7 +9,7 @@ from tvm import tirx
 from te_ops._ir import expr
 from te_ops._ir.expr import Node
 from te_ops._spec import ITEMSIZE, is_float
-from te_ops.schedules import builder, vector_math
+from te_ops.schedules import builder, philox, vector_math
 from te_ops.schedules.arithmetic import Arithmetic
 
 _ON_BOOLS = {"and": tirx.And, "or": tirx.Or, "xor": tirx.NE, "not": tirx.Not}
@@ -30,6 +30,8 @@ class CudaArithmetic(Arithmetic):
     def operation(self, node: Node, dtype: str, args: list[Node]) -> Node:
         if node.op == "sigmoid":
             return expr.const(1, dtype) / (expr.apply("exp", args[0] * -1) + 1)
+        if node.op == "random":
+            return philox.uniform(*args)
         wraps = node.op in _WRAPPING and dtype != "bool"
         is_extreme = node.op in _EXTREMES and dtype == "float32"
         if wraps or is_extreme or node.op in vector_math.FUNCTIONS or _is_plain_shift(node):

@@ -6,7 +6,7 @@ from typing import Any
 from tvm import ir, tirx
 from tvm.tirx.op import register_intrin_lowering
 
-from te_ops._frontend import markers
+from te_ops._frontend import markers, random
 from te_ops._spec import is_float
 
 
@@ -44,3 +44,4 @@ _NAMES = tuple(map(_name, _MARKERS))
 for _marker in _MARKERS:
     _register(_marker, unmark)
 register_intrin_lowering(_name(markers.EXACT), "llvm", f=_fence)
+_register(markers.RANDOM, random.lower)

@@ -11,6 +11,8 @@ WITH_SLOPE_OF = "te_ops.with_slope_of"
 #: Its first operand computes its second, a run-time extent, to the power of its third. That is
 #: Python's `**` once both are rounded to float32, but may differ from it in float64.
 ROOT_OF_EXTENT = "te_ops.root_of_extent"
+#: A uniform float32, of three int64s: the seed, the stream and the position.
+RANDOM = "te_ops.random"
 
 SELECT_LARGEST = "te_ops.select_largest"
 SCATTER_ROWS = "te_ops.scatter_rows"

@@ -146,6 +146,21 @@ def as_scalar(value: Any, what: str) -> Any:
     return value
 
 
+def describe(tensors: Sequence[te.Tensor | None]) -> str:
+    return ", ".join(
+        "None" if tensor is None else f"{tensor.dtype}{list(shape_of(tensor))}"
+        for tensor in tensors
+    )
+
+
+def only_element(value: Any, what: str) -> Any:
+    if not isinstance(value, te.Tensor):
+        return as_scalar(value, what)
+    if not same_shape(shape_of(value), [1] * value.ndim):
+        raise BadValue(f"{what} must have one element, got {describe([value])}")
+    return value(*[0] * value.ndim)
+
+
 def marked(marker: str, value: Any) -> Any:
     """Wrap a scalar, each element of a tensor, or a tuple of either in one of `markers`."""
     name = marker.rpartition(".")[2]

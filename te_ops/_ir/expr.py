@@ -48,6 +48,7 @@ class Node(Printable):
     - `param`: operand number `attr` of a reducer.
     - `index`: the value of `index`.
     - `nonneg`: whether `index` is at least 0.
+    - `random`: the uniform number that `args` pick: a seed, a stream and a position.
     - `load`: element `index + args[1]` of the buffer `attr`. `args[0]` is its mask: where
       that is false the element may not exist, and the value is arbitrary.
     """
@@ -78,6 +79,9 @@ class Node(Printable):
 
     def __rshift__(self, other: Node | int) -> Node:
         return apply("shr", self, other)
+
+    def __xor__(self, other: Node | int) -> Node:
+        return apply("xor", self, other)
 
     def __lt__(self, other: Node | float) -> Node:
         return apply("lt", self, other)

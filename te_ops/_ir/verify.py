@@ -82,6 +82,8 @@ def _is_well_typed(node: Node) -> bool:
             return dtypes == ["bool", "int64"] and node.dtype == node.attr.dtype
         case "select":
             return dtypes == ["bool", node.dtype, node.dtype]
+        case "random":
+            return dtypes == ["int64"] * 3 and node.dtype == "float32"
         case "cast":
             return len(dtypes) == 1
         case "bitcast":

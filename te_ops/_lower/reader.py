@@ -194,6 +194,11 @@ class Reader:
             return values[0]
         if name == markers.EXACT:
             return expr.apply("exact", values[0]) if is_float(values[0].dtype) else values[0]
+        if name == markers.RANDOM:
+            # As an index, the position shows the rules which elements share their work.
+            index = self.indices.read(args[2])
+            position = expr.index_value(index) if index else values[2]
+            return expr.node("random", "float32", [*values[:2], position])
         if name == "isnan":
             return expr.isnan(values[0])
         if name == "reinterpret" and "bool" not in (values[0].dtype, dtype_of(call)):

@@ -1,0 +1,27 @@
+"""Lowers a `random` node to integer arithmetic, an element at a time."""
+
+from functools import partial
+
+from te_ops._frontend import philox
+from te_ops._ir.expr import Node, cast, const, index_value, select
+
+
+def uniform(seed: Node, stream: Node, position: Node) -> Node:
+    """Where the index shows which word it takes, neighbours share the nodes of their block."""
+    block, place = position >> 2, position & 3
+    if position.op == "index" and (parts := position.index.split(philox.WORDS))[1].is_constant:
+        block, place = map(index_value, parts)
+    operands = (cast(operand, "uint64") for operand in (seed, stream, block))
+    words = [cast(w, "uint32") for w in philox.words(*operands, partial(const, dtype="uint64"))]
+    if place.op == "const":
+        return to_float(words[place.attr])
+    word = words[0]
+    for other in range(1, philox.WORDS):
+        word = select(cast(place, "uint32").equals(other), words[other], word)
+    return to_float(word)
+
+
+def to_float(word: Node) -> Node:
+    """A uint32's high bits as a number in [0, 1). Both steps are exact."""
+    high_bits = cast(word >> (32 - philox.PRECISION), "int32")
+    return cast(high_bits, "float32") * 2.0**-philox.PRECISION
