@@ -11,8 +11,8 @@ def uniform(seed: Node, stream: Node, position: Node) -> Node:
     block, place = position >> 2, position & 3
     if position.op == "index" and (parts := position.index.split(philox.WORDS))[1].is_constant:
         block, place = map(index_value, parts)
-    operands = (cast(operand, "uint64") for operand in (seed, stream, block))
-    words = [cast(w, "uint32") for w in philox.words(*operands, partial(const, dtype="uint64"))]
+    seed, stream, block = (cast(operand, "uint64") for operand in (seed, stream, block))
+    words = philox.words(seed, stream, block, partial(const, dtype="uint64"), cast)
     if place.op == "const":
         return to_float(words[place.attr])
     word = words[0]

@@ -100,7 +100,7 @@ def random(seed: Any, shape: Any, *, stream: Any = 0) -> Any:
     from te_ops._libraries import import_compiler
 
     import_compiler()
-    from te_ops._frontend import intrinsics, random  # noqa: F401  The first registers the marker.
+    from te_ops._frontend import random
 
     return random.random(seed, shape, stream)
 

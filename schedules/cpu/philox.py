@@ -10,7 +10,7 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from te_ops._frontend.philox import KEY_STEPS, LOW_HALF, MULTIPLIERS, ROUNDS, WORDS
+from te_ops._frontend.philox import KEY_STEPS, MULTIPLIERS, ROUNDS, WORDS
 from te_ops._ir.expr import Node
 from te_ops._ir.index import Index
 from te_ops._symbolic.size import are_constant
@@ -18,9 +18,11 @@ from te_ops.schedules.builder import integer, integers, shuffle, typed
 from te_ops.schedules.cpu.builder import Builder
 from te_ops.schedules.cpu.tiles import Lanes
 
+_LOW_HALF = 2**32 - 1
 
-def shares_blocks(random: Node, tile: Sequence[Lanes]) -> bool:
-    """Whether the lanes are known to need fewer blocks than one each."""
+
+def suits(random: Node, tile: Sequence[Lanes]) -> bool:
+    """Whether it is known which blocks the lanes need, and those are no more than one each."""
     *operands, position = random.args
     lanes, index = tile[0], position.index
     if position.op != "index" or any(node.axes.intersection(lanes.axes) for node in operands):
@@ -28,7 +30,8 @@ def shares_blocks(random: Node, tile: Sequence[Lanes]) -> bool:
     if lanes.divides(index) or not are_constant(*map(index.coefficient, lanes.axes)):
         return False
     offsets = [offset for vector in tile for offset in vector.offsets(index) if offset is not None]
-    return len(_blocks(index.substitute(lanes.origin), offsets)) < len(set(offsets))
+    distinct = len(set(offsets))
+    return distinct > 1 and len(_blocks(index.substitute(lanes.origin), offsets)) <= distinct
 
 
 def draw(
@@ -94,11 +97,11 @@ def _rounds(builder: Builder, seed: Any, counters: Any, blocks: int) -> list[Any
     def viewed(value: Any, dtype: str) -> Any:
         return ir.Call("tirx.reinterpret", [value], ret_ty=dtype)
 
-    key = tirx.BitwiseAnd(seed, number(LOW_HALF)), tirx.RShift(seed, number(32))
+    key = tirx.BitwiseAnd(seed, number(_LOW_HALF)), tirx.RShift(seed, number(32))
     even = builder.bind(tirx.Cast(wide, counters))
     odd = tirx.RShift(even, tirx.Broadcast(number(32), 2 * blocks))
     for count in range(ROUNDS):
-        low = tirx.BitwiseAnd(even, tirx.Broadcast(number(LOW_HALF), 2 * blocks))
+        low = tirx.BitwiseAnd(even, tirx.Broadcast(number(_LOW_HALF), 2 * blocks))
         product = builder.bind(tirx.Mul(low, pairs([*map(number, MULTIPLIERS)], count)))
         # The high halves come down, and cross over unless the lanes are about to trade places.
         flip = 3 if _is_swapped(count) == _is_swapped(count + 1) else 1

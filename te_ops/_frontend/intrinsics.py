@@ -6,12 +6,12 @@ from typing import Any
 from tvm import ir, tirx
 from tvm.tirx.op import register_intrin_lowering
 
-from te_ops._frontend import markers, random
+from te_ops._frontend import markers, philox
 from te_ops._spec import is_float
 
 
-def mark(marker: str, value: Any, *others: Any) -> Any:
-    return ir.Call(_name(marker), [value, *others], ret_ty=value.ty)
+def mark(marker: str, value: Any, *others: Any, dtype: str | None = None) -> Any:
+    return ir.Call(_name(marker), [value, *others], ret_ty=dtype or value.ty)
 
 
 def unmark(call: Any) -> Any:
@@ -44,4 +44,4 @@ _NAMES = tuple(map(_name, _MARKERS))
 for _marker in _MARKERS:
     _register(_marker, unmark)
 register_intrin_lowering(_name(markers.EXACT), "llvm", f=_fence)
-_register(markers.RANDOM, random.lower)
+_register(markers.RANDOM, philox.lower)

@@ -5,12 +5,13 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
-from tvm import ir, te, tirx
+from tvm import te
 
 from te_ops._errors import BadType, BadValue
-from te_ops._frontend import markers, philox
+from te_ops._frontend import markers
 from te_ops._frontend.counts import uncounted
 from te_ops._frontend.extents import size_of, to_tir
+from te_ops._frontend.intrinsics import mark
 from te_ops._frontend.values import dtype_of, only_element
 from te_ops._symbolic.size import Size, example
 
@@ -26,35 +27,9 @@ def random(seed: Any, shape: Any, stream: Any) -> te.Tensor:
         position = to_tir(0)
         for index, extent in zip(at, extents, strict=True):
             position = position * extent + index
-        return ir.Call(f"tirx.{markers.RANDOM}", [*operands, position], ret_ty="float32")
+        return mark(markers.RANDOM, *operands, position, dtype="float32")
 
     return te.compute(extents, element, "random")
-
-
-def lower(call: Any) -> Any:
-    """The marker as plain arithmetic, for TVM's own compiler."""
-    bindings = []
-
-    def shared(value: Any) -> Any:
-        bindings.append((tirx.Var("word", value.ty), value))
-        return bindings[-1][0]
-
-    def number(value: int) -> Any:
-        return tirx.const(value, "uint64")
-
-    def unsigned(value: Any) -> Any:
-        # TVM refuses to cast a negative constant.
-        return number(value.value % 2**64) if type(value) is tirx.IntImm else value.astype("uint64")
-
-    seed, stream, position = (shared(unsigned(arg)) for arg in call.args)
-    word, *others = philox.words(seed, stream, position >> number(2), number, shared)
-    for place, other in enumerate(others, 1):
-        word = tirx.Select(tirx.EQ(position & number(3), number(place)), other, word)
-    high_bits = (word & number(philox.LOW_HALF)) >> number(32 - philox.PRECISION)
-    result = high_bits.astype("float32") * tirx.const(2.0**-philox.PRECISION, "float32")
-    for variable, value in reversed(bindings):
-        result = tirx.Let(variable, value, result)
-    return result
 
 
 def _as_int64(value: Any, name: str) -> Any:
@@ -72,9 +47,9 @@ def _as_int64(value: Any, name: str) -> Any:
 
 def _extent(value: Any) -> int:
     value = uncounted(value)
-    size = int(value) if isinstance(value, numbers.Integral) else size_of(value)
-    if isinstance(value, Size):
-        size = value
+    if isinstance(value, numbers.Integral):
+        value = int(value)
+    size = value if isinstance(value, int | Size) else size_of(value)
     if size is None:
         raise BadType(f"random: `shape` must hold integers, as `x.shape` does, got {value!r}")
     if size < 0:

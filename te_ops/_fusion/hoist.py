@@ -23,7 +23,8 @@ def hoist(nest: Nest) -> list[Nest]:
     tables: dict[frozenset[Axis], list[Write]] = {}
     lookups: dict[Node, Node] = {}
     worthy = _worth_a_table(nest)
-    for node in expr.walk(nest.values, enter=lambda node: not is_reused(node)):
+    # A seed stays in place: with a table in each, no two nests would have a draw in common.
+    for node in expr.walk(nest.values, enter=lambda n: not is_reused(n) and n.op != "random"):
         if is_reused(node) and node in worthy:
             table = Buffer(node.dtype, nest.points(node.axes))
             offset = flatten(axis for axis in nest.axes if axis in node.axes)
