@@ -160,6 +160,11 @@ def _operation(node: Node, dtype: str, args: list[Node]) -> Node:
     return _on_floats(node.op, *args) if is_float(args[0].dtype) else _on_integers(node.op, *args)
 
 
+def is_small_exponent(exponent: Node) -> bool:
+    """Whether a power is a few products."""
+    return exponent.op == "const" and exponent.attr in (1, 2, 3, 4)
+
+
 def _on_floats(op: str, x: Node, *rest: Node) -> Node:
     match op:
         case "exact":
@@ -179,11 +184,11 @@ def _on_floats(op: str, x: Node, *rest: Node) -> Node:
             return _floor_quotient(x, rest[0])
         case "floormod":
             return apply("copysign", _floor_remainder(apply("fmod", x, *rest), rest[0]), rest[0])
-        case "pow" if rest[0].op == "const" and rest[0].attr in (1, 2, 3, 4):
+        case "pow" if is_small_exponent(rest[0]):
             lower = const(rest[0].attr - 1, x.dtype)
             return _on_floats("mul", _on_floats("pow", x, lower), x) if lower.attr else x
     if x.dtype == "float32" and op in vector_math.FUNCTIONS:
-        return apply("fence", vector_math.FUNCTIONS[op](x))
+        return apply("fence", vector_math.FUNCTIONS[op](x, *rest))
     return apply(op, x, *rest)
 
 

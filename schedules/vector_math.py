@@ -1,17 +1,22 @@
-"""Vectorisable float32 exp, log, log1p, sigmoid, tanh and erf, where TVM would call libm."""
+"""Vectorisable float32 functions, where TVM would call libm for each element."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
-from te_ops._ir.expr import Node, apply, bitcast, cast, const, select
+from te_ops._ir.expr import Node, apply, bitcast, cast, const, node, select
 
 # log 2 in two parts; the first has so few bits that its product with an exponent is exact.
 _LOG2_HIGH = round(math.log(2) * 2**12) / 2**12
 _LOG2_LOW = math.log(2) - _LOG2_HIGH
 _BIAS = 127
+# Adding this to a float64 rounds it to an integer, and leaves that integer in the low bits.
+_ROUNDER = 1.5 * 2**52
+#: Up to here two float64 parts of 2/π reduce an angle.
+_NEAR_ANGLE = 2.0**24
 
 
 def _polynomial(x: Node, coefficients: Sequence[float]) -> Node:
@@ -114,11 +119,110 @@ def _erf(x: Node) -> Node:
     return select(size < 1, x * _polynomial(x * x, taylor), apply("copysign", tail, x))
 
 
-FUNCTIONS: dict[str, Callable[[Node], Node]] = {
+@cache
+def _two_over_pi(*widths: int) -> list[float]:
+    """Its leading bits, cut into parts of these widths. π is from Machin's formula."""
+    one = 1 << (sum(widths) + 32)
+
+    def arccot(n: int) -> int:
+        return sum((-1) ** k * (one // n ** (2 * k + 1) // (2 * k + 1)) for k in range(sum(widths)))
+
+    pi = 16 * arccot(5) - 4 * arccot(239)
+    ends = zip(widths, itertools.accumulate(widths), strict=True)
+    return [math.ldexp((2 * one << end) // pi % 2**width, -end) for width, end in ends]
+
+
+def _near_quarter_turns(x: Node) -> tuple[Node, Node]:
+    """`x = (n + f)·π/2`, in float64: the rounder plus n, and f. The first product is exact."""
+    high, low = _two_over_pi(29, 53)
+    shifted = apply("fmuladd", x, 2 / math.pi, _ROUNDER)
+    rest = apply("fmuladd", x, high, (shifted - _ROUNDER) * -1)
+    return shifted, apply("fmuladd", x, low, rest)
+
+
+def _far_quarter_turns(x: Node) -> tuple[Node, Node]:
+    """The same for any float32, with n modulo 4. Each product is exact, and sheds its whole turns.
+
+    No float32 above 1 has an f under 2⁻³¹, so some 200 bits of 2/π are enough.
+    """
+    shifted, f = const(_ROUNDER, x.dtype), const(0, x.dtype)
+    for part in _two_over_pi(*[26] * 8):
+        turns = x * (part / 4)
+        f += (turns - apply("nearbyint", turns)) * 4
+        whole = apply("nearbyint", f)
+        shifted, f = shifted + whole, f - whole
+    return shifted, f
+
+
+def _sine_of_turns(shifted: Node, f: Node, ahead: int) -> Node:
+    """sin((n + ahead + f)·π/2), from the Taylor series of the sine and the cosine up to π/4."""
+    quadrant = cast(bitcast(shifted, "uint64") + ahead, "uint32")
+    r = cast(f * (math.pi / 2), "float32")
+    square = r * r
+    series = [(-1) ** (k // 2) / math.factorial(k) for k in range(11)]
+    # The constant term of 0 keeps the sign of a zero.
+    sine = apply("fmuladd", r, _polynomial(square, [0, *series[3::2]]), r)
+    value = select((quadrant & 1).equals(0), sine, _polynomial(square, series[::2]))
+    return bitcast(bitcast(value, "uint32") ^ ((quadrant >> 1) << 31), "float32")
+
+
+def _sin(x: Node, ahead: int = 0) -> Node:
+    """The sine of x plus so many quarter turns."""
+    wide = cast(x, "float64")
+    near, far = (_sine_of_turns(*f(wide), ahead) for f in (_near_quarter_turns, _far_quarter_turns))
+    return _rarely(apply("fabs", x) > _NEAR_ANGLE, far, near)
+
+
+def _rarely(condition: Node, then: Node, otherwise: Node) -> Node:
+    """A select that computes `then` only for a vector in which some lane needs it."""
+    return node("rarely", then.dtype, (condition, otherwise), attr=then)
+
+
+def _wide_log2(x: Node) -> Node:
+    """Of a positive, finite float64, to about 35 bits. It is `_log`'s method."""
+    bits = bitcast(x, "int64")
+    scale = (bits - int(np.float64(math.sqrt(0.5)).view(np.int64))) & -(2**52)
+    m = bitcast(bits - scale, "float64")
+    n = cast(cast(bitcast(scale, "uint64") >> 32, "int32") >> 20, "float64")
+    s = (m - 1) / (m + 1)
+    return apply(
+        "fmuladd", s, _polynomial(s * s, [2 / k / math.log(2) for k in range(1, 13, 2)]), n
+    )
+
+
+def _wide_exp2(x: Node) -> Node:
+    """Of a float64, to about 32 bits. It saturates well beyond the range of a float32."""
+    bounded = select(x > 200, const(200, x.dtype), select(x < -200, const(-200, x.dtype), x))
+    shifted = bounded + (_ROUNDER + 1023)
+    r = (bounded - (shifted - (_ROUNDER + 1023))) * math.log(2)
+    series = _polynomial(r, [1, 1, *_fit(_exp_tail, 5, math.log(2) / 2)])
+    return series * bitcast(bitcast(shifted, "uint64") << 52, "float64")
+
+
+def _pow(x: Node, y: Node) -> Node:
+    """In float64, so that a result which a float32 can hold, such as 2¹⁰ or 3², is exact."""
+    size, reach = apply("fabs", x), apply("fabs", y)
+    special = cast(select(size.equals(0), const(-math.inf, x.dtype), size), "float64")
+    log = select((size > 0) & (size < math.inf), _wide_log2(cast(size, "float64")), special)
+    result = cast(_wide_exp2(log * cast(y, "float64")), "float32")
+    # From 2²⁴ on every float32 is an even integer.
+    small = select(reach < 2.0**24, y, 0)
+    whole = cast(small, "int32")
+    is_whole = cast(whole, "float32").equals(small)
+    result = select(is_whole & (whole & 1).equals(1), apply("copysign", result, x), result)
+    result = select(is_whole | (x >= 0) | size.equals(math.inf), result, math.nan)
+    is_one = y.equals(0) | x.equals(1) | (size.equals(1) & reach.equals(math.inf))
+    return select(is_one, const(1, x.dtype), result)
+
+
+FUNCTIONS: dict[str, Callable[..., Node]] = {
     "exp": _exp,
     "log": _log,
     "log1p": _log1p,
     "sigmoid": _sigmoid,
     "tanh": _tanh,
     "erf": _erf,
+    "sin": _sin,
+    "cos": partial(_sin, ahead=1),
+    "pow": _pow,
 }

@@ -33,7 +33,7 @@ def test_a_value_depends_only_on_its_position_in_c_order(shape, order, target):
     arguments = np.zeros(shape, "float32", order), np.zeros(shape[1], "float32"), SEED
     kernel = te_ops.op(noisy).compile(*arguments, target=target)
     np.testing.assert_array_equal(kernel(*arguments), uniform(SEED, shape, -2), strict=True)
-    assert ("made one at a time" in kernel.explain()) == (order == "F")
+    assert ("out of their C order" in kernel.explain()) == (order == "F")
 
 
 def test_positions_go_past_32_bits():

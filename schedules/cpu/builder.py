@@ -69,6 +69,10 @@ class Builder:
         self.emit(tirx.BufferStore(slot, value, [integer(0)]))
         return tirx.BufferLoad(slot, [integer(0)])
 
+    def assign(self, bound: Any, value: Any) -> None:
+        """Give a number that `bind` returned another value."""
+        self.emit(tirx.BufferStore(bound.source, value, [integer(0)]))
+
     def call(self, function: Any, pointers: Iterable[Any]) -> Any:
         """Call a further function, which takes the addresses as integers. Returns its status."""
         name = f"te_ops_stage{len(self.callees)}"

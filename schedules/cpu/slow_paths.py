@@ -8,6 +8,7 @@ from te_ops._symbolic.size import hint
 from te_ops.schedules.arithmetic import Arithmetic
 from te_ops.schedules.cpu.memory import SHUFFLE_REACH
 from te_ops.schedules.cpu.vectors import library_calls
+from te_ops.schedules.philox import slow_draws
 
 
 def slow_paths(nest: Nest, names: Mapping[Buffer, str]) -> Iterator[str]:
@@ -20,8 +21,6 @@ def slow_paths(nest: Nest, names: Mapping[Buffer, str]) -> Iterator[str]:
     for write in nest.writes:
         if not write.reducer and write.offset.coefficient(fastest) != 1:
             yield f"{names[write.buffers[0]]} is written one element at a time"
-    for position in (node.args[2] for node in nest.nodes if node.op == "random"):
-        if fastest in position.axes and abs(hint(position.index.coefficient(fastest))) != 1:
-            yield "random numbers are made one at a time, as the loop does not follow their C order"
+    yield from slow_draws(nest, [fastest])
     for function in library_calls(list(map(Arithmetic().value, nest.values))):
         yield f"{function} is a scalar library call"

@@ -29,6 +29,7 @@ from te_ops.schedules.philox import to_float, uniform
 _INT32_REACH = 2**29
 _INTRINSICS = {
     "fence": "llvm.arithmetic.fence",
+    "any": "llvm.vector.reduce.or",
     **{name: f"llvm.{name}" for name in ("fabs", "floor", "ceil", "trunc", "nearbyint", "sqrt")},
     **{name: f"llvm.{name}" for name in ("copysign", "fma", "fmuladd")},
 }
@@ -143,6 +144,8 @@ class Vector:
             case "random":
                 Vector._draw([self], node)
                 return self._registers[node]
+            case "rarely":
+                return self._rarely(node)
             case "spread":
                 source = self._registers[node.args[0]]
                 width = self._lanes.width if source.width == 1 else source.width
@@ -163,6 +166,21 @@ class Vector:
                 width = max(arg.width for arg in args)
                 value = _operation(node, [arg.spread(width) for arg in args], width)
         return Register(self._builder.bind(value), width)
+
+    def _rarely(self, node: Node) -> Register:
+        """`args[1]`, but `attr` where `args[0]` holds. That is computed behind a branch."""
+        builder, (condition, usual) = self._builder, node.args
+        test, width = self._registers[condition], self._registers[usual].width
+        result = builder.bind(self._registers[usual].tir)
+        with builder.block() as body:
+            chosen = self.moved_to(self._lanes)._register(expr.select(condition, node.attr, usual))
+            builder.assign(result, chosen.tir)
+        anywhere = test.tir
+        if test.width > 1:
+            operands = [_intrinsic("any"), anywhere]
+            anywhere = ir.Call("tirx.call_llvm_pure_intrin", operands, ret_ty="bool")
+        builder.emit(tirx.IfThenElse(anywhere, body[0], None))
+        return Register(result, width)
 
     def _is_nonnegative(self, index: Index) -> tuple[Any, int]:
         lanes, dtype = self._lanes, _narrowest(index)
@@ -305,7 +323,7 @@ def _intrinsic(op: str) -> Any:
 
 def library_calls(lowered: Sequence[Node]) -> list[str]:
     """The functions among lowered expressions that run one lane at a time, in libm."""
-    inline = {*OPERATORS, *_INTRINSICS, "cast", "bitcast", "load", "random"}
+    inline = {*OPERATORS, *_INTRINSICS, "cast", "bitcast", "load", "random", "rarely"}
     return sorted({node.op for node in expr.walk(lowered) if node.args and node.op not in inline})
 
 

@@ -10,7 +10,7 @@ from te_ops._ir import expr
 from te_ops._ir.expr import Node
 from te_ops._spec import ITEMSIZE, is_float
 from te_ops.schedules import builder, philox, vector_math
-from te_ops.schedules.arithmetic import Arithmetic
+from te_ops.schedules.arithmetic import Arithmetic, is_small_exponent
 
 _ON_BOOLS = {"and": tirx.And, "or": tirx.Or, "xor": tirx.NE, "not": tirx.Not}
 _WRAPPING = ("add", "sub", "mul")
@@ -32,6 +32,8 @@ class CudaArithmetic(Arithmetic):
             return expr.const(1, dtype) / (expr.apply("exp", args[0] * -1) + 1)
         if node.op == "random":
             return philox.uniform(*args)
+        if node.op == "pow" and is_small_exponent(args[1]):
+            return super().operation(node, dtype, args)
         wraps = node.op in _WRAPPING and dtype != "bool"
         is_extreme = node.op in _EXTREMES and dtype == "float32"
         if wraps or is_extreme or node.op in vector_math.FUNCTIONS or _is_plain_shift(node):

@@ -7,6 +7,7 @@ from te_ops._ir.nest import Nest
 from te_ops._symbolic.size import hint
 from te_ops.schedules.cuda.config import DEFAULT
 from te_ops.schedules.cuda.transposing import Transposing
+from te_ops.schedules.philox import slow_draws
 
 # Neighbouring threads still share a cache line when their elements are this far apart.
 _NEAR = 4
@@ -24,3 +25,4 @@ def slow_paths(nest: Nest, names: Mapping[Buffer, str]) -> Iterator[str]:
         scattered = all(write.offset.coefficient(axis) != 1 for axis in directions)
         if scattered and write.offset.terms and not write.reducer:
             yield f"{names[write.buffers[0]]} is written one element at a time"
+    yield from slow_draws(nest, directions)

@@ -116,9 +116,9 @@ def test_there_are_tasks_for_64_cores(shape, nchw):
 
 
 def test_what_is_not_vectorised_is_named():
-    text = explain(lambda x: topi.sin(topi.transpose(x)), Spec((500, 600), "float32"))
+    text = explain(lambda x: topi.tan(topi.transpose(x)), Spec((500, 600), "float32"))
     assert "in0 is read one element at a time" in text
-    assert "sin is a scalar library call" in text
+    assert "tan is a scalar library call" in text
 
 
 def test_the_fingerprint_sees_the_maths_and_not_the_names():

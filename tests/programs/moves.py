@@ -14,7 +14,7 @@ _ON_INTEGERS = (
 _ON_BOOLEANS = ("logical_and", "logical_or", "logical_xor", "maximum", "minimum", *_BITWISE)
 _COMPARISONS = ("greater", "less", "greater_equal", "less_equal", "equal", "not_equal")
 _FUNCTIONS = (
-    *("negative", "abs", "exp", "tanh", "sigmoid", "erf", "sin", "sqrt", "rsqrt", "log"),
+    *("negative", "abs", "exp", "tanh", "sigmoid", "erf", "sin", "cos", "sqrt", "rsqrt", "log"),
     *("floor", "ceil", "trunc", "round", "exact", "stop_gradient"),
 )
 #: Operands of different dtypes within one of these are promoted by TOPI as by NumPy.

@@ -85,6 +85,7 @@ for _name in ("exp", "log", "tanh"):
     _add(_name, _library(getattr(np, _name)), _name)
 _add("erf", _library(np.vectorize(math.erf, otypes="d")), "erf")
 _add("sin", _library(np.sin, monotonic=False), "sin")
+_add("cos", _library(np.cos, monotonic=False), "cos")
 _add(
     "power",
     lambda x, y: _library(lambda x: np.power(x, y))(x),
