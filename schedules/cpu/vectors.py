@@ -120,9 +120,9 @@ class Vector:
     def _draw(vectors: Sequence["Vector"], random: Node) -> None:
         """Evaluate a `random` node for some vectors of one tile, whose operands they have."""
         first, tile = vectors[0], [vector._lanes for vector in vectors]
-        if philox.suits(random, tile):
-            seed, stream = (first._registers[arg].tir for arg in random.args[:2])
-            words = philox.draw(first._builder, seed, stream, random.args[2].index, tile)
+        seed, stream = (first._registers[arg] for arg in random.args[:2])
+        if seed.width == stream.width == 1 and philox.suits(random, tile):
+            words = philox.draw(first._builder, seed.tir, stream.tir, random.args[2].index, tile)
             values = [to_float(Register(w, tile[0].width).node("uint32")) for w in words]
         else:
             values = [uniform(*random.args)] * len(vectors)
