@@ -6,7 +6,9 @@ from te_ops._fusion.fuse import fuse
 from te_ops._fusion.hoist import hoist
 from te_ops._ir.graph import Graph
 from te_ops._ir.nest import Nest, Opaque, ScatterRows, SelectLargest, Stage
+from te_ops._ir.scatter import ScatterReduce
 from te_ops.schedules.cpu import blocked, nest_rule, withheld
+from te_ops.schedules.cpu.buckets import Buckets
 from te_ops.schedules.cpu.config import DEFAULT, OPTIONS, Config
 from te_ops.schedules.cpu.fallback import Fallback
 from te_ops.schedules.cpu.machine import Machine
@@ -59,6 +61,9 @@ def _schedule(stage: Stage, machine: Machine, config: Config) -> list[Step]:
     if isinstance(stage, SelectLargest):
         selection = Selection.default(stage)
         return [Step((selection.stage,), selection)]
+    if isinstance(stage, ScatterReduce):
+        buckets = Buckets.default(stage, machine)
+        return [Step((stage,), buckets, scratch=buckets.scratch)]
     if isinstance(stage, ScatterRows):
         return [Step((stage,), Scatter(stage, machine.lanes))]
     assert isinstance(stage, Opaque)

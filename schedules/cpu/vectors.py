@@ -26,6 +26,8 @@ from te_ops.schedules.cpu.builder import Builder
 from te_ops.schedules.cpu.tiles import Lanes, consecutive
 
 _INT32_REACH = 2**29
+# No array is this long, and so a shift beyond it is masked.
+_SHIFT_REACH = 2**48
 _INTRINSICS = {
     "fence": "llvm.arithmetic.fence",
     **{name: f"llvm.{name}" for name in ("fabs", "floor", "ceil", "trunc", "nearbyint", "sqrt")},
@@ -193,29 +195,50 @@ class Vector:
         if all(point is None for point in lanes.points):
             return constant(0, node.dtype), 1
 
-        if shift is NO_SHIFT and not lanes.divides(node.index):
+        is_row = shift is not NO_SHIFT and self._is_shifted_row(node, lanes)
+        if (shift is NO_SHIFT or is_row) and not lanes.divides(node.index):
             start, offsets = node.index.substitute(lanes.origin), lanes.offsets(node.index)
+            if is_row:
+                start += self._as_index(shift)
             if lanes.axes[0] in node.axes:
                 unknown &= self._before_end
             if unknown is expr.TRUE:
                 return memory.load(self._builder, node.attr, start, offsets)
             if memory.is_consecutive(offsets):
-                return self._masked_load(node.attr, start, offsets, unknown, lanes), lanes.width
+                loaded = self._masked_load(node.attr, start, offsets, unknown, lanes, is_row)
+                return loaded, lanes.width
         # The general case: each lane has an address of its own, clamped in case it is masked.
         at = expr.index_value(node.index) + shift
         last = expr.index_value(Index((), node.attr.size - 1))
         address = self._register(expr.select(at > 0, expr.select(at < last, at, last), 0))
         return tirx.BufferLoad(self._builder.buffers[node.attr], [address.tir]), address.width
 
+    def _is_shifted_row(self, load: Node, lanes: Lanes) -> bool:
+        """Whether the lanes are neighbours that one shift moves, as in `table[ids[i], j]`."""
+        is_uniform = self._registers[load.args[1]].width == 1
+        return is_uniform and memory.is_consecutive(lanes.offsets(load.index))
+
+    def _as_index(self, shift: Node) -> Index:
+        reach, builder = integer(_SHIFT_REACH), self._builder
+        near = tirx.Max(tirx.Min(self._registers[shift].tir, reach), integer(-_SHIFT_REACH))
+        lifted = builder.define(builder.new_axis(2 * _SHIFT_REACH + 1), tirx.Add(near, reach))
+        return lifted - _SHIFT_REACH
+
     def _masked_load(
-        self, buffer: Buffer, start: Index, offsets: memory.Offsets, mask: Node, lanes: Lanes
+        self,
+        buffer: Buffer,
+        start: Index,
+        offsets: memory.Offsets,
+        mask: Node,
+        lanes: Lanes,
+        is_shifted: bool,
     ) -> Any:
         """A masked load. Where masks are emulated, a vector wholly inside takes a plain load."""
         live = self._register(mask).spread(lanes.width)
         masked, _ = memory.load(self._builder, buffer, start, offsets, live)
         if memory.can_mask(self._builder, buffer):
             return masked
-        if lanes.left:
+        if lanes.left or is_shifted:
             # Only the array's last row has no elements after it to read in vain.
             used = [start + offset for offset in offsets if offset is not None]
             inside = expr.nonneg(used[0]) & ~expr.nonneg(used[-1] - buffer.size)

@@ -6,6 +6,7 @@ They are made once for the step, since a rule may schedule a nest several times 
 from te_ops._fusion.reasons import in_bytes, is_worth_a_remark
 from te_ops._ir.nest import Nest, ScatterRows, SelectLargest, Stage
 from te_ops._ir.remarks import decline
+from te_ops._ir.scatter import ScatterReduce
 from te_ops._symbolic.size import hint
 from te_ops.schedules.cpu import cache_policy, nest_rule, unroll_and_jam
 from te_ops.schedules.cpu.blocked import Blocked
@@ -44,6 +45,8 @@ def _why_one_task(stage: Stage, config: Config) -> str | None:
         if rows.size == stage.width:
             return "it has one row, and threads do not share a row"
         return f"its rows take {in_bytes(hint(rows.nbytes))}, too little to be worth waking threads"
+    if isinstance(stage, ScatterReduce):
+        return "it has too few terms or rows to share out"
     # A fallback says why in `explain`.
     return None
 

@@ -7,7 +7,8 @@ registered for a whole op.
     bprop        calls an op's registered rule, in place of the stages inside it
     stage        the chain rule through one stage's expression, down to its loads
     derivatives  the table of scalar derivatives
-    transpose    turns a load's gradient, a scatter, into a gather
+    transpose    turns a load's gradient, a scatter, into a gather where it can
+    scatters     makes a scatter-add where it cannot, and differentiates one
     indices      solves a load's index equations
     sums         factors the gather's sums, so that they take fewer passes
     cotangent    cotangents with predicates, which keep a masked NaN out of a gradient

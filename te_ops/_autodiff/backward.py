@@ -6,7 +6,7 @@ from typing import Any
 from tvm import te
 
 from te_ops._autodiff import expressions as ex
-from te_ops._autodiff import stage
+from te_ops._autodiff import scatters, stage
 from te_ops._autodiff.bprop import call_rule, is_differentiable
 from te_ops._autodiff.cotangent import Cotangent, uniform_predicates
 from te_ops._autodiff.expressions import key_of
@@ -14,6 +14,7 @@ from te_ops._autodiff.support import Supports
 from te_ops._autodiff.transpose import transpose
 from te_ops._errors import Unsupported
 from te_ops._frontend.results import flatten
+from te_ops._frontend.scatter import is_scatter
 from te_ops._frontend.scope import unfollowed
 from te_ops._frontend.tape import RecordedCall, Tape, nonzero
 
@@ -84,6 +85,8 @@ class Walk:
                 continue
             if isinstance(producer, RecordedCall):
                 self._through_rule(producer, reached, supports)
+            elif is_scatter(producer):
+                self._through_scatter(producer)
             elif isinstance(producer, te.ComputeOp):
                 for output in reached:
                     self._through_stage(output, supports)
@@ -98,7 +101,17 @@ class Walk:
         terms = stage.backpropagate(output, cotangent.domain, total, self.is_active)
         for load, domain, term in terms:
             target, confined = self.cotangent(load.args[0]), supports.confine(term, total.value)
-            target.terms += transpose(confined, domain, ex.operands(load), target.domain)
+            indices = ex.operands(load)
+            target.terms += transpose(confined, domain, indices, target.domain, total.predicates)
+
+    @unfollowed()
+    def _through_scatter(self, op: te.ComputeOp) -> None:
+        if stage.reducer_of(op.body[0]) != "Add":
+            raise ex.cannot_differentiate("a scatter that takes a product, a maximum or a minimum")
+        cotangent = self.cotangent(op.output(0))
+        load, domain, term = scatters.gathered(op, cotangent.domain, cotangent.total())
+        target = self.cotangent(load.args[0])
+        target.terms += transpose(term, domain, ex.operands(load), target.domain)
 
     def _through_rule(
         self, call: RecordedCall, reached: Sequence[te.Tensor], supports: Supports

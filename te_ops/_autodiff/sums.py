@@ -40,10 +40,10 @@ def sum_over(term: Masked, summed: Domain, kept: Domain) -> Masked:
     value = reduce(
         tirx.Add, (product.sum(summed, kept, str(term.value.ty)) for product in products)
     )
-    return Masked(value, _outer_predicates(term, summed))
+    return Masked(value, outer_predicates(term, summed))
 
 
-def _outer_predicates(term: Masked, summed: Domain) -> tuple[Expr, ...]:
+def outer_predicates(term: Masked, summed: Domain) -> tuple[Expr, ...]:
     """The predicates that hold for all the addends or none, and so can move outside the sum."""
     outer, dropped = [], False
     for predicate in term.predicates:

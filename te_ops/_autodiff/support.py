@@ -16,9 +16,11 @@ from tvm import te, tirx
 from te_ops._autodiff import expressions as ex
 from te_ops._autodiff.cotangent import Masked, predicated
 from te_ops._autodiff.expressions import Domain, Expr, key_of
+from te_ops._autodiff.scatters import scatter_add
 from te_ops._autodiff.stage import reducer_of
 from te_ops._frontend import markers
 from te_ops._frontend.extents import size_of
+from te_ops._frontend.scatter import is_scatter, positions_of
 from te_ops._frontend.values import shape_of
 
 #: The tag of a stage that holds a support which a cotangent's predicates may not imply.
@@ -75,7 +77,8 @@ class Supports:
         if body is not None and not isinstance(body, tirx.Reduce):
             support = self._of_expression(body)
         elif body is not None and _is_plain_sum(body):
-            support = self._of_sum(body, _axes(tensor))
+            kept = _axes(tensor)
+            support = self._of_scatter(op, kept) if is_scatter(op) else self._of_sum(body, kept)
         else:
             return _unknown([self._known[key_of(source)] for source in op.input_tensors])
         if not _is_condition(support) or is_support(support):
@@ -94,6 +97,17 @@ class Supports:
             return True
         summed = ex.restrict(_summed(total), support)
         return anywhere(support, summed, kept) if summed else support
+
+    def _of_scatter(self, op: te.ComputeOp, kept: Domain) -> Support:
+        """The elements that some term reaches, by a scatter that counts them."""
+        support = self._of_expression(op.body[0].source[0])
+        if not _carries(support):
+            return support
+        one, zero = (tirx.const(n, "float32") for n in (1, 0))
+        counted = one if support is True else tirx.Select(support, one, zero)
+        positions = {op.axis[axis].var: at for axis, at in positions_of(op).items()}
+        count = scatter_add(counted, positions, _summed(op.body[0]), kept)
+        return _tagged(tirx.GT(count, zero), kept)
 
     def _of_expression(self, root: Expr) -> Support:
         found: dict[int, Support] = {}

@@ -12,5 +12,8 @@ WITH_SLOPE_OF = "te_ops.with_slope_of"
 #: Python's `**` once both are rounded to float32, but may differ from it in float64.
 ROOT_OF_EXTENT = "te_ops.root_of_extent"
 
+#: An attribute of a reduction that `scatter.py` has made.
+SCATTER = "te_ops.scatter"
+
 SELECT_LARGEST = "te_ops.select_largest"
 SCATTER_ROWS = "te_ops.scatter_rows"

@@ -1,5 +1,6 @@
 """Runs the compiler passes of fusion, in order."""
 
+from te_ops._fusion.epilogues import fuse_epilogues
 from te_ops._fusion.nested import join_nested
 from te_ops._fusion.siblings import merge_siblings
 from te_ops._ir.axes import normalise
@@ -10,4 +11,5 @@ from te_ops._ir.nest import Nest, Stage
 def fuse(graph: Graph) -> list[Stage]:
     """The fused stages, in order. The schedulers hoist afterwards, each in its own way."""
     stages = [normalise(s) if isinstance(s, Nest) else s for s in graph.stages]
-    return merge_siblings(join_nested(stages, {*graph.arguments, *graph.faults}))
+    visible = {*graph.arguments, *graph.faults}
+    return merge_siblings(fuse_epilogues(join_nested(stages, visible), visible))

@@ -252,3 +252,11 @@ def flatten(axes: Iterable[Axis]) -> Index:
     for axis in axes:
         offset = offset * axis.extent + Index.of(axis)
     return offset
+
+
+def unflatten(offset: Index, axes: Sequence[Axis]) -> dict[Axis, Index]:
+    """The point at a row-major offset."""
+    point = {}
+    for axis in reversed(axes[1:]):
+        point[axis], offset = offset % axis.extent, offset // axis.extent
+    return point | dict.fromkeys(axes[:1], offset)

@@ -19,6 +19,7 @@ from te_ops._ir.graph import Graph
 from te_ops._ir.index import Axis, Index, Quotient
 from te_ops._ir.nest import Extern, Nest, Stage, Write
 from te_ops._ir.reducer import Reducer
+from te_ops._ir.scatter import ScatterReduce
 from te_ops._spec import is_float
 from te_ops._symbolic.size import Size, evaluate, symbols
 
@@ -112,6 +113,8 @@ class Printer:
         return lines
 
     def stage(self, stage: Stage) -> list[str]:
+        if isinstance(stage, ScatterReduce):
+            return self._scatter(stage)
         if isinstance(stage, Extern):
             return [self._extern(stage)]
         body = self.writes(stage.writes)
@@ -202,6 +205,25 @@ class Printer:
             place = shift.text if place == "0" else f"{place} + {shift.operand(_Precedence.SUM)}"
         masked = "" if node.args[0] is TRUE else f", mask={mask.text}"
         return f"{self.name(node.attr)}[{place}{masked}]"
+
+    def _scatter(self, stage: ScatterReduce) -> list[str]:
+        def total(row: str) -> str:
+            batch, column = ([a.name] * (a.extent != 1) for a in (stage.batch, stage.column))
+            return f"total[{', '.join([*batch, row, *column])}]"
+
+        def header(*axes: Axis) -> str:
+            return loops(Nest(tuple(a for a in axes if a.extent != 1) or axes[1:2], ()))
+
+        terms, (position, value) = self.expressions([stage.position, stage.value])
+        terms.append(f"{total(position)} {update(stage.reducer.kind)} {value}")
+        read = expr.node("variable", stage.value.dtype, attr=total(stage.row.name))
+        results = self.writes([Write(stage.outputs, stage.offset, (stage.finished(read),))])
+        return [
+            f"{header(stage.batch, stage.term, stage.column)} scatter:",
+            *indent(terms),
+            f"then {header(stage.batch, stage.row, stage.column)}:",
+            *indent(results),
+        ]
 
     def _extern(self, stage: Extern) -> str:
         values = {field.name: getattr(stage, field.name) for field in fields(stage)}

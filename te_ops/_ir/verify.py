@@ -8,6 +8,7 @@ from te_ops._ir.expr import COMPARISONS, NO_SHIFT, TRUE, Buffer, Node
 from te_ops._ir.graph import Graph
 from te_ops._ir.index import Index
 from te_ops._ir.nest import Nest, Stage, Write
+from te_ops._ir.scatter import ScatterReduce
 from te_ops._spec import ITEMSIZE
 from te_ops._symbolic.size import example
 
@@ -22,6 +23,7 @@ def verify(graph: Graph, stages: Sequence[Stage], *, normalised: bool) -> None:
     written: set[Buffer] = set()
     for stage in stages:
         problems = list(_nest_problems(stage, normalised)) if isinstance(stage, Nest) else []
+        problems += _scatter_problems(stage) if isinstance(stage, ScatterReduce) else []
         if problems := problems or list(_dataflow_problems(stage, inputs, written)):
             raise InvalidIR(f"{problems[0]}, in\n{stage}")
         written.update(stage.written)
@@ -71,6 +73,20 @@ def _nest_problems(nest: Nest, normalised: bool) -> Iterator[str]:
     for write in nest.writes:
         yield from _value_problems(write, nest)
         yield from _store_problems(write, nest)
+
+
+def _scatter_problems(stage: ScatterReduce) -> Iterator[str]:
+    """Its terms must make a valid reduction, and its results a valid elementwise nest."""
+    batch, column, dtype = stage.batch, stage.column, stage.value.dtype
+    if not stage.position.axes <= {batch, stage.term}:
+        yield "a position depends on the row or the column"
+    total = Buffer(dtype, 0)
+    terms = Write((total,), Index(), (stage.value,), stage.reducer)
+    yield from _nest_problems(
+        Nest((batch, column, stage.term), (terms,), frozenset([stage.term])), False
+    )
+    results = Write(stage.outputs, stage.offset, (stage.finished(stage.reducer.identity[0]),))
+    yield from _nest_problems(Nest((batch, stage.row, column), (results,)), False)
 
 
 def _is_well_typed(node: Node) -> bool:

@@ -36,6 +36,8 @@ _PASSES_IN_SIGHT = 12
 # A tensor this many times smaller than the largest argument is cheap to store.
 _SMALL_RATIO = 64
 _SMALL_WORK = 24
+# A load and a cast, which a gather may repeat for any number of picks.
+_GATHERED_WORK = 4
 
 
 def cuts(ops: Ops) -> set[Any]:
@@ -73,6 +75,13 @@ def why_not_copied(element: Node) -> str | None:
         if count > limit:
             return f"a reader at other indices would copy {count} {what}, and the limit is {limit}"
     return None
+
+
+def why_not_gathered(element: Node, size: int, picks: int) -> str | None:
+    """For a reader that picks elements at indices that are computed at run time."""
+    if picks > size and (work := _work(element)) > _GATHERED_WORK:
+        return f"a gather would repeat its {work} operations for {picks} picks of {size} elements"
+    return why_not_copied(element)
 
 
 def count_passes(ops: Ops, outputs: Sequence[Any]) -> dict[Any, int]:

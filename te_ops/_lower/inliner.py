@@ -11,13 +11,14 @@ from tvm import te, tirx
 from te_ops._errors import BadValue, Unsupported
 from te_ops._frontend import markers
 from te_ops._frontend.extents import are_open, fix_within
+from te_ops._frontend.scatter import is_scatter, positions_of
 from te_ops._ir import expr, reducer
 from te_ops._ir.axes import memory_order, normalise
 from te_ops._ir.expr import FALSE, TRUE, Buffer, Node
 from te_ops._ir.index import Axis, Index, make_axes
 from te_ops._ir.nest import Nest, Opaque, ScatterRows, SelectLargest, Stage, Write
 from te_ops._ir.remarks import decline
-from te_ops._lower import inline_limits, opaque
+from te_ops._lower import gathers, inline_limits, opaque, scatters
 from te_ops._lower.combiners import read_combiner, widen
 from te_ops._lower.reader import Reader, Unreadable, refuse_small_floats
 from te_ops._lower.tensors import Storage, Tensor, key_of, nonempty_or_zero, spec_of
@@ -81,7 +82,12 @@ class Inliner:
                 return tensor.copies[key]
             mapping = {a: i for a, i in zip(axes, indices, strict=True) if isinstance(i, Index)}
             if len(mapping) < len(axes):
-                why = "it is read at indices that are computed at run time"
+                picks = math.prod(a.extent for a in frozenset().union(*(i.axes for i in indices)))
+                counts = hint(math.prod(tensor.shape)), hint(picks)
+                if not (why := inline_limits.why_not_gathered(tensor.element, *counts)):
+                    places = dict(zip(axes, indices, strict=True))
+                    tensor.copies[key] = gathers.pick(tensor.element, places, mask)
+                    return tensor.copies[key]
             elif not (why := inline_limits.why_not_copied(tensor.element)):
                 (tensor.copies[key],) = expr.reindex([tensor.element], mapping, mask)
                 return tensor.copies[key]
@@ -130,6 +136,10 @@ class Inliner:
             axes += (Axis(len(axes), nonempty_or_zero(extent.highest())),)
             reader.indices.axes[variable.var] = start + Index.of(axes[-1])
             guard &= expr.nonneg(extent - 1 - Index.of(axes[-1]))
+        count = math.prod(axis.extent for axis in axes[len(kept) :])
+        if is_scatter(op) and not scatters.has_few_terms(count):
+            self._read_scatter(op, reader, kept, axes[len(kept) :])
+            return
         guard &= reader.value(body.condition, guard)
         reduced = frozenset(axis for axis in axes[len(kept) :] if axis.extent not in (0, 1))
         empty = any(axis.extent == 0 for axis in axes)
@@ -160,6 +170,20 @@ class Inliner:
                 )
         if not empty:
             self._check_at_run_time(op, reader, axes)
+
+    def _read_scatter(
+        self, op: Any, reader: Reader, kept: tuple[Axis, ...], terms: tuple[Axis, ...]
+    ) -> None:
+        tensor, body = op.output(0), op.body[0]
+        ((how, _),) = read_combiner(body.combiner, reader)
+        positions = {kept[axis]: reader.value(at) for axis, at in positions_of(op).items()}
+        (value,) = widen([reader.value(body.source[0])])
+        self._check_at_run_time(op, reader, kept + terms)
+        stages, buffer, order = scatters.lower(
+            kept, terms, positions, value, how, str(tensor.dtype)
+        )
+        self.stages += stages
+        self.tensors[key_of(tensor)] = Tensor.stored_in(Storage(buffer, spec_of(tensor, order)))
 
     def _is_small_window(self, kept: tuple[Axis, ...], reduced: frozenset[Axis]) -> bool:
         size, terms = (math.prod(axis.extent for axis in axes) for axes in (kept, reduced))

@@ -171,24 +171,3 @@ def test_a_window_sums_only_the_outputs_that_can_see_an_element():
         extents += [int(axis.dom.extent) for axis in getattr(op, "reduce_axis", [])]
         pending.extend(op.input_tensors)
     assert extents == [2]
-
-
-@pytest.mark.parametrize(
-    "gather",
-    [
-        lambda x, index: topi.take(x, index, 0, mode="clip"),
-        lambda x, index: te.compute((3,), lambda i: x[i * i]),
-    ],
-    ids=["by data", "by a square"],
-)
-def test_a_scatter_is_refused_rather_than_slow(gather):
-    with pytest.raises(te_ops.Error, match=r"cannot differentiate a gather.*@op\.bprop"):
-        pullback(gather, normal(5), np.array([0, 4, 4]), normal(3))
-
-
-def test_a_transpose_that_would_mostly_miss_is_refused():
-    def sparse(x):
-        return te.compute((200, 200), lambda i, k: x[1000 * (i + k)])
-
-    with pytest.raises(te_ops.Error, match=r"would try \d+ candidates"):
-        pullback(sparse, normal(400_000), normal(200, 200))

@@ -61,6 +61,7 @@ def _listing(*names: str) -> Callable[[Rule], Rule]:
 @_listing("sum", "prod", "max", "min", "all", "any", "argmax", "argmin")
 @_listing("transpose", "flip", "expand_dims", "concatenate", "stack", "trilu", "matmul")
 @_listing("repeat", "tile", "gather", "one_hot", "sequence_mask")
+@_listing("scatter_elements", "index_put")
 @_listing("nn.relu", "nn.leaky_relu", "nn.softplus", "nn.flatten", "nn.pad", "nn.dense")
 @_listing("nn.softmax", "nn.fast_softmax", "nn.softmax_common", "nn.log_softmax")
 @_listing("nn.layer_norm", "nn.rms_norm", "nn.group_norm", "nn.instance_norm", "nn.batch_norm")
@@ -175,6 +176,12 @@ def _has_run_time_extents(value: Any) -> bool:
 def _take(stock: Stock, fix: Fix, x: Any, indices: Any, axis: Any, batch: Any, mode: str) -> Any:
     """TOPI compares the batch axes only if they are constant."""
     return stock(*fix((x, indices, axis, batch, mode), axes=None if fix(batch) else ()))
+
+
+@_listing("gather_nd", "scatter_nd")
+def _by_tuples(stock: Stock, fix: Fix, x: Any, indices: Any, *rest: Any) -> Any:
+    """The first axis of the indices says how many axes they index."""
+    return stock(x, fix(indices, [0]), *fix(rest, axes=()))
 
 
 @_listing("arange")

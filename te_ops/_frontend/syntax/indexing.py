@@ -1,4 +1,4 @@
-"""Subscripts: NumPy's basic indexing, and the elements that a `te.compute` reads."""
+"""Subscripts: NumPy's indexing, and the elements that a `te.compute` reads."""
 
 import operator
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,7 @@ from tvm import ir, te
 from te_ops._errors import BadType, BadValue
 from te_ops._frontend.extents import size_of
 from te_ops._frontend.syntax.operands import Expr, extents, is_constant, is_real, operand, resolved
-from te_ops._frontend.values import shape_of
+from te_ops._frontend.values import broadcast_load, broadcast_shapes, shape_of
 from te_ops._symbolic.size import Size, ceil_div, fix, is_nonnegative, maximum
 
 _WHOLE = ("tirx.floor", "tirx.ceil", "tirx.round", "tirx.nearbyint", "tirx.trunc")
@@ -25,6 +25,8 @@ def subscript(tensor: te.Tensor, key: Any) -> Any:
     ellipses = [position for position, part in enumerate(parts) if part is ...]
     if len(ellipses) > 1:
         raise BadValue("a subscript can have only one `...`")
+    if any(isinstance(part, te.Tensor) for part in parts):
+        return _gather(tensor, parts, tensor.ndim - used)
     indices = [part for part in parts if _is_index(part)]
     is_element = len(indices) == len(parts) == tensor.ndim
     if is_element or any(map(_has_variable, indices)):
@@ -78,10 +80,15 @@ def _part(part: Any) -> Any:
     index = operand(part)
     if isinstance(index, te.Tensor) and not index.ndim and index.dtype != "bool":
         index = index()
+    if isinstance(index, te.Tensor) and "int" in str(index.dtype):
+        return index
     if index is None or isinstance(index, te.Tensor | bool):
+        found = (
+            f"a tensor of {index.dtype}" if isinstance(index, te.Tensor) else type(part).__name__
+        )
         raise BadType(
-            f"a subscript takes integers, slices, None and `...`, got {type(part).__name__}; "
-            "gather with topi.take, and mask with topi.where"
+            f"a subscript takes integers, tensors of integers, slices, None and `...`, got {found}; "
+            "gather with a tensor or topi.take, and mask with topi.where"
         )
     if is_real(index) and not (isinstance(index, ir.Call) and index.op.name in _WHOLE):
         raise BadType("an index must be an integer, got a float; divide with `//`, or use astype")
@@ -131,6 +138,32 @@ def _view(tensor: te.Tensor, parts: Sequence[Any]) -> te.Tensor:
         return tensor(*(i if axis is None else at[axis] * step + i for i, step, axis in sources))
 
     return te.compute(extents(shape), read, "subscript")
+
+
+def _gather(tensor: te.Tensor, parts: Sequence[Any], unnamed: int) -> te.Tensor:
+    """NumPy's advanced indexing. The indices broadcast, and their axes take the place of the first.
+
+    They come first instead if a slice, a None or `...` stands between two indices.
+    """
+    chosen = [place for place, part in enumerate(parts) if _is_index(part)]
+    indices = [parts[place] for place in chosen]
+    if any(_has_variable(index) for index in indices if not isinstance(index, te.Tensor)):
+        raise BadValue(
+            "inside te.compute a subscript reads one element; index the index tensor too"
+        )
+    view = subscript(tensor, tuple(slice(None) if _is_index(part) else part for part in parts))
+    axes = [sum(unnamed if part is ... else 1 for part in parts[:place]) for place in chosen]
+    shared = broadcast_shapes(*(shape_of(i) for i in indices if isinstance(i, te.Tensor)))
+    first = axes[0] if chosen[-1] - chosen[0] < len(chosen) else 0
+    others = [n for axis, n in enumerate(shape_of(view)) if axis not in axes]
+
+    def read(*at: Expr) -> Expr:
+        point, place = at[first : first + len(shared)], [*at[:first], *at[first + len(shared) :]]
+        for axis, i in zip(axes, indices, strict=True):
+            place.insert(axis, broadcast_load(i, point) if isinstance(i, te.Tensor) else i)
+        return view(*place)
+
+    return te.compute(extents([*others[:first], *shared, *others[first:]]), read, "subscript")
 
 
 def _span(part: slice, extent: int) -> tuple[int, int, int]:
