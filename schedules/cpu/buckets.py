@@ -31,13 +31,15 @@ _SHORTEST_RUN = 256
 # The fewest terms that are worth sorting on a thread of their own.
 _PIECE = 8192
 _VECTORS = 4
+# How many terms ahead a row is prefetched.
+_AHEAD = 4
 
 Origin = Mapping[Axis, Index]
 
 
 @dataclass(frozen=True)
 class Buckets:
-    """A task takes `rows` rows, and `run` tiles of each. If a row is one element, tiles span rows."""
+    """A task takes `rows` rows, and `run` tiles of each. Without columns, a tile spans rows."""
 
     stage: ScatterReduce
     tile: Tile
@@ -184,8 +186,7 @@ class Buckets:
             self._row_of(builder, batch, term) as row,
         ):
             for tile in columns({stage.batch: batch, stage.row: row, stage.term: term}):
-                if upcoming:
-                    self._prefetch(builder, tile, upcoming)
+                self._prefetch(builder, tile, upcoming)
                 _assign(builder, tile, totals, at, added)
         for tile in own_elements():
             _assign(builder, tile, stage.outputs[0], stage.offset, stage.finished(total))
@@ -193,12 +194,12 @@ class Buckets:
     @contextmanager
     def _terms(
         self, builder: Builder, batch: Index, bucket: Index
-    ) -> Iterator[tuple[Index, Index | None]]:
-        """A loop over a bucket's terms. If they are sorted, it also gives the next in the list."""
+    ) -> Iterator[tuple[Index, Index]]:
+        """A loop over a bucket's terms. It also gives a later one, to prefetch."""
         stage, length = self.stage, self._piece_length
         if not self.scratch:
             with builder.loop(stage.term.extent) as term:
-                yield term, None
+                yield term, term + _AHEAD
             return
         with builder.loop(self._pieces) as piece:
             number = piece if stage.lists == 1 else batch * self._pieces + piece
@@ -209,10 +210,10 @@ class Buckets:
             )
             with builder.loop(length, limit=end - first) as i:
                 slot = number * length + first + i
-                step = expr.cast(expr.nonneg(last - first - i - 2), "int64")
+                step = expr.apply("min", expr.index_value(last - first - i - 1), _AHEAD)
                 term, upcoming = (
                     _as_index(builder, expr.load(self._order, at), stage.term.extent)
-                    for at in (slot, slot + _as_index(builder, step, 2))
+                    for at in (slot, slot + _as_index(builder, step, _AHEAD + 1))
                 )
                 yield term, upcoming
 
@@ -234,7 +235,7 @@ class Buckets:
             if load.op == "load" and load.args[1] is NO_SHIFT and is_row:
                 start = load.index.substitute(origin)
                 for i in range(0, count_points(tile), CACHE_LINE // load.attr.itemsize):
-                    memory.prefetch(builder, load.attr, start + i, soon=True)
+                    memory.prefetch(builder, load.attr, start + i, soon=False)
 
 
 def _tile(axis: Axis, machine: Machine) -> Tile:

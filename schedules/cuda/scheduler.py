@@ -9,9 +9,10 @@ from te_ops._ir.expr import Buffer
 from te_ops._ir.graph import Graph
 from te_ops._ir.nest import Extern, Nest, Opaque, ScatterRows, SelectLargest, Stage
 from te_ops._ir.remarks import decline
+from te_ops._ir.scatter import ScatterReduce
 from te_ops._symbolic.size import hint
 from te_ops.schedules import aliasing
-from te_ops.schedules.cuda import fused, transposing
+from te_ops.schedules.cuda import fused, segments, transposing
 from te_ops.schedules.cuda.checks import with_traps
 from te_ops.schedules.cuda.config import OPTIONS, Config
 from te_ops.schedules.cuda.elementwise import Elementwise
@@ -40,6 +41,7 @@ _CHOICES: dict[type, tuple[str, ...]] = {
     Selection: ("in_flight",),
     Scatter: ("threads",),
     Fallback: ("threads",),
+    **dict.fromkeys((segments.Rank, segments.Starts, segments.Chunks, segments.Rows), ("threads",)),
 }
 
 
@@ -128,6 +130,8 @@ def _schedule_nest(nest: Nest, rest: list[Stage], config: Config) -> tuple[list[
 def _schedule_extern(stage: Extern, config: Config) -> list[Step]:
     if isinstance(stage, SelectLargest):
         return [Step((rule.stage,), rule) for rule in selections(stage, config)]
+    if isinstance(stage, ScatterReduce):
+        return segments.steps(stage, config.threads)
     if isinstance(stage, ScatterRows):
         return [Step((stage,), Scatter(stage, config.threads))]
     assert isinstance(stage, Opaque)

@@ -28,7 +28,7 @@ def scatter_add(value: Expr, positions: Mapping[Var, Expr], summed: Domain, kept
 
 
 def gathered(op: te.ComputeOp, domain: Domain, seed: Masked) -> tuple[Expr, Domain, Masked]:
-    """The load of a scatter's terms, its loop nest, and its cotangent: the seed at its positions."""
+    """The load of a scatter's terms, its loop nest, and the seed at their positions."""
     body, positions, axes = op.body[0], positions_of(op), list(domain)
     terms = {axis.var: ex.new_variable("k") for axis in body.axis}
     point = dict(zip((axis.var for axis in op.axis), axes, strict=True)) | terms

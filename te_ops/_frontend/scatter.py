@@ -18,7 +18,7 @@ from te_ops._frontend.extents import to_tir
 #: Gets the result's axes and the terms'. Gives the term, and its position on each scattered axis.
 Term = Callable[[Sequence[Any], Sequence[Any]], tuple[Any, Mapping[int, Any]]]
 
-_PRODUCT = te.comm_reducer(tirx.Mul, lambda dtype: tirx.const(1, dtype), "prod")
+_PRODUCT = te.comm_reducer(lambda a, b: tirx.Mul(a, b), lambda dtype: tirx.const(1, dtype), "prod")
 REDUCERS = {"add": te.sum, "mul": _PRODUCT, "min": te.min, "max": te.max}
 
 

@@ -14,12 +14,9 @@ from te_ops._symbolic.size import are_constant, hint
 
 # So few terms are compared with every position instead, which fuses with all that reads the result.
 _COMPARED_TERMS = 4
-# Many terms for a small table are cut into this many parts, each with a table of its own.
-_PARTS = 64
-# A part then has at least so many terms, and so many for each row.
-_PART_TERMS, _PART_TERMS_PER_ROW = 2048, 16
-# From this many elements for each term, its batches and columns give enough to do in parallel.
-_WIDE = 64
+# Many terms for a small table are cut into parts, each with a table of its own, until there are
+# this many tables. A part has at least so many elements, and so many terms for each row.
+_TABLES, _PART_ELEMENTS, _PART_TERMS_PER_ROW = 64, 4096, 32
 
 
 def has_few_terms(count: int) -> bool:
@@ -56,7 +53,7 @@ def lower(
     }
     position, value = expr.reindex([position, value], mapping)
     output = Buffer(dtype, math.prod(axis.extent for axis in kept))
-    make = _in_parts if _is_crowded(axes) else _whole
+    make = _in_parts if _parts(axes) > 1 else _whole
     layout = [axis.position for group in groups[:3] for axis in group]
     return make(axes, position, value, how, output), output, layout
 
@@ -85,10 +82,10 @@ def _whole(
     return [fill, ScatterReduce((output,), batch, row, column, term, stored, value, how, result)]
 
 
-def _is_crowded(axes: Sequence[Axis]) -> bool:
+def _parts(axes: Sequence[Axis]) -> int:
     batches, rows, columns, terms = (hint(axis.extent) for axis in axes)
-    least = _PARTS * max(_PART_TERMS, _PART_TERMS_PER_ROW * rows)
-    return batches * columns < _WIDE and terms >= least
+    least = max(_PART_ELEMENTS // columns, _PART_TERMS_PER_ROW * rows)
+    return min(_TABLES // batches, terms // least)
 
 
 def _in_parts(
@@ -96,16 +93,17 @@ def _in_parts(
 ) -> list[Stage]:
     """A histogram has too few rows to share out, so its terms are, as further batches."""
     batch, row, column, term = axes
-    length = (term.extent + _PARTS - 1) // _PARTS
-    parted, part_term = Axis(0, _PARTS * batch.extent), Axis(3, length)
+    parts = _parts(axes)
+    length = (term.extent + parts - 1) // parts
+    parted, part_term = Axis(0, parts * batch.extent), Axis(3, length)
     number = Index.of(parted) // batch.extent * length + Index.of(part_term)
     exists = ~expr.nonneg(number - term.extent)
     mapping = {batch: Index.of(parted) % batch.extent, term: number}
     position, value = expr.reindex([position, value], mapping, exists)
     position = expr.select(exists, position, -1)
-    partials = Buffer(value.dtype, _PARTS * output.size)
+    partials = Buffer(value.dtype, parts * output.size)
     stages = _whole((parted, row, column, part_term), position, value, how, partials)
-    part, element = make_axes((_PARTS, output.size))
+    part, element = make_axes((parts, output.size))
     partial = expr.load(partials, flatten((part, element)))
     write = Write((output,), Index.of(element), (partial,), how)
     return [*stages, Nest((part, element), (write,), frozenset([part]))]

@@ -6,6 +6,7 @@ program.py     a program as plain data, whose repr can be pasted into a test
 strategies.py  draws programs
 moves.py       the steps that it draws from
 syntax.py      further operations and steps, written as for NumPy
+scatters.py    gathers and scatters
 resizing.py    lets a program follow its first input's shape, and draws other shapes
 variants.py    compiles one with run-time extents, and runs it at each of those shapes
 cpu.py         runs one between guard pages and between rows, under a drawn configuration

@@ -21,6 +21,7 @@ _LARGEST = 1e9
 _ROUNDED = {
     *("add", "subtract", "multiply", "divide", "sqrt", "rsqrt", "exp", "log", "tanh", "erf"),
     *("sin", "power", "sigmoid", "sum", "**", "mean", "log1p", "expm1", "softplus"),
+    "scatter_add",
     *composites.ROUNDED,
 }
 
@@ -65,8 +66,12 @@ def _differentiate(program, inputs, cotangents, noise):
         use.register_hook(lambda cotangent: cotangent * noise(cotangent))
         return use
 
-    leaves = [torch.tensor(array, dtype=torch.float64, requires_grad=True) for array in inputs]
-    values = program.values(leaves, apply)
+    def tensor(array):
+        is_index = not is_float(array.dtype)
+        return torch.tensor(array) if is_index else torch.tensor(array).double().requires_grad_()
+
+    tensors = list(map(tensor, inputs))
+    leaves, values = [x for x in tensors if x.requires_grad], program.values(tensors, apply)
     results = [values[i] for i in program.results if values[i].is_floating_point()]
     pairs = zip(results, cotangents, strict=True)
     loss = sum((disturbed(result) * torch.tensor(seed)).sum() for result, seed in pairs)

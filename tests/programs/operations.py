@@ -238,6 +238,11 @@ def _take(x, indices, axis, mode):
     return x.moved(lambda end: np.take(end, indices.low, axis, mode=mode))
 
 
+def _take_in_torch(t, x, at, axis, mode):
+    count = x.shape[axis]
+    return x.index_select(axis, at % count if mode == "wrap" else at.clamp(0, count - 1))
+
+
 _move("transpose", np.transpose, "permute")
 _move("reshape", np.reshape, "reshape")
 _move("broadcast_to", np.broadcast_to, "broadcast_to")
@@ -259,4 +264,4 @@ for _name in ("concatenate", "stack"):
         lambda *arguments, name=_name: getattr(topi, name)(arguments[:-1], arguments[-1]),
     )
 # Its indices are an input, so they are known.
-_add("take", _take, in_topi=lambda x, at, axis, mode: topi.take(x, at, axis, mode=mode))
+_add("take", _take, _take_in_torch, lambda x, at, axis, mode: topi.take(x, at, axis, mode=mode))

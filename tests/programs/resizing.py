@@ -53,6 +53,8 @@ def _foreseen(name, operands, settings):
     if name == "take":
         x, indices = operands
         return x.low.size // max(1, x.shape[settings[0]]) * indices.low.size
+    if name in ("gather", "scatter_add"):
+        return operands[0].low.size * operands[-1].shape[settings[0]]
     return math.prod(map(max, zip_longest(*(x.shape[::-1] for x in operands), (), fillvalue=1)))
 
 

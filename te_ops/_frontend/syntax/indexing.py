@@ -83,11 +83,9 @@ def _part(part: Any) -> Any:
     if isinstance(index, te.Tensor) and "int" in str(index.dtype):
         return index
     if index is None or isinstance(index, te.Tensor | bool):
-        found = (
-            f"a tensor of {index.dtype}" if isinstance(index, te.Tensor) else type(part).__name__
-        )
+        found = f"{index.dtype} values" if isinstance(index, te.Tensor) else type(part).__name__
         raise BadType(
-            f"a subscript takes integers, tensors of integers, slices, None and `...`, got {found}; "
+            f"a subscript takes integers, integer tensors, slices, None and `...`, got {found}; "
             "gather with a tensor or topi.take, and mask with topi.where"
         )
     if is_real(index) and not (isinstance(index, ir.Call) and index.op.name in _WHOLE):
@@ -148,9 +146,7 @@ def _gather(tensor: te.Tensor, parts: Sequence[Any], unnamed: int) -> te.Tensor:
     chosen = [place for place, part in enumerate(parts) if _is_index(part)]
     indices = [parts[place] for place in chosen]
     if any(_has_variable(index) for index in indices if not isinstance(index, te.Tensor)):
-        raise BadValue(
-            "inside te.compute a subscript reads one element; index the index tensor too"
-        )
+        raise BadValue("inside te.compute a subscript reads one element, so no index is a tensor")
     view = subscript(tensor, tuple(slice(None) if _is_index(part) else part for part in parts))
     axes = [sum(unnamed if part is ... else 1 for part in parts[:place]) for place in chosen]
     shared = broadcast_shapes(*(shape_of(i) for i in indices if isinstance(i, te.Tensor)))

@@ -1,7 +1,7 @@
 """Scatters at indices that are data.
 
 TOPI flattens the indices unchecked, so a bad one lands in another row, and applies the updates in
-one serial loop. Here ordinary stages check the indices, and the compiler's own scatter does the rest.
+one serial loop. Here ordinary stages check the indices, and our own scatter does the rest.
 """
 
 import math
