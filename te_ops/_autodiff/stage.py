@@ -12,15 +12,18 @@ from te_ops._autodiff.cotangent import Masked
 from te_ops._autodiff.derivatives import DERIVATIVES
 from te_ops._autodiff.expressions import Domain, Expr
 from te_ops._frontend.extents import size_of
-from te_ops._frontend.values import dtype_of, working_dtype
+from te_ops._frontend.values import dtype_of, shape_of, working_dtype
 from te_ops._ir.index import Index, make_axes
 from te_ops._ir.index_reader import IndexReader
+from te_ops._symbolic.size import hint
 
 #: Says whether a tensor varies with the inputs whose gradients are wanted.
 IsActive = Callable[[te.Tensor], bool]
 
 #: A shared subexpression keeps this many terms apart, so that a sum can factor each on its own.
 _MAX_TERMS = 4
+#: Past this many reads of each element, a maximum scatters to its winners and tries no others.
+_MAX_REREADS = 9
 
 
 def inputs_of(op: te.ComputeOp) -> list[te.Tensor]:
@@ -104,8 +107,30 @@ def _enter_reduction(
     if not (isinstance(condition, tirx.IntImm) and condition.value):
         predicates.append(condition)
     if reducer != "Add":
-        predicates.append(_is_first_extreme(reducer, source, predicates, outer, inner))
+        winner = _first_extreme(reducer, source, predicates, outer, inner)
+        is_uneven = any(size_of(axis.dom.extent) is None for axis in reduction.axis)
+        if is_uneven or _rereads(source, outer | inner):
+            source, *predicates = ex.substitute([source, *predicates], _unravel(winner, inner))
+            return source, outer, Masked(seed.value, (*seed.predicates, *predicates))
+        position = ex.index(0)
+        for k, extent in inner.items():
+            position = position * ex.index(extent) + k
+        predicates.append(tirx.EQ(position, winner))
     return source, outer | inner, Masked(seed.value, (*seed.predicates, *predicates))
+
+
+def _rereads(source: Expr, domain: Domain) -> bool:
+    """Whether the terms far outnumber the elements that they read, as in wide, close windows."""
+    sizes = [hint(math.prod(shape_of(tensor))) for tensor in ex.loaded_tensors(source)]
+    return hint(math.prod(domain.values())) > _MAX_REREADS * max(sizes, default=0) > 0
+
+
+def _unravel(position: Expr, domain: Domain) -> dict[ex.Var, Expr]:
+    point = {}
+    for var, extent in reversed(domain.items()):
+        point[var] = tirx.FloorMod(position, ex.index(extent))
+        position = tirx.FloorDiv(position, ex.index(extent))
+    return point
 
 
 def _largest(extent: Expr, domain: Domain) -> int:
@@ -128,10 +153,10 @@ def _largest(extent: Expr, domain: Domain) -> int:
     return max([0, *(int(analyzer.simplify(*ex.substitute([extent], b))) for b in bindings)])
 
 
-def _is_first_extreme(
+def _first_extreme(
     reducer: str, source: Expr, predicates: list[Expr], outer: Domain, inner: Domain
 ) -> Expr:
-    """Whether a term is the first to equal the maximum or minimum.
+    """The flat position of the first term that equals the maximum or minimum.
 
     Positions are compared, not values: a term that is computed again may differ in its last bit,
     where a multiply and an add fuse in one loop and not in the other.
@@ -142,10 +167,7 @@ def _is_first_extreme(
     terms = ex.compute(outer | inner, source, "terms")
     search = topi.argmax if reducer == "Max" else topi.argmin
     winner = search(terms, axis=list(range(len(outer), terms.ndim)))
-    position = ex.index(0)
-    for k, extent in inner.items():
-        position = position * ex.index(extent) + k
-    return tirx.EQ(position, ex.cast(winner(*outer), "int64"))
+    return ex.cast(winner(*outer), "int64")
 
 
 def _active_nodes(roots: list[Expr], is_input_active: IsActive) -> set[int]:

@@ -21,6 +21,8 @@ from te_ops._symbolic.size import are_constant, is_nonnegative
 #: A gather may try this many candidates for each point and element, and a few in any case.
 _MAX_WASTE = 64
 _NEGLIGIBLE_WORK = 1 << 20
+#: With fixed extents, a scatter is the faster from this many.
+_MAX_FIXED_WASTE = 8
 #: How far back an index's formula is looked for.
 _MAX_EXPANSIONS = 12
 
@@ -119,7 +121,9 @@ def _gather(
     scattered: dict[Var, Expr] = {}
     compound: list[int] = []
     for axis, ((element, extent), index) in enumerate(zip(target.items(), indices, strict=True)):
-        form = None if axis in unsolved else equations.read(index)
+        # Even a failed reading would leave the equations of the index's divisions behind.
+        is_data = axis in unsolved or Equations(domain).read(index) is None
+        form = None if is_data else equations.read(index)
         if (reach := _reach(form, extent)) is None:
             return None
         low, high = reach
@@ -168,7 +172,8 @@ def _gather(
 
     if solution.candidates:
         work, points, elements = (math.prod(d.values()) for d in (box | summed, domain, target))
-        if at_scale(work) > _MAX_WASTE * at_scale(points + elements) + _NEGLIGIBLE_WORK:
+        waste = _MAX_FIXED_WASTE if are_constant(work, points, elements) else _MAX_WASTE
+        if at_scale(work) > waste * at_scale(points + elements) + _NEGLIGIBLE_WORK:
             for extents in list(solution.candidates.values()), [work, points, elements]:
                 if not are_constant(*extents):
                     return at_fixed(extents, "the gradient of a load would try too many candidates")

@@ -17,6 +17,8 @@ _COMPARED_TERMS = 4
 # Many terms for a small table are cut into parts, each with a table of its own, until there are
 # this many tables. A part has at least so many elements, and so many terms for each row.
 _TABLES, _PART_ELEMENTS, _PART_TERMS_PER_ROW = 64, 4096, 32
+# A table of the terms saves more than a load and a cast, for at least so many batches.
+_HOISTED_DEPTH, _MIN_REUSE = 3, 4
 
 
 def has_few_terms(count: int) -> bool:
@@ -78,8 +80,22 @@ def _whole(
     table = Buffer(dtype, math.prod(axis.extent for axis in along))
     fill = Nest(along, (Write((table,), flatten(along), (expr.cast(position, dtype),)),))
     stored = expr.load(table, flatten(along))
+    tables, value = _hoist(value, term) if hint(batch.extent) >= _MIN_REUSE else ([], value)
     result = expr.cast(total_of(value.dtype), output.dtype)
-    return [fill, ScatterReduce((output,), batch, row, column, term, stored, value, how, result)]
+    stage = ScatterReduce((output,), batch, row, column, term, stored, value, how, result)
+    return [fill, *tables, stage]
+
+
+def _hoist(value: Node, term: Axis) -> tuple[list[Stage], Node]:
+    """Tables of the work that all batches share, such as a resize's weights, and what is left."""
+    tables: list[Stage] = []
+    lookups = {}
+    for node in expr.walk([value], enter=lambda node: not node.axes <= {term}):
+        if node.axes == {term} and node.depth > _HOISTED_DEPTH:
+            table = Buffer(node.dtype, term.extent)
+            tables.append(Nest((term,), (Write((table,), Index.of(term), (node,)),)))
+            lookups[node] = expr.load(table, Index.of(term))
+    return tables, expr.replace([value], lookups)[0]
 
 
 def _parts(axes: Sequence[Axis]) -> int:

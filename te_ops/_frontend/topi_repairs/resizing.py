@@ -13,9 +13,12 @@ import numpy as np
 from tvm import te, tirx
 
 from te_ops._errors import BadValue
+from te_ops._frontend import markers
+from te_ops._frontend.intrinsics import mark
 from te_ops._frontend.topi_repairs.routing import Stock, repairs
 from te_ops._frontend.topi_repairs.tensors import (
     as_number,
+    axis_over,
     cast,
     compute,
     index,
@@ -121,10 +124,16 @@ def _sample(pixel: Callable[[Any], Any], place: _Place, n: int, how: _Filter) ->
         if how.rounding == "floor":
             return pixel(whole)
         return te.if_then_else(goes_up[how.rounding], pixel(whole + 1), pixel(whole))
-    dtype = dtype_of(pixel(whole))
+    taps, weights = _taps(place, n, how, dtype_of(pixel(whole)))
+    return functools.reduce(operator.add, map(operator.mul, map(pixel, taps), weights))
+
+
+def _taps(place: _Place, n: int, how: _Filter, dtype: str) -> tuple[list[Any], list[Any]]:
+    """The neighbouring positions that are interpolated, and their weights."""
+    whole, part, scale = place
     t, one = part.astype(dtype) / number(scale, dtype), number(1, dtype)
     if how.method == "linear":
-        return pixel(whole) * (one - t) + pixel(whole + 1) * t
+        return [whole, whole + 1], [one - t, t]
     a = scalar(how.alpha, dtype)
     near = [((a + 2) * s - (a + 3)) * s * s + one for s in (t, one - t)]
     weights = [a * t * (one - t) * (one - t), *near, a * t * t * (one - t)]
@@ -133,7 +142,7 @@ def _sample(pixel: Callable[[Any], Any], place: _Place, n: int, how: _Filter) ->
         zero, pairs = number(0, dtype), zip(taps, weights, strict=True)
         weights = [tirx.Select(te.all(i >= 0, i < n), weight, zero) for i, weight in pairs]
         weights = [weight / functools.reduce(operator.add, weights) for weight in weights]
-    return functools.reduce(operator.add, map(operator.mul, map(pixel, taps), weights))
+    return taps, weights
 
 
 def _clamped(i: Any, n: int) -> Any:
@@ -146,14 +155,46 @@ def _resize_axis(x: Any, axis: int, size: int, mode: str, how: _Filter) -> Any:
     if (slope, start, size) == (scale, 0, n):
         return x
 
+    def place(i: Any) -> _Place:
+        numerator = i * slope + start
+        return _Place(numerator // scale, numerator % scale, scale)
+
     def element(*at: Any) -> Any:
         def pixel(i: Any) -> Any:
             # A choice of loads keeps each index linear, for vectors and for the gradient.
             first, own, last = (x(*replaced(at, axis, j)) for j in (index(0), i, index(n - 1)))
             return te.if_then_else(i < 0, first, te.if_then_else(i < n, own, last))
 
-        numerator = at[axis] * slope + start
-        return _sample(pixel, _Place(numerator // scale, numerator % scale, scale), n, how)
+        return _sample(pixel, place(at[axis]), n, how)
+
+    shape = replaced(shape_of(x), axis, size)
+    y = compute(shape, element, "resize")
+    if how.method == _NEAREST:
+        return y
+    twin = _weighted_gather(x, axis, size, place, how)
+    return compute(shape, lambda *at: mark(markers.WITH_SLOPE_OF, y(*at), twin(*at)), "resize")
+
+
+def _weighted_gather(
+    x: Any, axis: int, size: int, place: Callable[[Any], _Place], how: _Filter
+) -> Any:
+    """The same interpolation, in the form whose gradient is one scatter for all taps and edges."""
+    n, count = shape_of(x)[axis], 2 if how.method == "linear" else 4
+
+    def table(column: int) -> Any:
+        def entry(i: Any, tap: Any) -> Any:
+            *others, chosen = _taps(place(i), n, how, dtype_of(x))[column]
+            for k, other in enumerate(others):
+                chosen = tirx.Select(tirx.EQ(tap, index(k)), other, chosen)
+            return chosen
+
+        return compute((size, count), entry, "resize")
+
+    taps, weights, k = table(0), table(1), axis_over(count)
+
+    def element(*at: Any) -> Any:
+        source = replaced(at, axis, _clamped(taps(at[axis], k), n))
+        return te.sum(x(*source) * weights(at[axis], k), axis=k)
 
     return compute(replaced(shape_of(x), axis, size), element, "resize")
 
