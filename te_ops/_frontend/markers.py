@@ -14,5 +14,8 @@ ROOT_OF_EXTENT = "te_ops.root_of_extent"
 #: A uniform float32, of three int64s: the seed, the stream and the position.
 RANDOM = "te_ops.random"
 
+#: An attribute of a reduction that `scatter.py` has made.
+SCATTER = "te_ops.scatter"
+
 SELECT_LARGEST = "te_ops.select_largest"
 SCATTER_ROWS = "te_ops.scatter_rows"
