@@ -1,10 +1,12 @@
 """Writes the text of `Kernel.explain()`."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import reduce
 
-from te_ops._ir.expr import Buffer
+from te_ops._ir.expr import Buffer, Node
 from te_ops._ir.graph import Graph
-from te_ops._ir.nest import Nest
+from te_ops._ir.nest import Nest, Stage
+from te_ops._ir.scan import Scan
 from te_ops._symbolic.size import hint, symbol
 from te_ops.schedules.step import Step
 from te_ops.schedules.workspace import workspace
@@ -51,7 +53,7 @@ def explain(
         if is_pass:
             nests = [
                 stage
-                for stage in step.stages
+                for stage in map(_own_work, step.stages)
                 if isinstance(stage, Nest) and stage.size == step.size and stage.size_hint > 1
             ]
             notes = dict.fromkeys(note for nest in nests for note in slow_paths(nest, names))
@@ -61,3 +63,10 @@ def explain(
         typical = ", ".join(f"{s.name} = {hint(symbol(*s))}" for s in graph.symbols)
         lines.append(f"bytes and counts vary with the run-time extents, and are for {typical}")
     return "\n".join(lines)
+
+
+def _own_work(stage: Stage) -> Stage:
+    """A scan's work apart from the scanning, which is never slow."""
+    if not isinstance(stage, Scan):
+        return stage
+    return stage.given(reduce(Node.__add__, stage.prefix.args))

@@ -6,11 +6,13 @@ from te_ops._fusion.fuse import fuse
 from te_ops._fusion.hoist import hoist
 from te_ops._ir.graph import Graph
 from te_ops._ir.nest import Nest, Opaque, ScatterRows, SelectLargest, Stage
+from te_ops._ir.scan import Scan
 from te_ops.schedules.cpu import blocked, nest_rule, withheld
 from te_ops.schedules.cpu.config import DEFAULT, OPTIONS, Config
 from te_ops.schedules.cpu.fallback import Fallback
 from te_ops.schedules.cpu.machine import Machine
 from te_ops.schedules.cpu.nests import schedule_nest
+from te_ops.schedules.cpu.scanning import schedule_scan
 from te_ops.schedules.cpu.scatter import Scatter
 from te_ops.schedules.cpu.selection import Selection
 from te_ops.schedules.groups import Setting, Tuned, assign_settings
@@ -56,6 +58,8 @@ def _schedule(stage: Stage, machine: Machine, config: Config) -> list[Step]:
     if isinstance(stage, Nest):
         parallel = not nest_rule.why_serial(stage, config)
         return schedule_nest(stage, machine, config, parallel=parallel)
+    if isinstance(stage, Scan):
+        return schedule_scan(stage, machine, config)
     if isinstance(stage, SelectLargest):
         selection = Selection.default(stage)
         return [Step((selection.stage,), selection)]

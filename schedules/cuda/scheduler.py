@@ -9,6 +9,7 @@ from te_ops._ir.expr import Buffer
 from te_ops._ir.graph import Graph
 from te_ops._ir.nest import Extern, Nest, Opaque, ScatterRows, SelectLargest, Stage
 from te_ops._ir.remarks import decline
+from te_ops._ir.scan import Scan
 from te_ops._symbolic.size import hint
 from te_ops.schedules import aliasing
 from te_ops.schedules.cuda import fused, transposing
@@ -21,6 +22,7 @@ from te_ops.schedules.cuda.inner import InnerReduction
 from te_ops.schedules.cuda.nests import schedule_nest
 from te_ops.schedules.cuda.outer import OuterReduction
 from te_ops.schedules.cuda.prologue import RecomputedTables, postpone_counters
+from te_ops.schedules.cuda.scanning import Scanning, schedule_scan
 from te_ops.schedules.cuda.scatter import Scatter
 from te_ops.schedules.cuda.selection import Selection, selections
 from te_ops.schedules.cuda.sizes import expected
@@ -37,6 +39,7 @@ _CHOICES: dict[type, tuple[str, ...]] = {
     InnerReduction: _ANY_NEST,
     OuterReduction: (*_ANY_NEST, "columns"),
     Fused: (*_ANY_NEST, "columns", "cached_bytes"),
+    Scanning: ("threads", "in_flight", "blocks"),
     Selection: ("in_flight",),
     Scatter: ("threads",),
     Fallback: ("threads",),
@@ -126,6 +129,8 @@ def _schedule_nest(nest: Nest, rest: list[Stage], config: Config) -> tuple[list[
 
 
 def _schedule_extern(stage: Extern, config: Config) -> list[Step]:
+    if isinstance(stage, Scan):
+        return schedule_scan(stage, config)
     if isinstance(stage, SelectLargest):
         return [Step((rule.stage,), rule) for rule in selections(stage, config)]
     if isinstance(stage, ScatterRows):

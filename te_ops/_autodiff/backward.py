@@ -10,9 +10,11 @@ from te_ops._autodiff import stage
 from te_ops._autodiff.bprop import call_rule, is_differentiable
 from te_ops._autodiff.cotangent import Cotangent, uniform_predicates
 from te_ops._autodiff.expressions import key_of
+from te_ops._autodiff.scans import scan_gradients
 from te_ops._autodiff.support import Supports
 from te_ops._autodiff.transpose import transpose
 from te_ops._errors import Unsupported
+from te_ops._frontend import markers
 from te_ops._frontend.results import flatten
 from te_ops._frontend.scope import unfollowed
 from te_ops._frontend.tape import RecordedCall, Tape, nonzero
@@ -87,6 +89,8 @@ class Walk:
             elif isinstance(producer, te.ComputeOp):
                 for output in reached:
                     self._through_stage(output, supports)
+            elif producer.tag == markers.SCAN:
+                self._through_scan(reached[0], supports)
             else:
                 construct = "te.scan" if isinstance(producer, te.ScanOp) else "te.extern"
                 raise ex.cannot_differentiate(f"`{producer.name}`, which is made with {construct}")
@@ -99,6 +103,15 @@ class Walk:
         for load, domain, term in terms:
             target, confined = self.cotangent(load.args[0]), supports.confine(term, total.value)
             target.terms += transpose(confined, domain, ex.operands(load), target.domain)
+
+    @unfollowed()
+    def _through_scan(self, output: te.Tensor, supports: Supports) -> None:
+        cotangent = self.cotangent(output)
+        total, predicates = cotangent.tensor(str(output.dtype)), uniform_predicates(cotangent.terms)
+        gradients = scan_gradients(output, total, supports)
+        for tensor, gradient in zip(output.op.input_tensors, gradients, strict=True):
+            if self.is_active(tensor):
+                self.cotangent(tensor).add_tensor(gradient, predicates)
 
     def _through_rule(
         self, call: RecordedCall, reached: Sequence[te.Tensor], supports: Supports

@@ -8,7 +8,7 @@ The support is read off the stages that compute the cotangent, and costs a kerne
 cotangent is later multiplied by a factor from the forward graph.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from tvm import te, tirx
@@ -51,6 +51,24 @@ class Supports:
         if not any(_is_condition(self._of_tensor(cotangent)) for cotangent in cotangents):
             return gradient  # The masks are the rule's own, and it has applied them.
         return ex.compute(axes, predicated((support,), gradient(*axes)), gradient.op.name)
+
+    def spread(
+        self, terms: te.Tensor, add_up: Callable[[te.Tensor], te.Tensor]
+    ) -> te.Tensor | None:
+        """The support of sums of the terms that have their shape. None if no term is masked."""
+        if not _is_condition(support := self._of_tensor(terms)):
+            return None
+        axes, (one, zero) = _axes(terms), (tirx.const(n, "float32") for n in (1, 0))
+        count = add_up(ex.compute(axes, tirx.Select(support, one, zero), "count"))
+        return ex.compute(axes, tirx.GT(count(*axes), zero), "support", SUPPORT)
+
+    def known_to_have(self, tensor: te.Tensor, support: te.Tensor | None) -> te.Tensor:
+        """A copy of a tensor that is 0 outside the support, which is computed only if needed."""
+        if support is None:
+            return tensor
+        copy = te.compute(tensor.shape, lambda *at: tensor(*at), tensor.op.name)
+        self._known[key_of(copy)] = support(*_axes(copy))
+        return copy
 
     def _of_tensor(self, tensor: te.Tensor) -> Support:
         def unknown_sources(of: te.Tensor) -> list[te.Tensor]:

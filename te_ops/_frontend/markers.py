@@ -1,7 +1,7 @@
 """Markers: names under which constructs that TE lacks are encoded in a TE graph.
 
 Scalar markers are calls of the intrinsics that `intrinsics.py` registers under these names.
-Row primitives are `te.extern` ops that carry one of the tags below.
+Scans and row primitives are `te.extern` ops that carry one of the tags below.
 """
 
 EXACT = "te_ops.exact"
@@ -12,5 +12,6 @@ WITH_SLOPE_OF = "te_ops.with_slope_of"
 #: Python's `**` once both are rounded to float32, but may differ from it in float64.
 ROOT_OF_EXTENT = "te_ops.root_of_extent"
 
+SCAN = "te_ops.scan"
 SELECT_LARGEST = "te_ops.select_largest"
 SCATTER_ROWS = "te_ops.scatter_rows"

@@ -22,6 +22,11 @@ def normalise(nest: Nest) -> Nest:
     nest = split(nest, {})
     while factors := _split_that_removes_a_quotient(nest):
         nest = split(nest, factors)
+    return sort(nest)
+
+
+def sort(nest: Nest) -> Nest:
+    """Put the axes in memory order, and collapse them."""
     return collapse(_regroup(nest, [[axis] for axis in memory_order(nest)]))
 
 

@@ -46,6 +46,7 @@ class Node(Printable):
 
     - `const`: `attr` is the number.
     - `param`: operand number `attr` of a reducer.
+    - `prefix`: in a `Scan`, its operands combined over the steps so far. `attr` says how.
     - `index`: the value of `index`.
     - `nonneg`: whether `index` is at least 0.
     - `load`: element `index + args[1]` of the buffer `attr`. `args[0]` is its mask: where

@@ -19,6 +19,7 @@ from te_ops._ir.graph import Graph
 from te_ops._ir.index import Axis, Index, Quotient
 from te_ops._ir.nest import Extern, Nest, Stage, Write
 from te_ops._ir.reducer import Reducer
+from te_ops._ir.scan import Scan
 from te_ops._spec import is_float
 from te_ops._symbolic.size import Size, evaluate, symbols
 
@@ -112,6 +113,9 @@ class Printer:
         return lines
 
     def stage(self, stage: Stage) -> list[str]:
+        if isinstance(stage, Scan):
+            note = f"{'reversed ' * stage.reverse}scan along {stage.axis.name}"
+            return [f"{loops(stage.nest)} {note}:", *indent(self.writes(stage.nest.writes))]
         if isinstance(stage, Extern):
             return [self._extern(stage)]
         body = self.writes(stage.writes)
@@ -176,6 +180,8 @@ class Printer:
                 return _Text(node.attr)
             case "element":
                 return _Text(f"{node.attr}[{listed or '()'}]")
+            case "prefix":
+                return _Text(f"prefix_{node.attr}({listed})")
             case "cast":
                 return _Text(f"{node.dtype}({listed})")
             case "bitcast":

@@ -8,6 +8,7 @@ from te_ops._ir.expr import COMPARISONS, NO_SHIFT, TRUE, Buffer, Node
 from te_ops._ir.graph import Graph
 from te_ops._ir.index import Index
 from te_ops._ir.nest import Nest, Stage, Write
+from te_ops._ir.scan import Scan
 from te_ops._spec import ITEMSIZE
 from te_ops._symbolic.size import example
 
@@ -22,6 +23,7 @@ def verify(graph: Graph, stages: Sequence[Stage], *, normalised: bool) -> None:
     written: set[Buffer] = set()
     for stage in stages:
         problems = list(_nest_problems(stage, normalised)) if isinstance(stage, Nest) else []
+        problems += _scan_problems(stage, normalised)
         if problems := problems or list(_dataflow_problems(stage, inputs, written)):
             raise InvalidIR(f"{problems[0]}, in\n{stage}")
         written.update(stage.written)
@@ -71,6 +73,21 @@ def _nest_problems(nest: Nest, normalised: bool) -> Iterator[str]:
     for write in nest.writes:
         yield from _value_problems(write, nest)
         yield from _store_problems(write, nest)
+
+
+def _scan_problems(stage: Stage, normalised: bool) -> Iterator[str]:
+    if isinstance(stage, Nest) and any(node.op == "prefix" for node in stage.nodes):
+        yield "a prefix is used outside a scan"
+    if not isinstance(stage, Scan):
+        return
+    nest = stage.nest
+    yield from _nest_problems(nest, normalised)
+    if stage.axis not in nest.axes or nest.reduced:
+        yield "a scan must run along one of its nest's axes, and reduce none"
+    if sum(node.op == "prefix" for node in nest.nodes) != 1:
+        yield "a scan does not have exactly one prefix"
+    if stage.outputs != tuple(nest.written):
+        yield "a scan's outputs are not what its nest writes"
 
 
 def _is_well_typed(node: Node) -> bool:

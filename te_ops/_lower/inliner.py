@@ -11,12 +11,14 @@ from tvm import te, tirx
 from te_ops._errors import BadValue, Unsupported
 from te_ops._frontend import markers
 from te_ops._frontend.extents import are_open, fix_within
+from te_ops._frontend.scans import Recurrence
 from te_ops._ir import expr, reducer
 from te_ops._ir.axes import memory_order, normalise
 from te_ops._ir.expr import FALSE, TRUE, Buffer, Node
 from te_ops._ir.index import Axis, Index, make_axes
 from te_ops._ir.nest import Nest, Opaque, ScatterRows, SelectLargest, Stage, Write
 from te_ops._ir.remarks import decline
+from te_ops._ir.scan import Scan, prefix
 from te_ops._lower import inline_limits, opaque
 from te_ops._lower.combiners import read_combiner, widen
 from te_ops._lower.reader import Reader, Unreadable, refuse_small_floats
@@ -45,6 +47,8 @@ class Inliner:
                 self._read_compute(op)
             except Unreadable as reason:
                 self._read_extern(op, f"{op.name}: {reason}")
+        elif op.tag == markers.SCAN:
+            self._read_scan(op)
         else:
             self._read_extern(op, f"{op.name} is a te.extern stage")
 
@@ -202,6 +206,21 @@ class Inliner:
         self._reductions[key] = write.buffers
         self.stages.append(nest)
         return storages
+
+    def _read_scan(self, op: Any) -> None:
+        spec, (kind, along, reverse) = spec_of(op.output(0)), Recurrence.of(op)
+        axes = make_axes(spec.shape)
+        terms = [self._fetch(x, list(map(Index.of, axes)), TRUE) for x in op.input_tensors]
+        if spec.shape[along] == 1:
+            self.tensors[op, 0] = Tensor(spec.shape, terms[-1])
+            return
+        storage = self._storage_for(op.output(0), axes, terms)
+        # In float64, the error of a prefix does not grow with its length.
+        running = "float64" if spec.dtype == "float32" else spec.dtype
+        value = expr.cast(prefix(kind, [expr.cast(term, running) for term in terms]), spec.dtype)
+        nest = Nest(axes, (Write((storage.buffer,), storage.offset, (value,)),))
+        self.stages.append(Scan.of(nest, axes[along], reverse=reverse))
+        self.tensors[op, 0] = Tensor.stored_in(storage)
 
     def _check_at_run_time(self, op: Any, reader: Reader, axes: tuple[Axis, ...]) -> None:
         if reader.fault is FALSE:

@@ -64,6 +64,7 @@ def _listing(*names: str) -> Callable[[Rule], Rule]:
 @_listing("nn.relu", "nn.leaky_relu", "nn.softplus", "nn.flatten", "nn.pad", "nn.dense")
 @_listing("nn.softmax", "nn.fast_softmax", "nn.softmax_common", "nn.log_softmax")
 @_listing("nn.layer_norm", "nn.rms_norm", "nn.group_norm", "nn.instance_norm", "nn.batch_norm")
+@_listing("cumsum", "cumprod")
 @_listing("nn.lrn", "nn.global_pool")
 def _any_tensors(stock: Stock, fix: Fix, *arguments: Any) -> Any:
     """The tensors may have any shape. The other arguments must be constants."""

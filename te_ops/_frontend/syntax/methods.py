@@ -109,11 +109,30 @@ def _sum(
     x: te.Tensor, axis: Axes = None, dtype: Any = None, out: None = None, keepdims: bool = False
 ) -> te.Tensor:
     _refuse_out(out)
+    return reduce(topi.sum, _as_terms(x, dtype), axis, keepdims)
+
+
+def _cumsum(x: te.Tensor, axis: Any = None, dtype: Any = None, out: None = None) -> te.Tensor:
+    return _cumulative(topi.cumsum, x, axis, dtype, out)
+
+
+def _cumprod(x: te.Tensor, axis: Any = None, dtype: Any = None, out: None = None) -> te.Tensor:
+    return _cumulative(topi.cumprod, x, axis, dtype, out)
+
+
+def _cumulative(function: Any, x: te.Tensor, axis: Any, dtype: Any, out: None) -> te.Tensor:
+    _refuse_out(out)
+    if isinstance(axis, Sequence):
+        raise BadType(f"{function.__name__} takes one axis or None, got {axis!r}")
+    x = _as_terms(x if x.ndim else reshape(x, 1), dtype)
+    return function(x, None if axis is None else axes_of(x, axis)[0])
+
+
+def _as_terms(x: te.Tensor, dtype: Any) -> te.Tensor:
+    """In the dtype in which NumPy adds or multiplies them."""
     own = dtype_of(x)
     usual = own if is_float(own) else "uint64" if own.startswith("uint") else "int64"
-    return reduce(
-        topi.sum, converted(x, usual if dtype is None else name_of(dtype)), axis, keepdims
-    )
+    return converted(x, usual if dtype is None else name_of(dtype))
 
 
 def _statistic_dtypes(x: te.Tensor, dtype: Any) -> tuple[str, str]:
@@ -173,6 +192,8 @@ METHODS: dict[str, Callable[..., te.Tensor]] = {
     "reshape": reshape,
     "transpose": transpose,
     "sum": _sum,
+    "cumsum": _cumsum,
+    "cumprod": _cumprod,
     "mean": _mean,
     "var": _var,
     "max": _max,

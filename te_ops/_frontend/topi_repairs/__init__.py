@@ -11,6 +11,7 @@ from te_ops._frontend.topi_repairs import (  # noqa: F401
     pooling,
     refusals,
     resizing,
+    scans,
     scatters,
     signals,
     sorting,

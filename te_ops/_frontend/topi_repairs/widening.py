@@ -14,7 +14,6 @@ from te_ops._frontend.topi_repairs.tensors import (
     number,
     require_float,
     require_shape,
-    wide,
     widen,
 )
 from te_ops._frontend.values import dtype_of, shape_of
@@ -127,21 +126,3 @@ def _winograd(stock: Stock, x: Any, weights: Any, strides: Any, padding: Any, *r
 def _softmax(stock: Stock, x: Any, axis: Any) -> Any:
     require_float(x)
     return cast(stock(widen(x), axis_of(x, axis)), dtype_of(x))
-
-
-@repairs("scanop")
-def _scanop(stock: Stock, x: Any, combine: Any, start: Any, name: str, *rest: Any) -> Any:
-    return _scan(lambda x, *options: stock(x, combine, start, name, *options), x, *rest)
-
-
-@repairs("cumsum", "cumprod")
-def _scan(stock: Stock, x: Any, axis: Any, dtype: Any, exclusive: Any) -> Any:
-    """TVM would add booleans modulo 2."""
-    dtype = str(dtype or dtype_of(x))
-    running = "int64" if dtype == "bool" else wide(dtype)
-    if is_float(dtype) or dtype == "bool" or dtype_of(x) in HALVES:
-        x = cast(cast(x, dtype), running)
-    axis = None if axis is None else axis_of(x, axis)
-    if 0 in shape_of(x):
-        return compute([0] if axis is None else shape_of(x), lambda *_: number(0, dtype), "scan")
-    return cast(stock(x, axis, running, exclusive), dtype)
