@@ -44,8 +44,8 @@ def test_one_tensor_as_two_outputs():
 
 
 def test_an_extern_stage_is_refused_by_name():
-    with pytest.raises(te_ops.Error, match=r"`cumsum\w*`, which is made with te\.extern.*bprop"):
-        pullback(lambda x: topi.cumsum(x, 0), normal(3), normal(3))
+    with pytest.raises(te_ops.Error, match=r"`running`, which is made with te\.extern.*bprop"):
+        pullback(lambda x: topi.scanop(x, te.max, 0, "running"), normal(3), normal(3))
 
 
 def test_a_scan_is_refused_by_name():

@@ -19,7 +19,7 @@ def gather(x, index):
     return te.compute(index.shape, lambda i: topi.exp(x)[index[i]], "picked")
 
 def running(x):
-    return topi.cumsum(x * x, 0)
+    return topi.scanop(x * x, te.max, 0, "running", 0)
 
 def double(x):
     return x + x

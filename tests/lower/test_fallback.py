@@ -1,6 +1,7 @@
 """Stages that only TVM can lower."""
 
 import functools
+import operator
 
 import numpy as np
 import pytest
@@ -17,17 +18,21 @@ def run(function, *arrays):
     return te_ops.op(function)(*arrays)
 
 
+def sums(x, axis=None):
+    return topi.scanop(x, operator.add, 0, "sums", axis)
+
+
 @pytest.mark.parametrize(
     ("function", "reference"),
     [
-        (lambda x: topi.cumsum(x + 1.0, 1) * 2.0, lambda x: np.cumsum(x + 1, 1) * 2),
+        (lambda x: sums(x + 1.0, 1) * 2.0, lambda x: np.cumsum(x + 1, 1) * 2),
         (lambda x: topi.sort(topi.transpose(x)), lambda x: np.sort(x.T)),
         (
             lambda x: te.compute(x.shape, lambda i, j: te.popcount(x[i, j].astype("uint32") & 7)),
             lambda x: np.bitwise_count(x.astype("int32") & 7),
         ),
     ],
-    ids=["cumsum", "sort", "popcount"],
+    ids=["scanop", "sort", "popcount"],
 )
 def test_what_only_tvm_can_lower_takes_the_fallback(function, reference):
     x = np.abs(X).ravel()[1:1801].reshape(36, 50)
@@ -50,7 +55,7 @@ def test_a_scan_which_tvm_cannot_lower_either_is_refused():
 @pytest.mark.parametrize("n", [4, 64, 1000])
 def test_a_fallback_stage_sees_and_feeds_its_neighbours(n):
     x = X.ravel()[:n]
-    kernel = te_ops.op(lambda x: topi.cumsum(topi.cumsum(x + x) * x) + x).compile(x)
+    kernel = te_ops.op(lambda x: sums(sums(x + x) * x) + x).compile(x)
     assert_array_equal(kernel(x), np.cumsum(np.cumsum(x + x) * x) + x)
 
 

@@ -66,7 +66,7 @@ def test_an_axis_that_may_be_empty_raises_the_least_extent():
 
 
 def test_a_stage_that_is_left_to_tvm_fixes_the_extents():
-    _, assumed = fused(lambda x: topi.cumsum(x, axis=1), ("n", 4), n=9)
+    _, assumed = fused(lambda x: topi.sort(x, axis=1), ("n", 4), n=9)
     assert assumed.refinements == {"n": 9}
     assert "left to TVM" in assumed.reasons["n"]
 

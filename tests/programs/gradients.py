@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from hypothesis import reject
 
-from tests.programs import composites
+from tests.programs import composites, scans
 from tests.programs.operations import OPERATIONS
 from tests.programs.ranges import Range, is_float
 
@@ -22,6 +22,7 @@ _ROUNDED = {
     *("add", "subtract", "multiply", "divide", "sqrt", "rsqrt", "exp", "log", "tanh", "erf"),
     *("sin", "power", "sigmoid", "sum", "**", "mean", "log1p", "expm1", "softplus"),
     *composites.ROUNDED,
+    *scans.ROUNDED,
 }
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from te_ops._spec import ITEMSIZE
-from tests.programs import composites, moves, syntax
+from tests.programs import composites, moves, scans, syntax
 from tests.programs.operations import OPERATIONS
 from tests.programs.program import FILLS, Input, Program, in_numpy
 from tests.programs.ranges import Range
@@ -14,7 +14,7 @@ from tests.programs.ranges import Range
 EXTENTS = (2, 3, 1, 4, 5, 7, 8, 12, 13, 16, 17, 24, 31, 32, 49, 64, 67, 96, 131, 256, 1031)
 DTYPES = (*["float32"] * 7, *["float16", "bfloat16", "float64"] * 2, "int32", *ITEMSIZE)
 _MAX_RANK = 6
-_MOVES = (*moves.MOVES, *syntax.MOVES, *composites.MOVES)
+_MOVES = (*moves.MOVES, *syntax.MOVES, *composites.MOVES, *scans.MOVES)
 
 
 class Draft:

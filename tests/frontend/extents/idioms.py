@@ -204,7 +204,7 @@ FIXED = [
     "topi.shape(x)",
     "te.compute((4,), lambda j: tirx.popcount(n + j))",
     "topi.eye(n)",
-    "topi.cumsum(x, 0)",
+    "topi.sort(x, 0)",
     "topi.clip(ints, 0, n / 7)",
     "topi.split(x, [2], 0)",
     "meshgrid([x[:, 0], x[0]], 'ij')",

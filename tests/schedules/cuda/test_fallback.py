@@ -1,5 +1,7 @@
 """Stages that only TVM can lower."""
 
+import operator
+
 import numpy as np
 import pytest
 from tvm import te, tirx, topi
@@ -13,8 +15,10 @@ pytestmark = pytest.mark.usefixtures("needs_device")
 
 def test_a_parallel_loop_gets_a_thread_for_each_turn():
     x = integers((301, 6))
-    built = check(lambda x: (topi.cumsum(x + x, 1) - x,), ((x + x).cumsum(1) - x,), x)
-    assert "fallback in 301 thread(s), because cumsum" in built.explanation
+    built = check(
+        lambda x: (topi.scanop(x + x, operator.add, 0, "sums", 1) - x,), ((x + x).cumsum(1) - x,), x
+    )
+    assert "fallback in 301 thread(s), because sums" in built.explanation
 
 
 def test_a_c_maths_function_gets_the_variant_for_its_dtype():

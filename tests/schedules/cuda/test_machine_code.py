@@ -5,6 +5,7 @@ TE_OPS_TEST_WORKLOADS=0:48 goes through every workload of every op.
 """
 
 import functools
+import operator
 import os
 
 import numpy as np
@@ -143,7 +144,12 @@ def test_what_no_catalogue_op_needs_compiles_too():
         quotients = [topi.floor_divide(x * x, x) for x in numbers]
         wide = numbers[0]
         library = topi.sigmoid(wide), topi.erf(wide), topi.cast(wide, "bfloat16")
-        return *extremes, *quotients, *library, topi.cumsum(wide, 1), topi.any(flags, 1)
+        scans = (
+            topi.scanop(wide, operator.add, 0, "sums", 1),
+            topi.cumprod(numbers[1], 1),
+            wide.cumsum(),
+        )
+        return *extremes, *quotients, *library, *scans, topi.any(flags, 1)
 
     dtypes = ("float64", "int8", "uint16", "int64", "uint64", "bool")
     built = Built(function, *(te_ops.Spec((300, 64), dtype) for dtype in dtypes))
