@@ -1,7 +1,7 @@
 """Markers: names under which constructs that TE lacks are encoded in a TE graph.
 
 Scalar markers are calls of the intrinsics that `intrinsics.py` registers under these names.
-Row primitives are `te.extern` ops that carry one of the tags below.
+Scans and row primitives are `te.extern` ops that carry one of the tags below.
 """
 
 EXACT = "te_ops.exact"
@@ -17,5 +17,6 @@ RANDOM = "te_ops.random"
 #: An attribute of a reduction that `scatter.py` has made.
 SCATTER = "te_ops.scatter"
 
+SCAN = "te_ops.scan"
 SELECT_LARGEST = "te_ops.select_largest"
 SCATTER_ROWS = "te_ops.scatter_rows"

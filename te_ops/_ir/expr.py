@@ -47,6 +47,7 @@ class Node(Printable):
 
     - `const`: `attr` is the number.
     - `param`: operand number `attr` of a reducer.
+    - `prefix`: in a `Scan`, its operands combined over the steps so far. `attr` says how.
     - `index`: the value of `index`.
     - `nonneg`: whether `index` is at least 0.
     - `random`: the uniform number that `args` pick: a seed, a stream and a position.

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from hypothesis import reject
 
-from tests.programs import composites
+from tests.programs import composites, scans
 from tests.programs.operations import OPERATIONS
 from tests.programs.ranges import Range, is_float
 
@@ -23,6 +23,7 @@ _ROUNDED = {
     *("sin", "power", "sigmoid", "sum", "**", "mean", "log1p", "expm1", "softplus"),
     "scatter_add",
     *composites.ROUNDED,
+    *scans.ROUNDED,
 }
 
 
