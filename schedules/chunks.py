@@ -60,9 +60,8 @@ class Chunks:
         scan, offset = self.scan, flatten(self.axes)
         ends = prefix(scan.prefix.attr, [expr.load(buffer, offset) for buffer in self.totals])
         small = scan.with_nest(Nest(self.axes, (Write((self.ends,), offset, (ends,)),)), self.axis)
-        loaded = dict.fromkeys(n.attr for n in expr.walk([scan.prefix]) if n.op == "load")
         return [
-            Step((ChunkTotals(tuple(loaded), self.totals, self.axis.extent),), first),
+            Step((ChunkTotals(scan.term_buffers, self.totals, self.axis.extent),), first),
             Step((small,), rule_for(small)),
             Step((scan.also_reading(self.ends),), second),
         ]

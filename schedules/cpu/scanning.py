@@ -235,7 +235,7 @@ class _Strip:
     def _prefetch(self, lanes: Lanes) -> None:
         steps = ceil_div(_PREFETCH_POINTS, self._rule.panel * self._row)
         for buffer, offset in self._scan.nest.streams:
-            is_used = buffer in self._scan.inputs or not self._rule.totals_only
+            is_used = buffer in self._scan.term_buffers or not self._rule.totals_only
             if is_used and offset.coefficient(lanes.axes[-1]) == 1:
                 ahead = offset.coefficient(self._scan.axis) * (
                     -steps if self._scan.reverse else steps

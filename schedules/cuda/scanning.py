@@ -7,6 +7,7 @@ packets' totals are scanned by shuffles. Across it, a thread walks down a packet
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from te_ops._ir import expr
 from te_ops._ir.expr import Node
@@ -44,10 +45,10 @@ class Scanning:
     totals_only: bool = False
 
     @staticmethod
-    def default(scan: Scan, config: Config) -> "Scanning":
+    def default(scan: Scan, config: Config, *, in_teams: bool = False) -> "Scanning":
         nest, length = scan.nest, expected(scan.axis.extent)
         width, inner = points.packet_width(nest, config), nest.axes[scan.axis.position + 1 :]
-        if hint(math.prod(axis.extent for axis in inner)) >= _FEW_COLUMNS:
+        if not in_teams and hint(math.prod(axis.extent for axis in inner)) >= _FEW_COLUMNS:
             team, steps, columns = 1, 1, min(width, points.floor_power(hint(inner[-1].extent)))
         else:
             steps, columns = 1 if inner else min(width, points.ceil_power(length)), 1
@@ -102,7 +103,7 @@ class Scanning:
             exists, start = chunks.start(chunk)
             for column, values in zip(in_chunks, starts, strict=True):
                 guarded = column | Point(guards=((None, expr.nonneg(exists)),))
-                values[-1] = expr.select(guarded.inside, *guarded.values([start]), values[-1])
+                values[-1] = expr.select(guarded.inside, guarded.values([start])[0], values[-1])
         carried = [[Variable(thread, value) for value in values] for values in starts]
 
         with thread.loop(self.turns) as turn:
@@ -160,8 +161,11 @@ def schedule_scan(scan: Scan, config: Config) -> list[Step]:
         return [Step((scan,), rule)]
     chunks = Chunks.of(scan, ceil_div(expected(rule.turns), ceil_div(expected(rule.turns), count)))
     rule = replace(rule, chunks=chunks)
+    # The totals are in cache, and lone threads would wait for one load after another.
     return chunks.steps(
-        replace(rule, totals_only=True), rule, lambda small: Scanning.default(small, config)
+        replace(rule, totals_only=True),
+        rule,
+        partial(Scanning.default, config=config, in_teams=True),
     )
 
 

@@ -11,7 +11,9 @@ from te_ops._autodiff import expressions as ex
 from te_ops._autodiff.backward import Producer, present
 from te_ops._autodiff.expressions import key_of
 from te_ops._errors import Unsupported
+from te_ops._frontend import markers
 from te_ops._frontend.results import flatten, unflatten
+from te_ops._frontend.scans import Recurrence
 from te_ops._frontend.tape import RecordedCall, Tape, fresh_copies
 
 
@@ -67,6 +69,9 @@ def _new_call(call: RecordedCall, new: Mapping[object, te.Tensor]) -> RecordedCa
 
 
 def _new_op(op: Any, new: Mapping[object, te.Tensor]) -> Any:
+    if op.tag == markers.SCAN:
+        # An extern's buffers must have the very shapes of its inputs, and not just equal ones.
+        return Recurrence.of(op).scan(*_replaced(op.input_tensors, new)).op
     if isinstance(op, te.ExternOp):
         inputs = list(_replaced(op.input_tensors, new))
         parts = inputs, op.input_placeholders, op.output_placeholders, op.body

@@ -58,6 +58,11 @@ class Scan(Extern):
         (a, b), (c, d) = operands([dtype, dtype])
         return Reducer(kind, (expr.const(1, dtype), expr.const(0, dtype)), (a * c, b * c + d))
 
+    @cached_property
+    def term_buffers(self) -> tuple[Buffer, ...]:
+        """What the prefix itself reads."""
+        return tuple(dict.fromkeys(n.attr for n in expr.walk([self.prefix]) if n.op == "load"))
+
     def given(self, value: Node) -> Nest:
         """The work that follows the scan, on this value of the prefix."""
         return self.nest.map_values(lambda values: expr.replace(values, {self.prefix: value}))

@@ -43,3 +43,11 @@ def test_what_follows_the_last_result_that_is_used_is_masked(scan, expected):
     x = np.array([4.0, 9.0, -1.0, np.nan])
     (dx,) = pullback(lambda x: scan(topi.sqrt(x))[:2], x, np.ones(2))
     assert_allclose(dx, expected)
+
+
+def test_a_wrapped_product_has_second_derivatives():
+    torch = pytest.importorskip("torch")
+    from te_ops.torch import wrap
+
+    x = torch.tensor([[2.0, 0, 3, 0.5], [1, -2, 3, 0]], dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradgradcheck(wrap(te_ops.op(lambda x: x.cumprod(1))), x)
