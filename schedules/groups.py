@@ -15,6 +15,7 @@ from typing import Any
 from te_ops._fusion.blocks import share_data
 from te_ops._ir.index import Axis, Index
 from te_ops._ir.nest import LOOKAHEAD, Nest, Stage
+from te_ops._ir.scan import Scan
 from te_ops._symbolic.size import Size, evaluate, symbols
 from te_ops.schedules.step import Step
 
@@ -93,6 +94,8 @@ def _key(stages: Sequence[Stage]) -> str:
 
 
 def _outline(stage: Stage) -> Any:
+    if isinstance(stage, Scan):
+        return _outline(stage.nest), stage.axis.position, stage.prefix.attr
     if not isinstance(stage, Nest):
         arrays = [(buffer.dtype, _size(buffer.size)) for buffer in stage.inputs + stage.outputs]
         return type(stage).__name__, arrays, _size(getattr(stage, "width", 0))
