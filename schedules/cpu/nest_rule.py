@@ -9,7 +9,8 @@ from te_ops._ir import expr
 from te_ops._ir.expr import Buffer, Node
 from te_ops._ir.index import Axis, Index
 from te_ops._ir.nest import Nest, Write
-from te_ops._symbolic.size import Size, are_constant, ceil_div, count, hint
+from te_ops._symbolic.assumptions import may_specialise
+from te_ops._symbolic.size import Size, are_constant, ceil_div, count, fix, hint, maximum
 from te_ops.schedules.cpu.builder import Builder
 from te_ops.schedules.cpu.cache_policy import CachePolicy, dense_axes
 from te_ops.schedules.cpu.config import Config
@@ -20,7 +21,8 @@ from te_ops.schedules.cpu.vectors import Vector
 
 _TASK_BYTES = 32 << 10
 _LIGHT_NODES, _HEAVY_NODES = 20, 64
-_SMALL_NEST = 4096
+_SMALL_NEST, _LARGE_NEST = 4096, 1 << 18
+_SHORT_ROW = 32
 
 
 def cost(nest: Nest) -> int:
@@ -70,6 +72,17 @@ def pieces(total: int, size: int) -> int:
     if total == size or total == 1:
         return 1
     return total if size == 1 else count(ceil_div(total, size))
+
+
+def fix_short_rows(nest: Nest) -> None:
+    """Specialise a large call whose rows would leave many lanes idle, since fixed ones are joined.
+
+    Any other call gets a kernel on the condition that it is not such.
+    """
+    if len(nest.axes) < 2 or are_constant(row := nest.axes[-1].extent) or not may_specialise():
+        return
+    if maximum(row - _SHORT_ROW, _LARGE_NEST - nest.size) < 0:
+        fix(row, "short rows fill vectors only if their length is known")
 
 
 def tile_for(nest: Nest, machine: Machine, config: Config) -> Tile:

@@ -26,6 +26,9 @@ def schedule(
     stages: Sequence[Stage], machine: Machine, config: Config = DEFAULT, tuned: Tuned | None = None
 ) -> list[Step]:
     """Schedule the `fused_stages`. Each group takes `config`, with its changes in `tuned`."""
+    for stage in stages:
+        if isinstance(stage, Nest):
+            nest_rule.fix_short_rows(stage)
     settings = assign_settings(stages, lambda nest, _: hoist(nest), config, OPTIONS, tuned)
 
     def in_order(pending: list[Stage]) -> list[Step]:

@@ -46,6 +46,7 @@ class Definition:
         self.identity = identity
         self.rule: Callable[..., Any] | None = None
         self.follower: Callable[..., Any] | None = None  # see `_jit.dynamic.follows`
+        self.is_layer = False  # whether a new batch size must compile nothing
         self.gradients: dict[object, Definition] = {}  # those that vjp and grad have made
         self.memory: Any = None  # the in-memory kernel cache, which `_jit` manages
         self.unversioned: tuple[int, ...] = ()  # outputs whose version `out=` does not bump

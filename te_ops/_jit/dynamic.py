@@ -20,6 +20,8 @@ from te_ops._runtime.lock import LOCK
 from te_ops._spec import Spec, Specs, output_order
 
 _LOG = logging.getLogger("te_ops.cache")
+# After this many variants that fix an extent, a family stops doing so for speed alone.
+_MOST_SPECIALISED = 3
 
 
 def find(request: Request) -> tuple[Executable, Guards]:
@@ -68,24 +70,38 @@ def _known(memory: OpCache, family: Hashable, request: Request) -> Compiled | No
 
 
 def _suits(variant: Compiled, call: Specs) -> bool:
-    inputs, extents = variant.domain.inputs, variant.domain.extents(call)
+    extents = variant.domain.extents(call)
     if extents is None or not variant.is_valid():
         return False
-    return hints.suit(hints.typical(inputs, variant.request.extents), inputs, extents)
+    suit = hints.suit_at_any_batch if variant.request.definition.is_layer else hints.suit
+    return suit(variant.signature, variant.request.extents, extents)
 
 
 def _new(memory: OpCache, family: Hashable, request: Request) -> Compiled:
-    history = memory.histories.get(family, patterns.History()).after(request.specs)
+    history = _history_after(request)
     choose = request.definition.dynamic or history.pattern
     pattern, extents = (patterns.every_axis if choose is True else choose)(request.specs)
     if not extents or _has_been_tuned(request):
         found = memory_cache.find(request)
     else:
-        found = find_or_fix(request._replace(specs=pattern, extents=extents))
+        specialised = sum(bool(variant.reasons) for variant in memory.variants.get(family, ()))
+        may_specialise = specialised < _MOST_SPECIALISED and not request.definition.is_layer
+        aim = hints.Aim(may_specialise=may_specialise)
+        found = find_or_fix(request._replace(specs=pattern, extents=extents, aim=aim))
         memory.add_variant(family, found)
         _start_follower(request, found.signature.at(extents).outputs)
-    memory.set_history(family, history)  # Only now, so that a call that is refused does not count.
+    remember(request)  # Only now, so that a call that is refused does not count.
     return found
+
+
+def remember(request: Request) -> None:
+    """Count the call's sizes among those that its axes have met."""
+    memory_cache.of(request.definition).set_history(_family(request), _history_after(request))
+
+
+def _history_after(request: Request) -> patterns.History:
+    histories = memory_cache.of(request.definition).histories
+    return histories.get(_family(request), patterns.History()).after(request.specs)
 
 
 def follows(op: Any) -> Callable[[Callable[..., Any]], None]:

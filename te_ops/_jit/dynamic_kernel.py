@@ -7,6 +7,7 @@ from typing import Any
 
 from te_ops._errors import BadValue, Error, Unsupported, naming
 from te_ops._jit import coverage, dynamic
+from te_ops._jit.hints import Aim
 from te_ops._jit.kernel import Kernel, read_input, refuse_attributes
 from te_ops._jit.lookup import Compiled
 from te_ops._jit.memory_cache import SHAPES_PER_OP
@@ -103,6 +104,7 @@ class GrowingKernel(DynamicKernel):
     """What `Op.compile` makes. It compiles another variant when a call or a save needs one."""
 
     def __init__(self, request: Request) -> None:
+        request = request._replace(aim=Aim.at_any_size(request.target))
         first = _first_variant(request)
         signature = replace(first.signature, inputs=request.specs)
         super().__init__(signature, [first.executable()], first.guards, first.recompile)

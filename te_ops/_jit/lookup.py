@@ -63,19 +63,21 @@ class Lookup:
 
     def __init__(self, request: Request, *, by_name: bool) -> None:
         self._request, self._target = request, request.target
-        definition, specs, given, _, extents = request
+        definition, specs, given, _, extents, aim = request
         self._attributes = definition.complete_attributes(given)
         self._guards, self._named_tuple, self._reasons = NO_GUARDS, None, dict[str, str]()
         if by_name:
             maths: Any = definition.identity, definition.name, specs, self._attributes
         else:
-            self._traced = first = specialise(self._trace_with_guards, specs, extents)
+            self._traced = first = specialise(self._trace_with_guards, specs, extents, aim)
             specs, self._reasons = first.specs, dict(first.assumed.reasons)
             self._named_tuple = first.result.named_tuple
             maths = first.result.signature, first.result.graph.fingerprint(), first.domain.encode()
         self._is_fixed = not symbols_of(specs)
         self._specs = specs
-        scheduled_for = symbols_of(specs), hints.typical(specs, extents)
+        scheduled_for = symbols_of(specs), hints.typical(specs, extents, aim)
+        if aim.may_specialise and not self._is_fixed:
+            maths = maths, aim
         self._entries = Entries(repr((maths, scheduled_for)), self._target)
 
     def load(self) -> Compiled | None:
@@ -142,7 +144,7 @@ class Lookup:
 
     @functools.cached_property
     def _traced(self) -> Specialised[Any]:
-        return specialise(self._trace, self._request.specs, self._request.extents)
+        return specialise(self._trace, self._request.specs, self._request.extents, self._request.aim)
 
     def _trace(self, specs: Specs, *follow: Follow) -> Any:
         return _trace(self._request, self._attributes, specs, *follow)
@@ -174,7 +176,7 @@ def _trace(request: Request, attributes: Mapping[str, Any], specs: Specs, *follo
 
 def _recompile(request: Request, attributes: Mapping[str, Any], tuned: Tuned) -> tuple[str, Any]:
     trace = functools.partial(_trace, request, attributes)
-    traced = specialise(trace, request.specs, request.extents)
+    traced = specialise(trace, request.specs, request.extents, request.aim)
     from te_ops._pipeline.package import source_and_tir
 
     with traced.resumed():

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from te_ops._frontend import attribute_values
 from te_ops._frontend.definition import Definition
+from te_ops._jit.hints import NEAR_THE_CALL, Aim
 from te_ops._runtime.domain import Extents
 from te_ops._runtime.target import Target
 from te_ops._spec import Specs, specs_at
@@ -19,11 +20,13 @@ class Request(NamedTuple):
     target: Target
     #: For specs with run-time extents, their values in one call that the kernel must serve.
     extents: Extents = MappingProxyType({})
+    aim: Aim = NEAR_THE_CALL
 
     @property
     def key(self) -> Hashable:
         """Among the requests of one definition."""
-        return self.specs, attribute_values.key(self.attributes), self.target, *self.extents.items()
+        call = (self.aim, *self.extents.items()) if self.extents else ()
+        return self.specs, attribute_values.key(self.attributes), self.target, *call
 
     def at(self, extents: Extents) -> "Request":
         """The request for a kernel that serves these extents. One that is 0 becomes fixed."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from te_ops._jit import hints
+from te_ops._jit.hints import NEAR_THE_CALL, Aim, typical
 from te_ops._runtime.domain import Domain, Extents
 from te_ops._spec import Specs, specs_at
 from te_ops._symbolic.assumptions import Assumptions
@@ -21,6 +21,7 @@ class Specialised(Generic[_Result]):
     result: _Result
     specs: Specs
     assumed: Assumptions
+    aim: Aim
 
     @property
     def domain(self) -> Domain:
@@ -41,16 +42,17 @@ class Specialised(Generic[_Result]):
         specs = self.specs
         for name, formula in self.assumed.refinements.items():
             specs = specs_at(specs, {name: formula})
-        again = specialise(trace, specs, self.assumed.values)
+        again = specialise(trace, specs, self.assumed.values, self.aim)
         again.assumed.reasons |= self.assumed.reasons
         return again
 
 
 def specialise(
-    trace: Callable[[Specs], _Result], specs: Specs, extents: Extents
+    trace: Callable[[Specs], _Result], specs: Specs, extents: Extents, aim: Aim = NEAR_THE_CALL
 ) -> Specialised[_Result]:
     """Trace for one call, until no condition is left that the specs could state."""
-    assumed = Assumptions(extents, hints.typical(specs, extents))
+    hints, lengths = typical(specs, extents, aim), Domain(specs).lengths()
+    assumed = Assumptions(extents, hints, lengths, may_specialise=aim.may_specialise)
     with assumed.in_force():
-        made = Specialised(trace(specs), specs, assumed)
+        made = Specialised(trace(specs), specs, assumed, aim)
     return made.refined(trace) if assumed.refinements else made

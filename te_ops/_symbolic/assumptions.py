@@ -6,13 +6,15 @@ prove, it gets the answer for that call, and the kernel then serves only calls w
 
 import contextlib
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from types import FrameType
 from typing import Literal, NamedTuple
 
 from te_ops._symbolic import size as sizes
 from te_ops._symbolic.size import Size
+
+_PERIOD = 64  # of a condition on a remainder, at most
 
 
 class Condition(NamedTuple):
@@ -31,10 +33,19 @@ class Condition(NamedTuple):
 
 
 class Assumptions:
-    """Those of one compile, for the extents `values`."""
+    """Those of one compile, for the extents `values`. Its inputs' `lengths` are positive."""
 
-    def __init__(self, values: Mapping[str, int], hints: Mapping[str, int] | None = None) -> None:
-        self.values = values
+    def __init__(
+        self,
+        values: Mapping[str, int],
+        hints: Mapping[str, int] | None = None,
+        lengths: Collection[Size] = (),
+        *,
+        may_specialise: bool = False,
+    ) -> None:
+        self.values, self._lengths = values, lengths
+        #: Whether a rule may fix an extent, or make a condition, only for speed.
+        self.may_specialise = may_specialise
         #: The extents to be fast at. At 1, an axis would look like none at all.
         self.hints = hints or {name: max(value, 2) for name, value in values.items()}
         #: Each with the place that asked. The kernel is right where all hold.
@@ -89,7 +100,22 @@ class Assumptions:
     def _add(self, condition: Condition) -> None:
         self.conditions.setdefault(condition, _asker())
         if not condition.holds(self.hints):  # An extent might then be negative there.
-            self.hints = self.values
+            self.hints = next(filter(self._admits, self._other_hints(condition)), self.values)
+
+    def _other_hints(self, condition: Condition) -> Iterator[Mapping[str, int]]:
+        """Hints that differ in the condition's extents alone, the nearest first."""
+        names = sorted(symbol.name for symbol in sizes.symbols(condition.size))
+        for name in names:
+            hint, value = self.hints[name], self.values[name]
+            halves = (hint >> shift for shift in range(1, hint.bit_length()))
+            others = (n for n in (*range(hint, hint + _PERIOD), *halves, value) if n >= value)
+            yield from ({**self.hints, name: other} for other in others)
+        yield {**self.hints, **{name: self.values[name] for name in names}}
+
+    def _admits(self, hints: Mapping[str, int]) -> bool:
+        # In order, since one condition may say that the divisor in a later one is positive.
+        holds = all(condition.holds(hints) for condition in self.conditions)
+        return holds and all(sizes.evaluate(length, hints) > 0 for length in self._lengths)
 
     def _raise_least(self, size: Size) -> None:
         """From `size >= 0`, where the size rises with its only extent."""
@@ -128,6 +154,12 @@ def assuming(
 ) -> contextlib.AbstractContextManager[Assumptions]:
     """Compile for these values of the extents inside the block."""
     return Assumptions(values, hints).in_force()
+
+
+def may_specialise() -> bool:
+    """Whether the compile under way may cost further ones, for the sake of speed."""
+    oracle = sizes.ORACLE.get(None)
+    return isinstance(oracle, Assumptions) and oracle.may_specialise
 
 
 def conditions() -> list[Condition]:

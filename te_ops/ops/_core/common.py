@@ -41,7 +41,7 @@ def catalogue_op(function: Callable[..., Any]) -> Op:
 def layer_op(function: Callable[..., Any]) -> Op:
     """An op of the accelerated layers. A model's layers share its kernel, whatever their shapes."""
     made = catalogue_op(function)
-    made._definition.dynamic = True
+    made._definition.dynamic = made._definition.is_layer = True
     return made
 
 
