@@ -58,12 +58,15 @@ class Accumulator:
     """Holds a running value for each slot of each row, and totals if there are several runs.
 
     A float32 sum keeps its totals in float64, so its error does not grow with its length.
+    The `rows` may be known only at run time, and are then at most `room`.
     """
 
-    def __init__(self, builder: Builder, write: Write, slots: Slots, rows: int, runs: int) -> None:
+    def __init__(
+        self, builder: Builder, write: Write, slots: Slots, rows: int, room: int, runs: int
+    ) -> None:
         assert write.reducer
         self.write = write
-        self._builder, self._slots, self._rows = builder, slots, rows
+        self._builder, self._slots, self._rows, self._room = builder, slots, rows, room
         self._reducer = self._total_reducer = write.reducer
         self._running = self._totals = self._allocate(self._reducer)
         # An extreme is exact without totals, and a run-time count of runs is often 1.
@@ -122,8 +125,8 @@ class Accumulator:
         Vector(builder, results).assign([(b, self.write.offset, value) for b, value in targets])
 
     def _allocate(self, how: Reducer) -> list[Buffer]:
-        size = self._rows * len(self._slots) * self._slots.width
-        if self._rows == 1:
+        size = self._room * len(self._slots) * self._slots.width
+        if self._room == 1:
             buffers = [self._builder.local(dtype, size) for dtype in how.dtypes]
         else:
             buffers = [Buffer(dtype, size) for dtype in how.dtypes]

@@ -1,7 +1,8 @@
 """Builds a CPU function's TIR. Loop variables are axes, so addresses stay exact `Index`es."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, reduce
 from pathlib import Path
@@ -11,9 +12,9 @@ from tvm import ir, tirx
 
 from te_ops._ir.expr import Buffer
 from te_ops._ir.index import Axis, Index
-from te_ops._symbolic.size import Count, Max, Monomial, Size, is_nonnegative
+from te_ops._symbolic.size import Count, Max, Monomial, Size, are_constant, is_nonnegative
 from te_ops.schedules.arithmetic import Arithmetic, storage_dtype
-from te_ops.schedules.builder import as_integer, floor_divide, integer, pointer, sequence
+from te_ops.schedules.builder import as_integer, digits, floor_divide, integer, pointer, sequence
 from te_ops.schedules.cpu.machine import PARALLEL_BYTES, Machine
 from te_ops.schedules.cpu.masks import MaskArithmetic
 
@@ -199,6 +200,29 @@ class Builder:
             yield Index.of(axis)
         kind = tirx.ForKind.PARALLEL if parallel else tirx.ForKind.SERIAL
         self.emit(tirx.For(variable, integer(0), stop, kind, body[0]))
+
+    @contextmanager
+    def walk(self, first: Index, count: int, extents: Sequence[int]) -> Iterator[list[Index]]:
+        """Loop over up to `count` positions in a grid, from the one with the flat number `first`."""
+        limit = Index((), math.prod(extents)) - first
+        moving = [i for i, extent in enumerate(extents) if extent != 1]
+        if count == 1 or are_constant(*(extents[i] for i in moving[1:])):
+            with self.loop(count, limit=limit) as i:
+                yield digits(first + i, extents)
+            return
+        # A carry costs less than a division by a run-time extent.
+        position = digits(first, extents)
+        counters = {i: self.bind(self.index(position[i])) for i in moving}
+        with self.loop(count, limit=limit):
+            for i in moving:
+                position[i] = self.define(self.new_axis(extents[i]), counters[i])
+            yield position
+            carry = integer(1)
+            for i in reversed(moving):
+                value = self.bind(tirx.Add(counters[i], carry))
+                wraps = tirx.EQ(value, self.size(extents[i]))
+                value, carry = tirx.Select(wraps, integer(0), value), tirx.Cast("int64", wraps)
+                self.emit(tirx.BufferStore(counters[i].source, value, [integer(0)]))
 
     @contextmanager
     def tasks(self, count: int, work: int, *, parallel: bool = True) -> Iterator[Index]:

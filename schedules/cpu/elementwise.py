@@ -4,10 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar
 
-from te_ops._ir.index import Axis, Index
+from te_ops._ir.index import Axis
 from te_ops._ir.nest import Nest
 from te_ops._symbolic.size import Size, count, hint
-from te_ops.schedules.builder import digits
 from te_ops.schedules.cpu import nest_rule
 from te_ops.schedules.cpu.builder import Builder
 from te_ops.schedules.cpu.cache_policy import CachePolicy
@@ -66,9 +65,7 @@ class Elementwise:
         extents = [*(axis.extent for axis in outer), runs, *(axis.extent for axis in across)]
         with builder.tasks(self.tasks, nest_rule.work(nest)) as task:
             emitter = nest_rule.TileEmitter(builder, nest, tile, self.policy, self.interleave)
-            first = task * self.share
-            with builder.loop(self.share, limit=Index((), math.prod(extents)) - first) as piece:
-                position = digits(first + piece, extents)
+            with builder.walk(task * self.share, self.share, extents) as position:
                 run = position.pop(len(outer))
                 origin = dict(zip(outer + across, position, strict=True))
                 emitter.prepare(origin)

@@ -92,6 +92,10 @@ def tile_for(nest: Nest, machine: Machine, config: Config) -> Tile:
         return Tile(nest.axes[-1], 1, (), 1)
     vectors, row_vectors = _vectors(nest, machine, config)
     tile = Tile.of(nest, machine.lanes, vectors, row_vectors=row_vectors)
+    if nest.reduced and tile.axis not in nest.reduced and isinstance(tile.axis.extent, Size):
+        # Each vector has accumulators of its own, so a tail would cost as much as a whole tile.
+        tile = Tile.of(nest, machine.lanes, config.vectors or 1, row_vectors=0)
+        return masked(tile, nest, machine) if nest.size_hint < _SMALL_NEST else tile
     row = hint(tile.axis.extent) * (tile.size // tile.step)
     is_small = nest.size_hint < _SMALL_NEST
     if are_constant(tile.axis.extent) or (row > tile.size and not is_small):
@@ -112,7 +116,8 @@ def _vectors(nest: Nest, machine: Machine, config: Config) -> tuple[int, int]:
     """The vectors in a tile, and in the longest row that is not cut."""
     if config.vectors:
         return config.vectors, config.vectors + 1
-    if nest.size_hint < _SMALL_NEST:
+    # Each lane of a gather by a run-time stride takes a register for its offset.
+    if nest.size_hint < _SMALL_NEST or _has_run_time_stride(nest):
         return 1, 4
     if len(nest.nodes) > _HEAVY_NODES:
         return 2, 4

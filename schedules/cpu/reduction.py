@@ -39,6 +39,8 @@ from te_ops.schedules.cpu.tiles import Tile
 _MAX_RUN = 32
 # A block's accumulators should stay in the first-level cache.
 _RUNNING_BYTES = 16 << 10
+# A block that is cut down to make more tasks still reads this many neighbouring elements.
+_MIN_BLOCK_POINTS = 64
 _SPLIT = -2
 
 #: The axes' values, the place in a group, and the piece of the short tile if it is that one.
@@ -99,6 +101,8 @@ class Reduction:
     tile: Tile
     run: int
     block: int
+    #: The most that `block` can be.
+    room: int
     splits: int
     parallel: bool
     policy: CachePolicy
@@ -113,7 +117,7 @@ class Reduction:
         tile = nest_rule.tile_for(nest, machine, config)
         kept, reduced = _Loops.kept_and_reduced(nest, tile)
         accumulators = sum(len(write.values) for write in _reductions(nest))
-        iterations, rows = reduced.extents()[-1], hint(kept.extents()[-1])
+        iterations, rows = reduced.extents()[-1], kept.extents()[-1]
         run = min(iterations, _MAX_RUN) if are_constant(iterations) else _MAX_RUN
         block = splits = 1
 
@@ -125,8 +129,9 @@ class Reduction:
             itemsize = min((buffer.itemsize for buffer, _ in nest.streams), default=4)
             room = _RUNNING_BYTES // (accumulators * len(_slots(nest, tile)) * tile.width * 4)
             enough = config.stretch // (hint(_row_points(kept, reduced)) * itemsize)
-            block = max(1, min(rows, room, enough))
+            block = max(1, min(room, enough, rows if are_constant(rows) else room))
 
+        room = block
         if parallel:
             wanted = nest_rule.task_count(nest, config)
             runs = ceil_div(reduced.groups(run), reduced.runs_together(run))
@@ -137,17 +142,25 @@ class Reduction:
                 block = math.ceil(block / 2)
             if groups() < CORES:
                 splits = _even(hint(runs), min(most_splits, pieces(hint(wanted), groups())))
-            if splits > 1 and not are_constant(nest.size):
-                # The same limits, at the extents of each call. A split may then have no terms.
-                terms = nest.points(nest.reduced)
+            # The same limits, at the extents of each call. A split may then have no terms.
+            terms, most = nest.points(nest.reduced), 1
+            if is_split := splits > 1 and not are_constant(nest.size):
                 most = count(runs, count(terms // math.ceil(hint(terms) / affordable)))
+            if room > 1 and not are_constant(rows):
+                blocks = pieces(count(wanted, CORES), math.prod(kept.extents()[:-1]) * most)
+                shortest = ceil_div(_MIN_BLOCK_POINTS, hint(_row_points(kept, reduced)))
+                block = count(pieces(rows, count(blocks, pieces(rows, shortest))), room)
+            if is_split:
                 splits = count(pieces(wanted, kept.groups(block)), most)
-        block = _even(rows, block)
+        elif not are_constant(rows):
+            block = count(rows, room)
+        if are_constant(rows):
+            room = block = _even(rows, block)
         longest = nest.size_hint // (hint(splits) * groups())
         if reduced.outside(kept) and groups() > 1:
-            longest = block * hint(_row_points(kept, reduced))
+            longest = hint(block) * hint(_row_points(kept, reduced))
         policy = policy.resolved(nest, longest)
-        return Reduction(nest, tile, run, block, splits, parallel, policy, config.together)
+        return Reduction(nest, tile, run, block, room, splits, parallel, policy, config.together)
 
     @property
     def split_axis(self) -> Axis:
@@ -163,7 +176,7 @@ class Reduction:
         split = f", split {hint(self.splits)} ways" if hint(self.splits) > 1 else ""
         return (
             f"{_pattern(self.nest)} reduction, {self.tile.describe()}, "
-            f"runs of {self.run}, blocks of {self.block}{split}{self.policy.describe()}"
+            f"runs of {self.run}, blocks of {hint(self.block)}{split}{self.policy.describe()}"
         )
 
     def emit(self, builder: Builder) -> None:
@@ -188,7 +201,7 @@ class _Task:
         runs = sum(part._runs for part in parts)
         share = pieces(runs, rule.splits)
         accumulators = [
-            Accumulator(builder, write, slots, rule.block, share)
+            Accumulator(builder, write, slots, rule.block, rule.room, share)
             for write in _reductions(rule.nest)
         ]
         emitters = [part._emitter() for part in parts]
@@ -264,7 +277,9 @@ class _Task:
 
     def _span(self, origin: dict[Axis, Index], row: Index) -> Span | None:
         outside = self._reduced.outside(self._kept)
-        if not outside or self._kept.groups(self._rule.block) == 1:
+        blocks = self._kept.extents(self._rule.block)[-1]
+        is_whole_row = not are_constant(blocks) and hint(blocks) == 1
+        if not outside or is_whole_row or self._kept.groups(self._rule.block) == 1:
             return None
         points, tile = _row_points(self._kept, self._reduced), self._rule.tile
         place = row * points
