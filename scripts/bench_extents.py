@@ -59,7 +59,10 @@ def _choose(names: list[str], sample: int | None) -> list[extents.Subject]:
     records = [RECORDS[name] for name in names if name in RECORDS]
     groups = [[op_cases.from_workload(r, w) for w in r.workloads] for r in records]
     cases = sampling.balanced_sample(groups, sample or max(map(len, groups), default=0))
-    return [*map(extents.from_catalogue, cases), *(extents.transformer() if TRANSFORMER in names else ())]
+    return [
+        *map(extents.from_catalogue, cases),
+        *(extents.transformer() if TRANSFORMER in names else ()),
+    ]
 
 
 def _means(cases: list[Result]) -> list[str]:

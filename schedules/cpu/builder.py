@@ -70,6 +70,10 @@ class Builder:
         self.emit(tirx.BufferStore(slot, value, [integer(0)]))
         return tirx.BufferLoad(slot, [integer(0)])
 
+    def rebind(self, bound: Any, value: Any) -> None:
+        """Give a number that `bind` returned another value, from here on."""
+        self.emit(tirx.BufferStore(bound.source, value, [integer(0)]))
+
     def call(self, function: Any, pointers: Iterable[Any]) -> Any:
         """Call a further function, which takes the addresses as integers. Returns its status."""
         name = f"te_ops_stage{len(self.callees)}"
@@ -222,7 +226,7 @@ class Builder:
                 value = self.bind(tirx.Add(counters[i], carry))
                 wraps = tirx.EQ(value, self.size(extents[i]))
                 value, carry = tirx.Select(wraps, integer(0), value), tirx.Cast("int64", wraps)
-                self.emit(tirx.BufferStore(counters[i].source, value, [integer(0)]))
+                self.rebind(counters[i], value)
 
     @contextmanager
     def tasks(self, count: int, work: int, *, parallel: bool = True) -> Iterator[Index]:

@@ -15,7 +15,6 @@ from te_ops.schedules.cpu.nontemporal import MIN_RUN_BYTES
 _PREFETCH_FROM_BYTES = 1 << 20
 # Non-temporal stores take long to compile, so they are there only for hints this near to paying.
 _NONTEMPORAL_RANGE = 4
-_SHORT_ROW = 256
 
 
 @dataclass(frozen=True)
@@ -52,8 +51,6 @@ class CachePolicy:
 
         plain = [(w.buffers[0], w.offset) for w in nest.writes if not w.reducer]
         long = {buffer for buffer, offset in plain if run_bytes(buffer, offset) >= MIN_RUN_BYTES}
-        if hint(self.excess) < 0 and _has_short_rows(nest):
-            long = set()
         prefetch = _distance(nest) if self.prefetch is None else self.prefetch
         return replace(self, prefetch=prefetch, nontemporal=self.nontemporal & long)
 
@@ -92,12 +89,6 @@ def dense_axes(nest: Nest, offset: Index) -> tuple[Axis, ...]:
             return nest.axes[i + 1 :]
         length *= nest.axes[i].extent
     return nest.axes
-
-
-def _has_short_rows(nest: Nest) -> bool:
-    """Whether it is mostly run-time tails, which the choice between stores would slow down."""
-    rows = [axis.extent for axis in nest.axes[-1:]]
-    return not are_constant(*rows) and hint(rows[0]) < _SHORT_ROW
 
 
 def _distance(nest: Nest) -> int:

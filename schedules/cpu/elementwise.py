@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from te_ops._ir.index import Axis
 from te_ops._ir.nest import Nest
-from te_ops._symbolic.size import Size, count, hint
+from te_ops._symbolic.size import Size, are_constant, count, hint
 from te_ops.schedules.cpu import nest_rule
 from te_ops.schedules.cpu.builder import Builder
 from te_ops.schedules.cpu.cache_policy import CachePolicy
@@ -65,6 +65,8 @@ class Elementwise:
         extents = [*(axis.extent for axis in outer), runs, *(axis.extent for axis in across)]
         with builder.tasks(self.tasks, nest_rule.work(nest)) as task:
             emitter = nest_rule.TileEmitter(builder, nest, tile, self.policy, self.interleave)
+            if not are_constant(tile.axis.extent) and (outer or across):
+                emitter.prepare({})  # Rows may be too short to repay even this.
             with builder.walk(task * self.share, self.share, extents) as position:
                 run = position.pop(len(outer))
                 origin = dict(zip(outer + across, position, strict=True))

@@ -153,12 +153,14 @@ class TileEmitter:
             if write.buffers[0] in policy.nontemporal
             and tile.axis in dense_axes(nest, write.offset)
         }
+        self._shared: Vector | None = None
         self._prepared: list[Vector] = []
 
     def prepare(self, origin: Mapping[Axis, Index]) -> None:
         """Compute the loop invariants: the values that are the same in every tile at this origin.
 
-        LLVM cannot hoist their loads out of the loops, since the arrays may overlap.
+        LLVM cannot hoist their loads out of the loops, since the arrays may overlap. A later call,
+        inside further loops, builds on this one.
         """
 
         def fixed_despite(moving: set[Axis]) -> list[Node]:
@@ -167,7 +169,8 @@ class TileEmitter:
 
         moving = set(self._nest.axes) - origin.keys()
         tile = self._tile.vectors(origin, Index())
-        shared = Vector(self._builder, tile[0])
+        shared = self._shared.moved_to(tile[0]) if self._shared else Vector(self._builder, tile[0])
+        self._shared = shared
         shared.compute(fixed_despite(moving))
         self._prepared = [shared.moved_to(lanes) for lanes in tile]
         for vector in self._prepared:

@@ -15,14 +15,14 @@ With several splits, each stores partial results, and a small second nest combin
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from tvm import tirx
 
 from te_ops._ir.index import Axis, Index
 from te_ops._ir.nest import Nest, Write
 from te_ops._symbolic.size import are_constant, ceil_div, count, hint
-from te_ops.schedules.builder import digits
+from te_ops.schedules.builder import digits, integer
 from te_ops.schedules.cpu import nest_rule
 from te_ops.schedules.cpu.accumulator import Accumulator, Slots
 from te_ops.schedules.cpu.builder import Builder
@@ -71,7 +71,7 @@ class _Loops:
     def runs_together(self, run: int) -> int:
         """How many runs are added up as one, where a run-time extent leaves each of them short."""
         iterations = self.extents()[-1]
-        if len(self.axes) == 1 or are_constant(iterations) or hint(iterations) > run // 2:
+        if len(self.axes) == 1 or are_constant(iterations):
             return 1
         if self.axes[-1] == self.tile.axis and not self.tile.masked:
             iterations += self.tile.step // self.tile.tail_step - 1  # Each piece is an addition.
@@ -194,6 +194,7 @@ class _Task:
         self._builder, self._rule, self._split, self._block = builder, rule, split, block
         self._kept, self._reduced = _Loops.kept_and_reduced(rule.nest, rule.tile)
         self._runs = self._reduced.groups(rule.run)
+        self._together = self._reduced.runs_together(rule.run)
 
     def emit(self) -> None:
         builder, rule, slots = self._builder, self._rule, _slots(self._rule.nest, self._rule.tile)
@@ -207,6 +208,7 @@ class _Task:
         emitters = [part._emitter() for part in parts]
         first = self._split * share
         remaining = Index((), runs) - first
+        pending = builder.bind(integer(0)) if self._together != 1 else None
         with builder.loop(share, limit=remaining) as i:
             run = first + i
             if len(parts) == 1:
@@ -216,7 +218,7 @@ class _Task:
                     self._add_run(run, emitters[0], accumulators)
                 with builder.when(run - self._runs):
                     parts[1]._add_run(run - self._runs, emitters[1], accumulators)
-            with builder.when(self._ends_a_sum(i, share, remaining)):
+            with builder.when(self._ends_a_sum(i, share, remaining, pending)):
                 for accumulator in accumulators:
                     accumulator.finish_run()
         emitters[0].close()
@@ -252,14 +254,19 @@ class _Task:
             for accumulator, write in zip(sums, _reductions(rule.nest), strict=True):
                 accumulator.add(row, [accumulator.terms(write, vector) for vector in vectors])
 
-    def _ends_a_sum(self, i: Index, share: int, remaining: Index) -> Index:
-        """At least 0 if the running values join the totals after the task's i-th run."""
-        builder, together = self._builder, self._reduced.runs_together(self._rule.run)
+    def _ends_a_sum(self, i: Index, share: int, remaining: Index, pending: Any) -> Index:
+        """At least 0 if the running values join the totals after the task's i-th run.
+
+        `pending` counts the runs since they last did.
+        """
+        builder, together = self._builder, self._together
         if together == 1:
             return Index()
-        runs = tirx.Min(builder.size(share), builder.index(remaining))
-        later = builder.define(builder.new_axis(share), tirx.Sub(runs, builder.index(i + 1)))
-        return later % together * -1
+        is_full = tirx.EQ(tirx.Add(pending, integer(1)), builder.size(together))
+        last = tirx.Min(builder.size(share), builder.index(remaining))
+        ends = builder.bind(tirx.Or(is_full, tirx.EQ(builder.index(i + 1), last)))
+        builder.rebind(pending, tirx.Select(ends, integer(0), tirx.Add(pending, integer(1))))
+        return builder.define(builder.new_axis(2), tirx.Cast("int64", ends)) - 1
 
     def _rows(self) -> Iterator[_Place]:
         return self._kept.group(self._builder, self._block, self._rule.block)

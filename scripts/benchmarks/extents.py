@@ -125,7 +125,9 @@ def compare(subject: Subject, rounds: int, *, named: bool = False) -> Result:
     mismatch = subject.checker(call)
     for name, run in calls.items():
         if difference := mismatch(run()):
-            raise Error(f"{subject.case.name} is wrong on {subject.case.label} ({name}): {difference}")
+            raise Error(
+                f"{subject.case.name} is wrong on {subject.case.label} ({name}): {difference}"
+            )
     timings = interleave(calls, rounds)
     return measure.describe(subject.case) | {
         "ratios": {name: timings[name].median / timings[FIXED].median for name in VARYING},

@@ -144,7 +144,9 @@ class Lookup:
 
     @functools.cached_property
     def _traced(self) -> Specialised[Any]:
-        return specialise(self._trace, self._request.specs, self._request.extents, self._request.aim)
+        return specialise(
+            self._trace, self._request.specs, self._request.extents, self._request.aim
+        )
 
     def _trace(self, specs: Specs, *follow: Follow) -> Any:
         return _trace(self._request, self._attributes, specs, *follow)
