@@ -207,7 +207,7 @@ class Builder:
 
     @contextmanager
     def walk(self, first: Index, count: int, extents: Sequence[int]) -> Iterator[list[Index]]:
-        """Loop over up to `count` positions in a grid, from the one with the flat number `first`."""
+        """Loop over up to `count` positions in a grid, from the one numbered `first`."""
         limit = Index((), math.prod(extents)) - first
         moving = [i for i, extent in enumerate(extents) if extent != 1]
         if count == 1 or are_constant(*(extents[i] for i in moving[1:])):

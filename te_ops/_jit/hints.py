@@ -47,10 +47,9 @@ def typical(specs: Specs, extents: Extents, aim: Aim = NEAR_THE_CALL) -> dict[st
     if not (least := {symbol.name: symbol.least for symbol in symbols_of(specs)}):
         return {}
     slowest, fastest = _ends(specs)
-    near = extents if aim.follows_call else dict.fromkeys(fastest, _TYPICAL_EXTENT)
-    hints = {
-        name: max(2 ** round(math.log2(max(near.get(name, 2), 2))), least[name]) for name in least
-    }
+    usual = {name: _TYPICAL_EXTENT if name in fastest else _TYPICAL_BATCH for name in least}
+    near = extents if aim.follows_call else usual
+    hints = {name: max(2 ** round(math.log2(max(near[name], 2))), least[name]) for name in least}
     while _largest_bytes(specs, hints) < aim.least_bytes:
         shortest = min(hints, key=hints.__getitem__)
         if hints[shortest] >= _TYPICAL_EXTENT:
@@ -71,12 +70,11 @@ def suit(signature: Signature, first: Extents, extents: Extents) -> bool:
     specs = signature.inputs
     if not _are_near(specs, first, extents):
         return False
-    moved = _moved_bytes(signature, extents)
+    moved = sum(evaluate(byte_size(spec), extents) for _, spec in signature.arrays())
     if moved <= _LARGE_BYTES:
         return True
-    # A variant for this call is the most that could be had.
-    ours, theirs = (_moved_bytes(signature, typical(specs, e)) for e in (first, extents))
-    return ours > _LARGE_BYTES or ours >= theirs
+    ours, best = (_largest_bytes(specs, typical(specs, call)) for call in (first, extents))
+    return ours >= best or moved * ours > _LARGE_BYTES * _largest_bytes(specs, extents)
 
 
 def suit_at_any_batch(signature: Signature, first: Extents, extents: Extents) -> bool:
@@ -116,7 +114,3 @@ def _largest_bytes(specs: Specs, extents: Extents) -> int:
     """Of the inputs that vary."""
     varying = (spec for spec in specs if spec and symbols_of([spec]))
     return max((evaluate(byte_size(spec), extents) for spec in varying), default=0)
-
-
-def _moved_bytes(signature: Signature, extents: Extents) -> int:
-    return sum(evaluate(byte_size(spec), extents) for _, spec in signature.arrays())

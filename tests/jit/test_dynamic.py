@@ -10,6 +10,7 @@ import pytest
 
 import te_ops
 from te_ops.lang import const, te, topi
+from te_ops.ops._core.common import layer_op
 
 SETTINGS = SimpleNamespace(gain=2.0)
 
@@ -158,6 +159,31 @@ def test_a_call_far_from_the_hints_gets_its_own_variant(builds):
     check(op, 2, width=40_000)
     check(op, 30_000, width=3)
     assert len(builds) == 2
+
+
+def test_a_call_that_leaves_the_cache_gets_a_variant_for_such_calls(builds):
+    op = te_ops.op(lambda x: x + 1.0, dynamic=True)
+    for length, count in [(500_000, 1), (4_000_000, 1), (4_300_000, 2), (9_000_000, 2)]:
+        assert (op(np.zeros(length, "float32"))[-1], len(builds)) == (1, count)
+
+
+def test_large_calls_fix_short_rows_but_only_a_few_lengths(caplog):
+    caplog.set_level(logging.INFO, "te_ops")
+    op = te_ops.op(column_sums, dynamic=True)
+    check(op, 9, width=3)
+    for width in range(3, 9):
+        check(op, 100_000, 110_000, width=width)
+    widths = [message.partition("]")[0].rpartition(",")[2] for message in caplog.messages]
+    assert widths == ["n1", "3", "4", "5", "n1"]
+
+
+def test_a_layer_compiles_nothing_for_a_new_batch(builds):
+    op = layer_op(lambda x: x + topi.sum(x, 0))
+    for batch in (16, 1, 64, 10_000, 300_000):
+        for width in (3, 20):
+            x = np.ones((batch, width), "float32")
+            assert (op(x) == batch + 1).all()
+    assert len(builds) == 1
 
 
 def test_a_warm_process_runs_a_catalogue_op_at_any_size_without_the_compiler(python):

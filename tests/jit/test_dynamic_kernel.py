@@ -78,6 +78,14 @@ def test_other_faults_of_a_call_are_named_as_for_fixed_shapes(kernel):
         kernel(values(3, 6))
 
 
+@pytest.mark.parametrize("is_special", [lambda n: False, lambda n: n % 7 == 6], ids=["no", "some"])
+def test_it_is_scheduled_for_large_calls_whatever_conditions_it_has(is_special):
+    op = te_ops.op(lambda x: -x if is_special(x.shape[0]) else x + 1.0)
+    target = {"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "x86-64-v3"}
+    explanation = op.compile(VECTOR, target=target).explain()
+    assert "non-temporal stores in large calls, 256 task" in explanation
+
+
 def test_it_has_its_source_and_its_tir(kernel):
     assert "te_ops_kernel" in kernel.source()
     assert "te_ops_kernel" in kernel.tir().script()
