@@ -4,10 +4,11 @@ The backward graph reaches into the forward graph. It is cut at the op's inputs,
 and at small results of reductions. For a layer norm those are x, gamma, and each row's mean and
 deviation: beta and y are not reached, and `x - mean` is computed again.
 
-A tensor of the forward graph is known by its number, which is the same in every trace: the inputs
-come first, then the outputs, then all the rest.
+A tensor of the forward graph is known by its number: the inputs come first, then the outputs, then
+all the rest. The numbers of the rest are the same in all traces that have one `outline`.
 """
 
+import hashlib
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -21,7 +22,7 @@ from te_ops._autodiff.expressions import key_of
 from te_ops._errors import BadValue
 from te_ops._frontend.definition import Definition
 from te_ops._frontend.results import flatten
-from te_ops._frontend.tape import Tape, apply, fresh_copies, outputs_of, zeros_like
+from te_ops._frontend.tape import BOUNDARY, Tape, apply, fresh_copies, outputs_of, zeros_like
 from te_ops._frontend.values import same_shape, shape_of
 from te_ops._symbolic.size import hint
 
@@ -51,6 +52,18 @@ class Forward:
             if tensor is not None:
                 self._numbers.setdefault(key_of(tensor), number)
 
+    def outline(self) -> str:
+        """A digest of what each tensor is and reads. It leaves out the extents."""
+
+        def describe(tensor: te.Tensor) -> tuple[Any, ...]:
+            op = tensor.op
+            sources = [self._numbers.get(key_of(x)) for x in self._sources_and_siblings(tensor)]
+            name = op.tag if op.tag == BOUNDARY else op.name  # A copy may have the caller's name.
+            return name, _is_costly(op), str(tensor.dtype), tensor.ndim, sources
+
+        described = [*map(describe, present(self.tensors))]
+        return hashlib.sha256(repr(described).encode()).hexdigest()[:32]
+
     def varying(self, wanted: Sequence[int]) -> set[int]:
         """The tensors that a gradient passes on its way to the `wanted` inputs."""
         inputs = [self.inputs[position] for position in wanted]
@@ -64,14 +77,16 @@ class Forward:
         found = backward(seeds, self.inputs, inputs, self._tape)
         return [zeros_like(x) if g is None else g for x, g in zip(inputs, found, strict=True)]
 
-    def to_save(self, gradients: Sequence[te.Tensor], varying: Collection[int]) -> list[int]:
+    def to_save(
+        self, gradients: Sequence[te.Tensor], varying: Collection[int], *, statistics: bool = True
+    ) -> list[int]:
         """The numbers of the forward tensors that the gradients read.
 
         A saved intermediate is a constant. So when the gradients are to be differentiated in turn,
         one that varies is computed again, and what that takes is saved too.
         """
         arguments = set(range(len(self.inputs) + len(self.outputs)))
-        cuts = arguments | self._statistics()
+        cuts = arguments | (self._statistics() if statistics else set())
 
         def with_rule_inputs(tensor: te.Tensor) -> list[te.Tensor]:
             # A rule of the forward op has run already; one of the backward op may read anything.
@@ -83,6 +98,9 @@ class Forward:
         once = self._reached(gradients, cuts, _sources)
         twice = self._reached(gradients, arguments | cuts.difference(varying), with_rule_inputs)
         return sorted(once | twice)
+
+    def inputs_read(self, roots: Sequence[te.Tensor]) -> set[int]:
+        return self._reached(roots, set(range(len(self.inputs))), _sources)
 
     def reading(self, saved: Mapping[int, te.Tensor], roots: Sequence[te.Tensor]) -> list[Any]:
         """Rebuild the roots to read the saved tensors in place of this trace's own."""

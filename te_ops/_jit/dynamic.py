@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import logging
-import math
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -50,6 +49,15 @@ def start(request: Request) -> Compiled:
         return known
     with LOCK:  # Another thread may have just begun it.
         return _known(memory, family, request) or _new(memory, family, request)
+
+
+def start_variant(request: Request) -> None:
+    """For a caller who knows which axes will vary: later calls then need no third size."""
+    memory, family = memory_cache.of(request.definition), _family(request)
+    with LOCK:
+        found = find_or_fix(request)
+        if not any(found.build is known.build for known in memory.variants.get(family, ())):
+            memory.add_variant(family, found)
 
 
 def find_or_fix(request: Request) -> Compiled:
@@ -127,9 +135,9 @@ def _family(request: Request) -> Hashable:
 
 
 def _has_been_tuned(request: Request) -> bool:
-    """Finding a kernel's records takes a trace, which is worth it only for a size that has some."""
-    size = max((math.prod(spec.shape) for spec in request.specs if spec), default=0)
-    return size in records.tuned_sizes() and memory_cache.has_been_tuned(request)
+    """Finding a kernel's records takes a trace, which is worth it only for sizes that have some."""
+    shapes = (spec.shape for spec in request.specs if spec)
+    return records.may_be_tuned(shapes) and memory_cache.has_been_tuned(request)
 
 
 def _has_usual_orders(executable: Executable) -> bool:

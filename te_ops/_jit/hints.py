@@ -3,14 +3,15 @@
 A kernel is right for its whole domain, but fast only for extents not too far from its hints.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
 from te_ops._runtime.artifact import Signature
 from te_ops._runtime.domain import Extents
 from te_ops._runtime.target import Target
-from te_ops._spec import Specs, byte_size, symbols_of
-from te_ops._symbolic.size import evaluate, symbols
+from te_ops._spec import ITEMSIZE, Spec, Specs, symbols_of
+from te_ops._symbolic.size import are_constant, evaluate, symbols
 
 # A smaller call takes microseconds with any schedule, so the kernel is made for larger ones.
 _TYPICAL_BYTES = 1 << 20
@@ -46,23 +47,37 @@ def typical(specs: Specs, extents: Extents, aim: Aim = NEAR_THE_CALL) -> dict[st
     """The hints. They are powers of two, so that similar calls share a cache entry."""
     if not (least := {symbol.name: symbol.least for symbol in symbols_of(specs)}):
         return {}
-    slowest, fastest = _ends(specs)
-    usual = {name: _TYPICAL_EXTENT if name in fastest else _TYPICAL_BATCH for name in least}
-    near = extents if aim.follows_call else usual
-    hints = {name: max(2 ** round(math.log2(max(near[name], 2))), least[name]) for name in least}
-    while _largest_bytes(specs, hints) < aim.least_bytes:
+    size = _largest_bytes(specs, extents) if aim.follows_call else 0
+    near = extents
+    if not aim.follows_call:
+        fastest = _ends(specs)[1]
+        near = {name: _TYPICAL_EXTENT if name in fastest else _TYPICAL_BATCH for name in least}
+    rounded = tuple(
+        (name, max(2 ** round(math.log2(max(near[name], 2))), least[name])) for name in least
+    )
+    # Rounding down must not take from a large call what only large hints give.
+    floor = min(size, _LARGE_BYTES) if size > _LARGE_BYTES // _REACH else 0
+    hints = _grown(specs, rounded, aim.least_bytes, floor)
+    return dict(hints or {name: extents[name] for name in least})
+
+
+@functools.lru_cache(maxsize=1 << 10)
+def _grown(
+    specs: Specs, rounded: tuple[tuple[str, int], ...], least_bytes: int, floor: int
+) -> Extents | None:
+    """Short extents grow until the largest input has `least_bytes`, and then the slowest does."""
+    hints = dict(rounded)
+    while _largest_bytes(specs, hints) < least_bytes:
         shortest = min(hints, key=hints.__getitem__)
         if hints[shortest] >= _TYPICAL_EXTENT:
             break
         hints[shortest] *= 2
-    # Rounding down must not take from a large call what only large hints give.
-    size = _largest_bytes(specs, extents) if aim.follows_call else 0
-    wanted = max(aim.least_bytes, min(size, _LARGE_BYTES) if size > _LARGE_BYTES // 16 else 0)
-    if 0 < (reached := _largest_bytes(specs, hints)) < wanted:
-        hints[slowest] <<= math.ceil(math.log2(wanted / reached) / _degree(specs, hints, slowest))
+    slowest, wanted = _ends(specs)[0], max(least_bytes, floor)
+    while hints[slowest] < wanted and 0 < _largest_bytes(specs, hints) < wanted:
+        hints[slowest] *= 2
     # An axis whose length is a difference of extents may have none at these.
     lengths = (evaluate(n, hints) for spec in specs if spec for n in spec.shape if n != 0)
-    return hints if min(lengths, default=1) > 0 else {name: extents[name] for name in hints}
+    return hints if min(lengths, default=1) > 0 else None
 
 
 def suit(signature: Signature, first: Extents, extents: Extents) -> bool:
@@ -70,7 +85,7 @@ def suit(signature: Signature, first: Extents, extents: Extents) -> bool:
     specs = signature.inputs
     if not _are_near(specs, first, extents):
         return False
-    moved = sum(evaluate(byte_size(spec), extents) for _, spec in signature.arrays())
+    moved = sum(_bytes(spec, extents) for _, spec in signature.arrays())
     if moved <= _LARGE_BYTES:
         return True
     ours, best = (_largest_bytes(specs, typical(specs, call)) for call in (first, extents))
@@ -95,22 +110,23 @@ def _are_near(specs: Specs, first: Extents, extents: Extents) -> bool:
     )
 
 
+@functools.lru_cache(maxsize=1 << 10)
 def _ends(specs: Specs) -> tuple[str, list[str]]:
     """The slowest extent of the input that grows most, and those of its fastest axis."""
     large = dict.fromkeys((symbol.name for symbol in symbols_of(specs)), 1 << 10)
-    varying = [spec for spec in specs if spec and symbols_of([spec])]
-    spec = max(varying, key=lambda spec: evaluate(byte_size(spec), large))
+    spec = max(_varying(specs), key=lambda spec: _bytes(spec, large))
     axes = [sorted(s.name for s in symbols(spec.shape[axis])) for axis in spec.order]
     return next(names[0] for names in axes if names), axes[-1]
 
 
-def _degree(specs: Specs, hints: Extents, name: str) -> int:
-    """How many times the largest input doubles when the extent does."""
-    doubled = _largest_bytes(specs, {**hints, name: 2 * hints[name]})
-    return max(1, round(math.log2(max(doubled, 1) / _largest_bytes(specs, hints))))
-
-
 def _largest_bytes(specs: Specs, extents: Extents) -> int:
     """Of the inputs that vary."""
-    varying = (spec for spec in specs if spec and symbols_of([spec]))
-    return max((evaluate(byte_size(spec), extents) for spec in varying), default=0)
+    return max((_bytes(spec, extents) for spec in _varying(specs)), default=0)
+
+
+def _varying(specs: Specs) -> list[Spec]:
+    return [spec for spec in specs if spec and not are_constant(*spec.shape)]
+
+
+def _bytes(spec: Spec, extents: Extents) -> int:
+    return math.prod([evaluate(n, extents) for n in spec.shape]) * ITEMSIZE[spec.dtype]
