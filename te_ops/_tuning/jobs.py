@@ -71,12 +71,14 @@ class Job:
     def specialised(self) -> Specialised[Any]:
         from te_ops._pipeline.trace import trace
 
-        definition, specs, given, _, extents = self.wanted
+        definition, specs, given, _, extents, aim = self.wanted
         attributes = definition.complete_attributes(given)
         with LOCK, naming(self.name):
             if extents:  # The passes after the trace may have refined them too.
                 specs = memory_cache.find(self.wanted).domain.inputs
-            return specialise(lambda specs: trace(definition, specs, attributes), specs, extents)
+            return specialise(
+                lambda specs: trace(definition, specs, attributes), specs, extents, aim
+            )
 
     @property
     def traced(self) -> Any:
