@@ -101,8 +101,8 @@ def tile_for(nest: Nest, machine: Machine, config: Config) -> Tile:
     if are_constant(tile.axis.extent) or (row > tile.size and not is_small):
         return tile
     # The row is likely shorter than that tile, and would all be tail.
-    if row >= 2 * machine.lanes and not nest.reduced and not is_small:
-        return Tile.of(nest, machine.lanes, row // machine.lanes, row_vectors=0)
+    if row >= 2 * machine.lanes and not is_small:
+        return Tile.of(nest, machine.lanes, max(2, row // machine.lanes // 2), row_vectors=0)
     vectors = min(vectors, ceil_div(row, machine.lanes))
     return masked(Tile.of(nest, machine.lanes, vectors, row_vectors=0), nest, machine)
 
