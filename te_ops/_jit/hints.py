@@ -27,7 +27,7 @@ _REACH = 16
 class Aim(NamedTuple):
     """What a variant is to be fast at."""
 
-    #: The hints make the largest input at least this large.
+    #: Short extents are hinted longer, to make the largest input this large.
     least_bytes: int = _TYPICAL_BYTES
     #: Whether they follow the call that it is compiled for, and not only the specs.
     follows_call: bool = True
@@ -47,16 +47,16 @@ def typical(specs: Specs, extents: Extents, aim: Aim = NEAR_THE_CALL) -> dict[st
     """The hints. They are powers of two, so that similar calls share a cache entry."""
     if not (least := {symbol.name: symbol.least for symbol in symbols_of(specs)}):
         return {}
-    size = _largest_bytes(specs, extents) if aim.follows_call else 0
-    near = extents
-    if not aim.follows_call:
-        fastest = _ends(specs)[1]
+    if aim.follows_call:
+        # Rounding down must not take from a large call what only large hints give.
+        near, size = extents, _largest_bytes(specs, extents)
+        floor = min(size, _LARGE_BYTES) if size > _LARGE_BYTES // _REACH else 0
+    else:
+        fastest, floor = _ends(specs)[1], aim.least_bytes
         near = {name: _TYPICAL_EXTENT if name in fastest else _TYPICAL_BATCH for name in least}
     rounded = tuple(
         (name, max(2 ** round(math.log2(max(near[name], 2))), least[name])) for name in least
     )
-    # Rounding down must not take from a large call what only large hints give.
-    floor = min(size, _LARGE_BYTES) if size > _LARGE_BYTES // _REACH else 0
     hints = _grown(specs, rounded, aim.least_bytes, floor)
     return dict(hints or {name: extents[name] for name in least})
 
@@ -65,15 +65,15 @@ def typical(specs: Specs, extents: Extents, aim: Aim = NEAR_THE_CALL) -> dict[st
 def _grown(
     specs: Specs, rounded: tuple[tuple[str, int], ...], least_bytes: int, floor: int
 ) -> Extents | None:
-    """Short extents grow until the largest input has `least_bytes`, and then the slowest does."""
+    """Short extents grow to give the largest input `least_bytes`, and the slowest for `floor`."""
     hints = dict(rounded)
     while _largest_bytes(specs, hints) < least_bytes:
         shortest = min(hints, key=hints.__getitem__)
         if hints[shortest] >= _TYPICAL_EXTENT:
             break
         hints[shortest] *= 2
-    slowest, wanted = _ends(specs)[0], max(least_bytes, floor)
-    while hints[slowest] < wanted and 0 < _largest_bytes(specs, hints) < wanted:
+    slowest = _ends(specs)[0]
+    while hints[slowest] < floor and 0 < _largest_bytes(specs, hints) < floor:
         hints[slowest] *= 2
     # An axis whose length is a difference of extents may have none at these.
     lengths = (evaluate(n, hints) for spec in specs if spec for n in spec.shape if n != 0)
@@ -94,8 +94,8 @@ def suit(signature: Signature, first: Extents, extents: Extents) -> bool:
 
 def suit_at_any_batch(signature: Signature, first: Extents, extents: Extents) -> bool:
     """The same for a layer, whatever its slowest extent, so that a new batch compiles nothing."""
-    if not symbols_of(specs := signature.inputs):
-        return True
+    if len(symbols_of(specs := signature.inputs)) < 2:  # Such as one value for each channel.
+        return suit(signature, first, extents)
     batch = {_ends(specs)[0]: _TYPICAL_BATCH}
     return _are_near(specs, {**first, **batch}, {**extents, **batch})
 
