@@ -211,8 +211,8 @@ class Builder:
         limit = Index((), math.prod(extents)) - first
         moving = [i for i, extent in enumerate(extents) if extent != 1]
         if count == 1 or are_constant(*(extents[i] for i in moving[1:])):
-            with self.loop(count, limit=limit) as i:
-                yield digits(first + i, extents)
+            with self.loop(count, limit=limit) as step:
+                yield digits(first + step, extents)
             return
         # A carry costs less than a division by a run-time extent.
         position = digits(first, extents)

@@ -118,9 +118,8 @@ def compare(subject: Subject, rounds: int, *, named: bool = False) -> Result:
     op = subject.case.op.bind(**call.attributes)
     make = _named if named else _after_three_sizes
     kernels = {name: make(op, _other_sizes(subject, axes)) for name, axes in VARYING.items()}
-    kernels[FIXED] = te_ops.op(op, dynamic=False).bind(**call.attributes)
-    if named:
-        kernels[FIXED] = kernels[FIXED].compile(*call.inputs)
+    fixed = te_ops.op(op, dynamic=False).bind(**call.attributes)
+    kernels[FIXED] = fixed.compile(*call.inputs) if named else fixed
     calls = {name: functools.partial(kernel, *call.inputs) for name, kernel in kernels.items()}
     mismatch = subject.checker(call)
     for name, run in calls.items():

@@ -71,14 +71,12 @@ class Job:
     def specialised(self) -> Specialised[Any]:
         from te_ops._pipeline.trace import trace
 
-        definition, specs, given, _, extents, aim = self.wanted
+        definition, specs, given, _, extents, _ = self.wanted
         attributes = definition.complete_attributes(given)
         with LOCK, naming(self.name):
             if extents:  # The passes after the trace may have refined them too.
                 specs = memory_cache.find(self.wanted).domain.inputs
-            return specialise(
-                lambda specs: trace(definition, specs, attributes), specs, extents, aim
-            )
+            return specialise(lambda specs: trace(definition, specs, attributes), specs, extents)
 
     @property
     def traced(self) -> Any:
