@@ -19,8 +19,6 @@ from te_ops._runtime.lock import LOCK
 from te_ops._spec import Spec, Specs, output_order
 
 _LOG = logging.getLogger("te_ops.cache")
-# After this many variants that fix an extent, a family stops doing so for speed alone.
-_MOST_SPECIALISED = 3
 
 
 def find(request: Request) -> tuple[Executable, Guards]:
@@ -93,7 +91,7 @@ def _new(memory: OpCache, family: Hashable, request: Request) -> Compiled:
         found = memory_cache.find(request)
     else:
         specialised = sum(bool(variant.reasons) for variant in memory.variants.get(family, ()))
-        may_specialise = specialised < _MOST_SPECIALISED and not request.definition.is_layer
+        may_specialise = specialised < hints.MOST_SPECIALISED and not request.definition.is_layer
         aim = hints.Aim(may_specialise=may_specialise)
         found = find_or_fix(request._replace(specs=pattern, extents=extents, aim=aim))
         memory.add_variant(family, found)

@@ -6,8 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from te_ops._errors import BadValue, Error, Unsupported, naming
-from te_ops._jit import coverage, dynamic
-from te_ops._jit.hints import Aim
+from te_ops._jit import coverage, dynamic, hints
 from te_ops._jit.kernel import Kernel, read_input, refuse_attributes
 from te_ops._jit.lookup import Compiled
 from te_ops._jit.memory_cache import SHAPES_PER_OP
@@ -104,12 +103,23 @@ class GrowingKernel(DynamicKernel):
     """What `Op.compile` makes. It compiles another variant when a call or a save needs one."""
 
     def __init__(self, request: Request) -> None:
-        request = request._replace(aim=Aim.at_any_size(request.target))
+        request = request._replace(aim=hints.Aim.at_any_size(request.target))
         first = _first_variant(request)
         signature = replace(first.signature, inputs=request.specs)
         super().__init__(signature, [first.executable()], first.guards, first.recompile)
         self._request, self._compiled = request, [first]
         self._names = [symbol.name for symbol in symbols_of(request.specs)]
+        #: Compiled for calls with short rows. They are only for speed, and are not saved.
+        self._for_short_rows: list[Compiled] = []
+
+    def explain(self) -> str:
+        """Each pass over memory and how it is scheduled, in each variant so far."""
+        extras = (
+            [str(v.signature), *_specialisations(v.reasons), v.executable().artifact.explanation]
+            for v in self._for_short_rows
+            if v.reasons
+        )
+        return "\n\n".join([super().explain(), *map("\n".join, extras)])
 
     def _describe(self, variant: Executable) -> Iterator[str]:
         signature, *rest = super()._describe(variant)
@@ -117,12 +127,25 @@ class GrowingKernel(DynamicKernel):
         yield from (signature, *_specialisations(reasons), *rest)
 
     def _variant(self, extents: Extents) -> Executable:
-        if bound := self._known(extents):
-            return bound
+        if not (bound := self._known(extents)):
+            with LOCK:
+                self._add(extents)
+                self._finish()
+            bound = super()._variant(extents)
+        return self._with_fixed_rows(extents) or bound
+
+    def _with_fixed_rows(self, extents: Extents) -> Executable | None:
+        """A faster variant for a large call, if the rules would rather know its rows' length."""
+        request, known = self._request, self._for_short_rows
+        if request.target.device != "cpu" or not hints.has_short_rows(request.specs, extents):
+            return None
+        specs = specs_at(request.specs, extents)
         with LOCK:
-            self._add(extents)
-            self._finish()
-        return super()._variant(extents)
+            found = next((v for v in known if v.domain.extents(specs) is not None), None)
+            if not found and len(known) < hints.MOST_SPECIALISED and self._guards.hold():
+                aim = request.aim._replace(may_specialise=True)
+                known.append(found := dynamic.find_or_fix(request.at(extents)._replace(aim=aim)))
+        return found.executable().at(extents) if found and found.reasons else None
 
     def _to_save(self) -> Family:
         """A saved kernel cannot compile, so it gets a variant for all that the op accepts."""

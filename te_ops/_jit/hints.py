@@ -22,6 +22,9 @@ _SMALL_BYTES = 1 << 18
 _LARGE_BYTES = 32 << 20
 #: How many times larger or smaller than its hint an extent may be.
 _REACH = 16
+_LANES = 16
+#: After this many variants that fix an extent, a family stops doing so for speed alone.
+MOST_SPECIALISED = 3
 
 
 class Aim(NamedTuple):
@@ -98,6 +101,12 @@ def suit_at_any_batch(signature: Signature, first: Extents, extents: Extents) ->
         return suit(signature, first, extents)
     batch = {_ends(specs)[0]: _TYPICAL_BATCH}
     return _are_near(specs, {**first, **batch}, {**extents, **batch})
+
+
+def has_short_rows(specs: Specs, extents: Extents) -> bool:
+    """Whether a large call has a run-time fastest axis that fills no vector."""
+    is_short = any(extents[name] < _LANES for name in _ends(specs)[1])
+    return is_short and _largest_bytes(specs, extents) >= _TYPICAL_BYTES
 
 
 def _are_near(specs: Specs, first: Extents, extents: Extents) -> bool:

@@ -86,6 +86,16 @@ def test_it_is_scheduled_for_large_calls_whatever_conditions_it_has(is_special):
     assert "non-temporal stores in large calls, 256 task" in explanation
 
 
+def test_a_large_call_fixes_short_rows_and_the_kernel_can_still_be_saved(tmp_path):
+    made = te_ops.op(lambda x: topi.sum(x, 0)).compile(Spec(("n", "c"), "float32"))
+    x = values(100_000, 3)
+    np.testing.assert_array_equal(made(x[:9]), x[:9].sum(0))
+    assert "specialised" not in made.explain()
+    np.testing.assert_array_equal(made(x), x.sum(0))
+    assert "specialised for each value of c, since short rows" in made.explain()
+    np.testing.assert_array_equal(through_a_file(made, tmp_path)(x), x.sum(0))
+
+
 def test_it_has_its_source_and_its_tir(kernel):
     assert "te_ops_kernel" in kernel.source()
     assert "te_ops_kernel" in kernel.tir().script()
