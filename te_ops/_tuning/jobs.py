@@ -71,7 +71,7 @@ class Job:
     def specialised(self) -> Specialised[Any]:
         from te_ops._pipeline.trace import trace
 
-        definition, specs, given, _, extents = self.wanted
+        definition, specs, given, _, extents, _ = self.wanted
         attributes = definition.complete_attributes(given)
         with LOCK, naming(self.name):
             if extents:  # The passes after the trace may have refined them too.
