@@ -15,14 +15,14 @@ With several splits, each stores partial results, and a small second nest combin
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from tvm import tirx
 
 from te_ops._ir.index import Axis, Index
 from te_ops._ir.nest import Nest, Write
 from te_ops._symbolic.size import are_constant, ceil_div, count, hint
-from te_ops.schedules.builder import digits
+from te_ops.schedules.builder import digits, integer
 from te_ops.schedules.cpu import nest_rule
 from te_ops.schedules.cpu.accumulator import Accumulator, Slots
 from te_ops.schedules.cpu.builder import Builder
@@ -39,6 +39,8 @@ from te_ops.schedules.cpu.tiles import Tile
 _MAX_RUN = 32
 # A block's accumulators should stay in the first-level cache.
 _RUNNING_BYTES = 16 << 10
+# A block that is cut down to make more tasks still reads this many neighbouring elements.
+_MIN_BLOCK_POINTS = 64
 _SPLIT = -2
 
 #: The axes' values, the place in a group, and the piece of the short tile if it is that one.
@@ -69,7 +71,7 @@ class _Loops:
     def runs_together(self, run: int) -> int:
         """How many runs are added up as one, where a run-time extent leaves each of them short."""
         iterations = self.extents()[-1]
-        if len(self.axes) == 1 or are_constant(iterations) or hint(iterations) > run // 2:
+        if len(self.axes) == 1 or are_constant(iterations):
             return 1
         if self.axes[-1] == self.tile.axis and not self.tile.masked:
             iterations += self.tile.step // self.tile.tail_step - 1  # Each piece is an addition.
@@ -99,6 +101,8 @@ class Reduction:
     tile: Tile
     run: int
     block: int
+    #: The most that `block` can be.
+    room: int
     splits: int
     parallel: bool
     policy: CachePolicy
@@ -113,7 +117,7 @@ class Reduction:
         tile = nest_rule.tile_for(nest, machine, config)
         kept, reduced = _Loops.kept_and_reduced(nest, tile)
         accumulators = sum(len(write.values) for write in _reductions(nest))
-        iterations, rows = reduced.extents()[-1], hint(kept.extents()[-1])
+        iterations, rows = reduced.extents()[-1], kept.extents()[-1]
         run = min(iterations, _MAX_RUN) if are_constant(iterations) else _MAX_RUN
         block = splits = 1
 
@@ -125,8 +129,9 @@ class Reduction:
             itemsize = min((buffer.itemsize for buffer, _ in nest.streams), default=4)
             room = _RUNNING_BYTES // (accumulators * len(_slots(nest, tile)) * tile.width * 4)
             enough = config.stretch // (hint(_row_points(kept, reduced)) * itemsize)
-            block = max(1, min(rows, room, enough))
+            block = max(1, min(room, enough, rows if are_constant(rows) else room))
 
+        room = block
         if parallel:
             wanted = nest_rule.task_count(nest, config)
             runs = ceil_div(reduced.groups(run), reduced.runs_together(run))
@@ -137,17 +142,25 @@ class Reduction:
                 block = math.ceil(block / 2)
             if groups() < CORES:
                 splits = _even(hint(runs), min(most_splits, pieces(hint(wanted), groups())))
-            if splits > 1 and not are_constant(nest.size):
-                # The same limits, at the extents of each call. A split may then have no terms.
-                terms = nest.points(nest.reduced)
+            # The same limits, at the extents of each call. A split may then have no terms.
+            terms, most = nest.points(nest.reduced), 1
+            if is_split := splits > 1 and not are_constant(nest.size):
                 most = count(runs, count(terms // math.ceil(hint(terms) / affordable)))
+            if room > 1 and not are_constant(rows):
+                blocks = pieces(count(wanted, CORES), math.prod(kept.extents()[:-1]) * most)
+                shortest = ceil_div(_MIN_BLOCK_POINTS, hint(_row_points(kept, reduced)))
+                block = count(pieces(rows, count(blocks, pieces(rows, shortest))), room)
+            if is_split:
                 splits = count(pieces(wanted, kept.groups(block)), most)
-        block = _even(rows, block)
+        elif not are_constant(rows):
+            block = count(rows, room)
+        if are_constant(rows):
+            room = block = _even(rows, block)
         longest = nest.size_hint // (hint(splits) * groups())
         if reduced.outside(kept) and groups() > 1:
-            longest = block * hint(_row_points(kept, reduced))
+            longest = hint(block) * hint(_row_points(kept, reduced))
         policy = policy.resolved(nest, longest)
-        return Reduction(nest, tile, run, block, splits, parallel, policy, config.together)
+        return Reduction(nest, tile, run, block, room, splits, parallel, policy, config.together)
 
     @property
     def split_axis(self) -> Axis:
@@ -163,7 +176,7 @@ class Reduction:
         split = f", split {hint(self.splits)} ways" if hint(self.splits) > 1 else ""
         return (
             f"{_pattern(self.nest)} reduction, {self.tile.describe()}, "
-            f"runs of {self.run}, blocks of {self.block}{split}{self.policy.describe()}"
+            f"runs of {self.run}, blocks of {hint(self.block)}{split}{self.policy.describe()}"
         )
 
     def emit(self, builder: Builder) -> None:
@@ -181,6 +194,7 @@ class _Task:
         self._builder, self._rule, self._split, self._block = builder, rule, split, block
         self._kept, self._reduced = _Loops.kept_and_reduced(rule.nest, rule.tile)
         self._runs = self._reduced.groups(rule.run)
+        self._together = self._reduced.runs_together(rule.run)
 
     def emit(self) -> None:
         builder, rule, slots = self._builder, self._rule, _slots(self._rule.nest, self._rule.tile)
@@ -188,12 +202,13 @@ class _Task:
         runs = sum(part._runs for part in parts)
         share = pieces(runs, rule.splits)
         accumulators = [
-            Accumulator(builder, write, slots, rule.block, share)
+            Accumulator(builder, write, slots, rule.block, rule.room, share)
             for write in _reductions(rule.nest)
         ]
         emitters = [part._emitter() for part in parts]
         first = self._split * share
         remaining = Index((), runs) - first
+        pending = builder.bind(integer(0)) if self._together != 1 else None
         with builder.loop(share, limit=remaining) as i:
             run = first + i
             if len(parts) == 1:
@@ -203,7 +218,7 @@ class _Task:
                     self._add_run(run, emitters[0], accumulators)
                 with builder.when(run - self._runs):
                     parts[1]._add_run(run - self._runs, emitters[1], accumulators)
-            with builder.when(self._ends_a_sum(i, share, remaining)):
+            with builder.when(self._ends_a_sum(i, share, remaining, pending)):
                 for accumulator in accumulators:
                     accumulator.finish_run()
         emitters[0].close()
@@ -239,14 +254,19 @@ class _Task:
             for accumulator, write in zip(sums, _reductions(rule.nest), strict=True):
                 accumulator.add(row, [accumulator.terms(write, vector) for vector in vectors])
 
-    def _ends_a_sum(self, i: Index, share: int, remaining: Index) -> Index:
-        """At least 0 if the running values join the totals after the task's i-th run."""
-        builder, together = self._builder, self._reduced.runs_together(self._rule.run)
+    def _ends_a_sum(self, i: Index, share: int, remaining: Index, pending: Any) -> Index:
+        """At least 0 if the running values join the totals after the task's i-th run.
+
+        `pending` counts the runs since they last did.
+        """
+        builder, together = self._builder, self._together
         if together == 1:
             return Index()
-        runs = tirx.Min(builder.size(share), builder.index(remaining))
-        later = builder.define(builder.new_axis(share), tirx.Sub(runs, builder.index(i + 1)))
-        return later % together * -1
+        is_full = tirx.EQ(tirx.Add(pending, integer(1)), builder.size(together))
+        last = tirx.Min(builder.size(share), builder.index(remaining))
+        ends = builder.bind(tirx.Or(is_full, tirx.EQ(builder.index(i + 1), last)))
+        builder.rebind(pending, tirx.Select(ends, integer(0), tirx.Add(pending, integer(1))))
+        return builder.define(builder.new_axis(2), tirx.Cast("int64", ends)) - 1
 
     def _rows(self) -> Iterator[_Place]:
         return self._kept.group(self._builder, self._block, self._rule.block)
@@ -264,7 +284,9 @@ class _Task:
 
     def _span(self, origin: dict[Axis, Index], row: Index) -> Span | None:
         outside = self._reduced.outside(self._kept)
-        if not outside or self._kept.groups(self._rule.block) == 1:
+        blocks = self._kept.extents(self._rule.block)[-1]
+        is_whole_row = not are_constant(blocks) and hint(blocks) == 1
+        if not outside or is_whole_row or self._kept.groups(self._rule.block) == 1:
             return None
         points, tile = _row_points(self._kept, self._reduced), self._rule.tile
         place = row * points

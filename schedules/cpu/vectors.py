@@ -176,7 +176,7 @@ class Vector:
         result = builder.bind(self._registers[usual].tir)
         with builder.block() as body:
             chosen = self.moved_to(self._lanes)._register(expr.select(condition, node.attr, usual))
-            builder.assign(result, chosen.tir)
+            builder.rebind(result, chosen.tir)
         anywhere = test.tir
         if test.width > 1:
             operands = [_intrinsic("any"), anywhere]
