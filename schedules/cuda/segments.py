@@ -238,10 +238,11 @@ def steps(stage: ScatterReduce, threads: int) -> list[Step]:
     def launch(rule: Rank | Starts | Chunks, reads: Sequence[Buffer], writes: Buffer) -> None:
         made.append(Step((SortStep(tuple(reads), (writes,)),), rule))
 
-    keys, run = None, 1
-    while keys is None or run < ample(terms):
+    keys, run, is_last = None, 1, False
+    while keys is None or not is_last:
         # The last launch merges however many runs there are.
-        ways = ceil_div(terms, run) if run * _WAYS >= ample(terms) else _WAYS
+        is_last = 2 * _WAYS * run >= ample(terms)
+        ways = ceil_div(terms, run) if is_last else _WAYS
         source, keys = keys, Buffer("int64", stage.lists * terms)
         launch(Rank(stage, threads, source, keys, run, ways), [source or stage.position.attr], keys)
         run *= _WAYS

@@ -8,7 +8,7 @@ from te_ops._autodiff import expressions as ex
 from te_ops._autodiff.cotangent import Masked
 from te_ops._autodiff.expressions import Domain, Expr, Var
 from te_ops._frontend.extents import size_of
-from te_ops._frontend.scatter import positions_of, scatter
+from te_ops._frontend.scatter import positions_of, scatter, term_of
 
 
 def scatter_add(value: Expr, positions: Mapping[Var, Expr], summed: Domain, kept: Domain) -> Expr:
@@ -32,7 +32,7 @@ def gathered(op: te.ComputeOp, domain: Domain, seed: Masked) -> tuple[Expr, Doma
     body, positions, axes = op.body[0], positions_of(op), list(domain)
     terms = {axis.var: ex.new_variable("k") for axis in body.axis}
     point = dict(zip((axis.var for axis in op.axis), axes, strict=True)) | terms
-    load, *places = ex.substitute([body.source[0], *positions.values()], point)
+    load, *places = ex.substitute([term_of(op), *positions.values()], point)
     found = dict(zip((axes[axis] for axis in positions), places, strict=True))
     inside = [
         tirx.And(tirx.GE(place, ex.index(0)), tirx.LT(place, ex.index(domain[var])))

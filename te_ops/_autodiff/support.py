@@ -20,7 +20,7 @@ from te_ops._autodiff.scatters import scatter_add
 from te_ops._autodiff.stage import reducer_of
 from te_ops._frontend import markers
 from te_ops._frontend.extents import size_of
-from te_ops._frontend.scatter import is_scatter, positions_of
+from te_ops._frontend.scatter import is_scatter, positions_of, term_of
 from te_ops._frontend.values import shape_of
 
 #: The tag of a stage that holds a support which a cotangent's predicates may not imply.
@@ -100,7 +100,7 @@ class Supports:
 
     def _of_scatter(self, op: te.ComputeOp, kept: Domain) -> Support:
         """The elements that some term reaches, by a scatter that counts them."""
-        support = self._of_expression(op.body[0].source[0])
+        support = self._of_expression(term_of(op))
         if not _carries(support):
             return support
         one, zero = (tirx.const(n, "float32") for n in (1, 0))

@@ -7,7 +7,7 @@ they need not try every term for every row.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 from tvm import te, tirx
@@ -19,7 +19,13 @@ from te_ops._frontend.extents import to_tir
 Term = Callable[[Sequence[Any], Sequence[Any]], tuple[Any, Mapping[int, Any]]]
 
 _PRODUCT = te.comm_reducer(lambda a, b: tirx.Mul(a, b), lambda dtype: tirx.const(1, dtype), "prod")
-REDUCERS = {"add": te.sum, "mul": _PRODUCT, "min": te.min, "max": te.max}
+#: Each reducer, and its identity in a dtype.
+_REDUCERS: dict[str, tuple[Any, Callable[[str], Any]]] = {
+    "add": (te.sum, partial(tirx.const, 0)),
+    "mul": (_PRODUCT, partial(tirx.const, 1)),
+    "min": (te.min, tirx.max_value),
+    "max": (te.max, tirx.min_value),
+}
 
 
 def scatter(how: str, shape: Sequence[int], counts: Sequence[int], term: Term, name: str) -> Any:
@@ -32,13 +38,20 @@ def scatter(how: str, shape: Sequence[int], counts: Sequence[int], term: Term, n
     def element(*at: Any) -> Any:
         value, positions = term(at, [axis.var for axis in axes])
         matches = (tirx.EQ(at[axis], position) for axis, position in positions.items())
-        return REDUCERS[how](value, axis=axes, where=reduce(tirx.And, matches))
+        holds, (reducer, identity) = reduce(tirx.And, matches), _REDUCERS[how]
+        # TVM's own lowering ignores `where`.
+        chosen = tirx.Select(holds, value, identity(str(value.ty)))
+        return reducer(chosen, axis=axes, where=holds)
 
     return te.compute([to_tir(n) for n in shape], element, name, attrs={markers.SCATTER: True})
 
 
 def is_scatter(op: Any) -> bool:
     return isinstance(op, te.ComputeOp) and markers.SCATTER in (op.attrs or ())
+
+
+def term_of(op: Any) -> Any:
+    return op.body[0].source[0].true_value
 
 
 def positions_of(op: Any) -> dict[int, Any]:

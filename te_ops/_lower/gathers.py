@@ -55,3 +55,31 @@ def _size(size: int) -> Node:
 
 def _add(a: Node, b: Node) -> Node:
     return b if a is NO_SHIFT else a if b is NO_SHIFT else a + b
+
+
+def lone_position(term: Node, axis: Axis) -> Node | None:
+    """The one position on the axis at which a term may be other than 0, if data says which.
+
+    A sum of such terms, as in the gradient of `y[i, label[i]]`, is a gather in disguise.
+    """
+    if term.op != "select" or not _is_zero(term.args[2]):
+        return None
+    own, pending, seen = expr.index_value(Index.of(axis)), [term.args[0]], set()
+    while pending:
+        for test in set(expr.conjuncts(pending.pop())) - seen:
+            seen.add(test)
+            if test.op == "select" and _is_zero(test.args[2]):
+                pending += test.args[:2]
+    pairs = (test.args for test in expr.walk([term.args[0]]) if test in seen and test.op == "eq")
+    others = (b if a is own else a for a, b in pairs if a is own or b is own)
+    return next((other for other in others if axis not in other.axes), None)
+
+
+def term_at(term: Node, axis: Axis, position: Node) -> Node:
+    """The term at that position, and 0 if the axis does not have it."""
+    inside = (position >= 0) & (position < _size(axis.extent))
+    return expr.select(inside, pick(term, {axis: position}, inside), 0)
+
+
+def _is_zero(node: Node) -> bool:
+    return node.op == "const" and node.attr == 0

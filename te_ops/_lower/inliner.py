@@ -11,7 +11,7 @@ from tvm import te, tirx
 from te_ops._errors import BadValue, Unsupported
 from te_ops._frontend import markers
 from te_ops._frontend.extents import are_open, fix_within
-from te_ops._frontend.scatter import is_scatter, positions_of
+from te_ops._frontend.scatter import is_scatter, positions_of, term_of
 from te_ops._ir import expr, reducer
 from te_ops._ir.axes import memory_order, normalise
 from te_ops._ir.expr import FALSE, TRUE, Buffer, Node
@@ -158,6 +158,8 @@ class Inliner:
                 initial = ()
             if not empty and self._is_small_window(kept, reduced):
                 results = _unroll(how, results, sorted(reduced))
+            elif not empty and (lone := self._lone_term(how, results[0], reduced)):
+                results = [lone]
             elif reduced and not empty:
                 storages = self._reduce(outputs, how, results, axes, reduced, final=not initial)
                 results = [Tensor.stored_in(storage).element for storage in storages]
@@ -177,13 +179,26 @@ class Inliner:
         tensor, body = op.output(0), op.body[0]
         ((how, _),) = read_combiner(body.combiner, reader)
         positions = {kept[axis]: reader.value(at) for axis, at in positions_of(op).items()}
-        (value,) = widen([reader.value(body.source[0])])
+        (value,) = widen([reader.value(term_of(op))])
         self._check_at_run_time(op, reader, kept + terms)
         stages, buffer, order = scatters.lower(
             kept, terms, positions, value, how, str(tensor.dtype)
         )
         self.stages += stages
         self.tensors[key_of(tensor)] = Tensor.stored_in(Storage(buffer, spec_of(tensor, order)))
+
+    def _lone_term(self, how: reducer.Reducer, term: Node, reduced: frozenset[Axis]) -> Node | None:
+        """All that there is to a sum whose terms are 0 but at an index that is looked up."""
+        if how.kind != "add" or len(reduced) != 1:
+            return None
+        (axis,) = reduced
+        if not (position := gathers.lone_position(term, axis)):
+            return None
+        # Sums at an argmax keep their loops, on which users' tuning records depend.
+        found = {buffer for buffers in self._reductions.values() for buffer in buffers}
+        if any(node.op == "load" and node.attr in found for node in expr.walk([position])):
+            return None
+        return gathers.term_at(term, axis, position)
 
     def _is_small_window(self, kept: tuple[Axis, ...], reduced: frozenset[Axis]) -> bool:
         size, terms = (math.prod(axis.extent for axis in axes) for axes in (kept, reduced))

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import te_ops
 from te_ops import Spec
 from te_ops.lang import te, topi
-from tests.autodiff.support import normal, pullback
+from tests.autodiff.support import normal, passes, pullback
 from tests.ops.autograd import assert_matches_autograd
 
 
@@ -54,6 +54,22 @@ CASES = {
 def test_against_autograd(name):
     function, formula, *inputs = CASES[name]
     assert_matches_autograd(te_ops.op(function), formula, *inputs)
+
+
+@pytest.mark.parametrize("key", ["x[:, i, j]", "x[-1, :, j]", "x[None, i, ..., j]"])
+def test_the_axes_of_a_subscript_are_numpys(key):
+    function, arrays = (
+        eval(f"lambda x, i, j: {key}"),
+        (normal(4, 5, 3), below(3, 2, 7), below(3, 7)),
+    )
+    np.testing.assert_array_equal(te_ops.op(function)(*arrays), function(*arrays))
+
+
+def test_a_wide_max_pool_scatters_to_its_winners():
+    pool = te_ops.op(lambda x: topi.nn.pool2d(x, [5, 5], [1, 1], [1, 1], [2] * 4, "max"))
+    x = normal(1, 2, 12, 11)
+    assert_matches_autograd(pool, lambda x: F.max_pool2d(x, 5, 1, 2), x, order=1)
+    assert "scatter" in te_ops.vjp(pool).compile(x, x).explain()
 
 
 def test_indices_that_are_not_data_but_cannot_be_solved():
@@ -121,6 +137,7 @@ def test_picking_a_label_stores_nothing_of_the_size_of_the_logits(pick):
     specs = Spec((64, 4000), "float32"), Spec((64,), "int64")
     for kernel in op.compile(*specs), te_ops.vjp(op).compile(*specs, Spec((64,), "float32")):
         assert int(re.search(r"workspace: (\d+)", kernel.explain())[1]) < 64 * 4000 // 16
+        assert passes(kernel) == 1
 
 
 def test_a_scatter_of_maxima_has_no_gradient():

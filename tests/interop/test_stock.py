@@ -83,6 +83,12 @@ def test_the_scatter_adds_at_a_repeated_index_and_checks_its_bounds():
         under_tvm(ops.top_k_grad, values, indices, n=2)
 
 
+def test_the_gradient_of_a_gather():
+    gradient, ids = te_ops.vjp(te_ops.op(lambda x, i: x[i])), np.array([2, 0, 2, 2, 0])
+    (dx,) = under_tvm(gradient, normal(3), ids, np.float32([1, 2, 4, 8, 16]))
+    assert dx.tolist() == [18, 0, 13]
+
+
 def test_the_row_primitives_on_nothing():
     assert under_tvm(ops.top_k, normal(2, 0, 5), k=2)[0].shape == (2, 0, 2)
     nothing = normal(2, 0), np.zeros((2, 0), "int32")

@@ -78,7 +78,7 @@ def test_nothing_is_said_when_nothing_was_missed(function, shape, schedule):
 
 
 def stored_then_gathered(x):
-    y = topi.exp(x)
+    y = polynomial(x, 200)
     return topi.take(y, topi.cast(x, "int32"), mode="clip")
 
 
@@ -119,6 +119,21 @@ def both_sums(x):
 )
 def test_nested_sums_stay_apart(function, expected):
     assert expected in reason("nested reductions", cpu_scheduler.fused_stages, function, (32,) * 3)
+
+
+@pytest.mark.parametrize(
+    ("then", "expected"),
+    [
+        (lambda y: topi.sum(y, 1), "not elementwise"),
+        (lambda y: (y, topi.sum(y, 1)), "also used elsewhere"),
+        (lambda y: y[::-1], "each of its results once"),
+    ],
+)
+def test_a_scatter_is_stored(then, expected):
+    def function(x):
+        return then(topi.index_put(x, [topi.cast(x[:, 0], "int32")], x, True))
+
+    assert expected in reason("epilogue fusion", cpu_scheduler.fused_stages, function, (99, 64))
 
 
 def rows_and_columns(x):
@@ -220,7 +235,7 @@ def windowed(x, w):
 
 
 def gathered(x, w):
-    return topi.take(topi.exp(w), topi.cast(x, "int32"), mode="clip")
+    return topi.take(polynomial(w, 4), topi.cast(x, "int32"), mode="clip")
 
 
 def costly_and_shared(x, w):

@@ -222,6 +222,13 @@ def _pool(stock: Stock, fix: Fix, x: Any, kernel: Any, *rest: Any) -> Any:
     return stock(fix(x, axes), fix(kernel), *fix(rest))
 
 
+@_listing("image.resize1d", "image.resize2d", "image.resize3d")
+def _resize(stock: Stock, fix: Fix, x: Any, roi: Any, size: Any, layout: str, *rest: Any) -> Any:
+    """The coordinates are fractions of the resized extents, in their lowest terms."""
+    axes = spatial_axes(x, layout, int(stock.__name__[-2])) if rest[-1] is None else None
+    return stock(fix(x, axes), *fix((roi, size, layout, *rest)))
+
+
 @_listing("nn.adaptive_pool", "nn.adaptive_pool1d", "nn.adaptive_pool3d")
 def _adaptive_pool(stock: Stock, fix: Fix, x: Any, size: Any, kind: str, layout: str) -> Any:
     """The windows' widths vary with the extent, unless there is only one."""

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 from tvm import te, tirx, topi
+from tvm.script.ir_builder import IRBuilder
+from tvm.script.ir_builder import tirx as T
 
 import te_ops
 from tests.cuda import emulator
@@ -26,11 +28,14 @@ def test_a_c_maths_function_gets_the_variant_for_its_dtype():
 
 
 def test_other_loops_get_one_thread():
-    x, positions = integers((40, 6)), integers((1, 6), "int32", 0, 39)
-    expected = x.copy()
-    np.put_along_axis(expected, positions, 9, 0)
-    nines = np.full((1, 6), 9, "float32")
-    built = check(lambda *t: (topi.scatter_elements(*t),), (expected,), x, positions, nines)
+    def loop(ins, outs):
+        with IRBuilder() as builder, T.serial(40) as i:
+            x, y = T.buffer_proxy(ins[0]), T.buffer_proxy(outs[0])
+            y[i] = x[39 - i]
+        return builder.get()
+
+    x = integers((40,))
+    built = check(lambda x: (te.extern(x.shape, [x], loop, dtype=x.dtype),), (x[::-1],), x)
     assert "fallback in 1 thread(s)" in built.explanation
 
 
