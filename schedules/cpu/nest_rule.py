@@ -9,7 +9,8 @@ from te_ops._ir import expr
 from te_ops._ir.expr import Buffer, Node
 from te_ops._ir.index import Axis, Index
 from te_ops._ir.nest import Nest, Write
-from te_ops._symbolic.size import Size, are_constant, ceil_div, count, hint
+from te_ops._symbolic.assumptions import may_specialise
+from te_ops._symbolic.size import Size, are_constant, ceil_div, count, fix, hint, maximum
 from te_ops.schedules.cpu.builder import Builder
 from te_ops.schedules.cpu.cache_policy import CachePolicy, dense_axes
 from te_ops.schedules.cpu.config import Config
@@ -20,7 +21,8 @@ from te_ops.schedules.cpu.vectors import Vector
 
 _TASK_BYTES = 32 << 10
 _LIGHT_NODES, _HEAVY_NODES = 20, 64
-_SMALL_NEST = 4096
+_SMALL_NEST, _LARGE_NEST = 4096, 1 << 18
+_SHORT_ROW = 32
 
 
 def cost(nest: Nest) -> int:
@@ -72,6 +74,17 @@ def pieces(total: int, size: int) -> int:
     return total if size == 1 else count(ceil_div(total, size))
 
 
+def fix_short_rows(nest: Nest) -> None:
+    """Specialise a large call whose rows would leave many lanes idle, since fixed ones are joined.
+
+    Any other call gets a kernel on the condition that it is not such.
+    """
+    if len(nest.axes) < 2 or are_constant(row := nest.axes[-1].extent) or not may_specialise():
+        return
+    if maximum(row - _SHORT_ROW, _LARGE_NEST - nest.size) < 0:
+        fix(row, "short rows fill vectors only if their length is known")
+
+
 def tile_for(nest: Nest, machine: Machine, config: Config) -> Tile:
     """A tile with vectors enough to hide latency, and few enough to compile quickly."""
     if nest.size_hint < _SMALL_NEST and _has_run_time_stride(nest):
@@ -79,13 +92,17 @@ def tile_for(nest: Nest, machine: Machine, config: Config) -> Tile:
         return Tile(nest.axes[-1], 1, (), 1)
     vectors, row_vectors = _vectors(nest, machine, config)
     tile = Tile.of(nest, machine.lanes, vectors, row_vectors=row_vectors)
+    if nest.reduced and tile.axis not in nest.reduced and isinstance(tile.axis.extent, Size):
+        # Each vector has accumulators of its own, so a tail would cost as much as a whole tile.
+        tile = Tile.of(nest, machine.lanes, config.vectors or 1, row_vectors=0)
+        return masked(tile, nest, machine) if nest.size_hint < _SMALL_NEST else tile
     row = hint(tile.axis.extent) * (tile.size // tile.step)
     is_small = nest.size_hint < _SMALL_NEST
     if are_constant(tile.axis.extent) or (row > tile.size and not is_small):
         return tile
     # The row is likely shorter than that tile, and would all be tail.
-    if row >= 2 * machine.lanes and not nest.reduced and not is_small:
-        return Tile.of(nest, machine.lanes, row // machine.lanes, row_vectors=0)
+    if row >= 2 * machine.lanes and not is_small:
+        return Tile.of(nest, machine.lanes, max(2, row // machine.lanes // 2), row_vectors=0)
     vectors = min(vectors, ceil_div(row, machine.lanes))
     return masked(Tile.of(nest, machine.lanes, vectors, row_vectors=0), nest, machine)
 
@@ -99,7 +116,8 @@ def _vectors(nest: Nest, machine: Machine, config: Config) -> tuple[int, int]:
     """The vectors in a tile, and in the longest row that is not cut."""
     if config.vectors:
         return config.vectors, config.vectors + 1
-    if nest.size_hint < _SMALL_NEST:
+    # Each lane of a gather by a run-time stride takes a register for its offset.
+    if nest.size_hint < _SMALL_NEST or _has_run_time_stride(nest):
         return 1, 4
     if len(nest.nodes) > _HEAVY_NODES:
         return 2, 4
@@ -135,12 +153,14 @@ class TileEmitter:
             if write.buffers[0] in policy.nontemporal
             and tile.axis in dense_axes(nest, write.offset)
         }
+        self._shared: Vector | None = None
         self._prepared: list[Vector] = []
 
     def prepare(self, origin: Mapping[Axis, Index]) -> None:
         """Compute the loop invariants: the values that are the same in every tile at this origin.
 
-        LLVM cannot hoist their loads out of the loops, since the arrays may overlap.
+        LLVM cannot hoist their loads out of the loops, since the arrays may overlap. A later call,
+        inside further loops, builds on this one.
         """
 
         def fixed_despite(moving: set[Axis]) -> list[Node]:
@@ -149,7 +169,8 @@ class TileEmitter:
 
         moving = set(self._nest.axes) - origin.keys()
         tile = self._tile.vectors(origin, Index())
-        shared = Vector(self._builder, tile[0])
+        shared = self._shared.moved_to(tile[0]) if self._shared else Vector(self._builder, tile[0])
+        self._shared = shared
         shared.compute(fixed_despite(moving))
         self._prepared = [shared.moved_to(lanes) for lanes in tile]
         for vector in self._prepared:
