@@ -17,7 +17,7 @@ def adamw(weight, mean, square, grad, step, lr, beta1, beta2, epsilon, decay):
     m = beta1 * m + (1 - beta1) * g
     v = beta2 * v + (1 - beta2) * g * g
     step_size = lr / (1 - beta1**step)
-    rms = topi.sqrt(v / (1 - beta2**step))
+    rms = topi.sqrt(v) * topi.rsqrt(1 - beta2**step)
     w = (1 - lr * decay) * w - step_size * m / (rms + epsilon)
     return w.astype(weight.dtype), m.astype(mean.dtype), v.astype(square.dtype)
 
