@@ -33,6 +33,8 @@ class Builder:
         self.machine = machine
         self.arithmetic = Arithmetic() if machine.masks else MaskArithmetic()
         self.buffers: dict[Buffer, Any] = {}
+        #: The (output, input) pairs that a call may pass as one array.
+        self.in_place: Sequence[tuple[Buffer, Buffer]] = ()
         #: Further functions that the body calls, by name.
         self.callees: dict[str, Any] = {}
         #: What those calls returned, and why each was made.

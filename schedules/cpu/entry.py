@@ -8,6 +8,7 @@ from tvm import ir, tirx
 from te_ops._ir.expr import Buffer
 from te_ops._ir.graph import Graph
 from te_ops._symbolic.size import Size, symbol
+from te_ops.schedules.aliasing import in_place_pairs
 from te_ops.schedules.builder import integer, pointer
 from te_ops.schedules.cpu.builder import Builder
 from te_ops.schedules.cpu.fallback import Fallback
@@ -29,6 +30,9 @@ Offsets = Mapping[Buffer, int]
 def functions(graph: Graph, steps: Sequence[Step], machine: Machine) -> tuple[Any, dict[str, Any]]:
     """The kernel's function, and those that it calls: fallback stages and outlined steps."""
     builder = Builder(machine)
+    outputs = graph.arguments[len(graph.inputs) :]
+    pairs = sorted(in_place_pairs(graph, steps))
+    builder.in_place = [(outputs[o], graph.arguments[i]) for o, i in pairs]
     arrays = tirx.Var("arrays", ir.PointerType(ir.PrimType("void")))
     _declare_arguments(builder, graph, arrays)
 
@@ -76,6 +80,7 @@ def _outlined_function(
 ) -> Any:
     """A function for some of the steps. It takes addresses as integers, as a fallback does."""
     builder = Builder(kernel.machine)
+    builder.in_place = kernel.in_place
     arrays, base = tirx.Var("arrays", "int64"), tirx.Var("workspace", "int64")
     _declare_arguments(builder, graph, arrays)
     _emit(builder, steps, pointer(base, "void"), offsets)

@@ -148,7 +148,7 @@ class TileEmitter:
         self._plain = [write for write in nest.writes if not write.reducer]
         room = len(tile.vectors({}, Index())) * tile.width
         self._writers = {
-            write: NontemporalWriter(builder, write.buffers[0], room, policy.excess)
+            write: NontemporalWriter(builder, write.buffers[0], room, policy.excess, nest.reads)
             for write in self._plain
             if write.buffers[0] in policy.nontemporal
             and tile.axis in dense_axes(nest, write.offset)

@@ -1,6 +1,6 @@
 """Non-temporal stores. `nontemporal.ll` does the work, and explains how."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -23,12 +23,16 @@ _BATCH_BYTES = 384
 class NontemporalWriter:
     """One task's non-temporal stores to one array, up to `size` consecutive elements at a time.
 
-    In a call where `excess` is negative, the results go straight to the array instead.
+    In a call where `excess` is negative, the results go straight to the array instead. So they do
+    where the array is also one of the inputs in `read`, since its lines are then in cache already.
     """
 
-    def __init__(self, builder: Builder, array: Buffer, size: int, excess: int) -> None:
+    def __init__(
+        self, builder: Builder, array: Buffer, size: int, excess: int, read: Collection[Buffer] = ()
+    ) -> None:
         self._builder, self._array, self._size = builder, array, size
-        self._excess = Index((), excess)
+        sources = [x for output, x in builder.in_place if output is array and x in read]
+        self._excess = _unless_in_place(builder, Index((), excess), array, sources)
         room = _BATCH_BYTES + size * array.itemsize + CACHE_LINE
         self._staging = aligned_address(builder, room)
         self._stream = builder.address(builder.local("int64", 3), Index())
@@ -62,3 +66,16 @@ class NontemporalWriter:
         self._builder.emit(
             tirx.Evaluate(tirx.call_extern("void", f"te_ops_bypass_{name}", *arguments))
         )
+
+
+def _unless_in_place(
+    builder: Builder, excess: Index, array: Buffer, sources: Collection[Buffer]
+) -> Index:
+    """What is negative where `excess` is, and in a call where the array is one of the sources."""
+    if not sources:
+        return excess
+    ours, *theirs = (as_integer(builder.address(b, Index())) for b in (array, *sources))
+    pays = tirx.GE(builder.index(excess), integer(0))
+    for address in theirs:
+        pays = tirx.And(pays, tirx.NE(ours, address))
+    return builder.define(builder.new_axis(2), tirx.Cast("int64", pays)) - 1

@@ -68,6 +68,19 @@ def test_nontemporal_stores_beside_a_reduction_and_in_place(tiny_cache):
     assert_array_equal(x, doubled)
 
 
+@on_x86
+@pytest.mark.parametrize("rows", [301, "rows"])
+def test_each_output_of_an_update_may_be_in_place_or_apart(rows, tiny_cache):
+    specs = [Spec((rows, 1031), "float32")] * 2
+    kernel = te_ops.op(lambda x, y: (x + y, x - y)).compile(*specs, target=X86_TARGETS[-1])
+    assert NONTEMPORAL in kernel.explain()
+    start = np.random.default_rng(0).standard_normal((2, 301, 1031), "float32")
+    for places in (0, 1), (1, 0), (0, 2), (2, 1):
+        arrays = [*start.copy(), None]
+        found = kernel(*arrays[:2], out=tuple(arrays[place] for place in places))
+        assert_array_equal(found, (start[0] + start[1], start[0] - start[1]))
+
+
 @pytest.mark.parametrize(
     ("cpu", "size", "nontemporal"),
     [("znver3", 10**7, True), ("znver3", 10**6, False), ("cascadelake", 10**7, False)],
