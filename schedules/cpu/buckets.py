@@ -7,7 +7,7 @@ any number of them gives the same bits.
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from te_ops._ir import expr
@@ -18,8 +18,11 @@ from te_ops._symbolic.size import are_constant, ceil_div, hint
 from te_ops.schedules.builder import digits
 from te_ops.schedules.cpu import memory
 from te_ops.schedules.cpu.builder import Builder
+from te_ops.schedules.cpu.cache_policy import CachePolicy, moved_bytes
+from te_ops.schedules.cpu.config import Config
 from te_ops.schedules.cpu.machine import CACHE_LINE, CORES, Machine
 from te_ops.schedules.cpu.nest_rule import may_need_threads, pieces
+from te_ops.schedules.cpu.nontemporal import NontemporalWriter
 from te_ops.schedules.cpu.stack import aligned_address
 from te_ops.schedules.cpu.tiles import Lanes, Tile, count_points
 from te_ops.schedules.cpu.vectors import Vector, scalars
@@ -31,6 +34,9 @@ _SHORTEST_RUN = 256
 # The fewest terms that are worth sorting on a thread of their own.
 _PIECE = 8192
 _VECTORS = 4
+_STREAMING_TASKS = 1024
+# With fewer terms than this in the mean bucket, words by Zipf's law leave most buckets empty.
+_SPARSE_TERMS = 4
 # How many terms ahead a row is prefetched.
 _AHEAD = 4
 
@@ -45,24 +51,29 @@ class Buckets:
     tile: Tile
     rows: int
     run: int
+    policy: CachePolicy
 
     @staticmethod
-    def default(stage: ScatterReduce, machine: Machine) -> "Buckets":
+    def default(stage: ScatterReduce, machine: Machine, config: Config) -> "Buckets":
+        policy = CachePolicy.of([stage], machine, config)
+        if 4 * sum(stage.written.values()) < moved_bytes([stage]):
+            # The stores are too few to matter, as in a histogram.
+            policy = replace(policy, nontemporal=frozenset())
         batches, rows = hint(stage.batch.extent), hint(stage.row.extent)
         if stage.column.extent == 1:
             tile = _tile(stage.row, machine)
             most = rows if are_constant(stage.row.extent) and rows <= _UNSORTED_TOTALS else _TOTALS
-            return Buckets(stage, tile, ceil_div(most, tile.step) * tile.step, 1)
+            return Buckets(stage, tile, ceil_div(most, tile.step) * tile.step, 1, policy)
         tile = _tile(stage.column, machine)
         longest = _TOTALS if batches * rows >= CORES else _SHORTEST_RUN
         tiles = hint(tile.count)
         run = ceil_div(tiles, ceil_div(tiles * tile.step, longest))
         most = min(_TOTALS // (run * tile.step), batches * rows // CORES, rows)
-        return Buckets(stage, tile, max(most, 1), run)
+        return Buckets(stage, tile, max(most, 1), run, policy)
 
     @property
     def tasks(self) -> int:
-        return self._task_count if may_need_threads(self._work) else 1
+        return pieces(self._task_count, self._share) if may_need_threads(self._work) else 1
 
     @property
     def scratch(self) -> tuple[Buffer, ...]:
@@ -72,16 +83,23 @@ class Buckets:
         where = "in order" if self._buckets == 1 else f"sorted into buckets of {self.rows} row(s)"
         terms, rows = hint(self.stage.term.extent), hint(self.stage.row.extent)
         lanes = "one at a time" if self.stage.column.extent == 1 else self.tile.describe()
-        return f"scatter of {terms} into {rows}, {where}, {lanes}"
+        return f"scatter of {terms} into {rows}, {where}, {lanes}{self.policy.describe()}"
 
     def emit(self, builder: Builder) -> None:
         stage, parallel = self.stage, self.tasks != 1
         if self.scratch:
             with builder.tasks(self._lists, 16 * self._order.size, parallel=parallel) as number:
                 self._sort(builder, number)
-        with builder.tasks(self._task_count, self._work, parallel=parallel) as task:
-            batch, bucket, run = digits(task, [stage.batch.extent, self._buckets, self._runs])
-            self._reduce(builder, batch, bucket, run)
+        grid, tasks = (
+            [stage.batch.extent, self._buckets, self._runs],
+            pieces(self._task_count, self._share),
+        )
+        with builder.tasks(tasks, self._work, parallel=parallel) as task:
+            writer = self._writer(builder)
+            with builder.walk(task * self._share, self._share, grid) as (batch, bucket, run):
+                self._reduce(builder, batch, bucket, run, writer)
+            if writer:
+                writer.close()
 
     @property
     def _work(self) -> int:
@@ -98,6 +116,17 @@ class Buckets:
     @property
     def _task_count(self) -> int:
         return self.stage.batch.extent * self._buckets * self._runs
+
+    @property
+    def _share(self) -> int:
+        """A task takes many buckets if it has to wait for its non-temporal stores at the end."""
+        return pieces(self._task_count, _STREAMING_TASKS) if self.policy.nontemporal else 1
+
+    def _writer(self, builder: Builder) -> NontemporalWriter | None:
+        if not self.policy.nontemporal:
+            return None
+        room = len(self.tile.vectors({}, Index())) * self.tile.width
+        return NontemporalWriter(builder, self.stage.outputs[0], room, self.policy.excess)
 
     @cached_property
     def _pieces(self) -> int:
@@ -155,7 +184,14 @@ class Buckets:
             put(bucket + 1, expr.index_value(slot + 1))
             scalars(builder).assign([(self._order, number * length + slot, expr.index_value(term))])
 
-    def _reduce(self, builder: Builder, batch: Index, bucket: Index, run: Index) -> None:
+    def _reduce(
+        self,
+        builder: Builder,
+        batch: Index,
+        bucket: Index,
+        run: Index,
+        writer: NontemporalWriter | None,
+    ) -> None:
         stage, how = self.stage, self.stage.accumulator
         (identity,), first_row = how.identity, bucket * self.rows
         pitch = 1 if stage.column.extent == 1 else self.run * self.tile.step
@@ -178,18 +214,49 @@ class Buckets:
             with builder.loop(self.rows, limit=first_row * -1 + stage.row.extent) as i:
                 yield from columns({stage.batch: batch, stage.row: first_row + i})
 
-        for tile in own_elements():
-            _assign(builder, tile, totals, at, identity)
-        (added,) = how.combine([total], [expr.cast(stage.value, identity.dtype)])
-        with (
-            self._terms(builder, batch, bucket) as (term, upcoming),
-            self._row_of(builder, batch, term) as row,
-        ):
-            for tile in columns({stage.batch: batch, stage.row: row, stage.term: term}):
-                self._prefetch(builder, tile, upcoming)
-                _assign(builder, tile, totals, at, added)
-        for tile in own_elements():
-            _assign(builder, tile, stage.outputs[0], stage.offset, stage.finished(total))
+        def finish(total: Node) -> None:
+            for tile in own_elements():
+                self._store(builder, tile, stage.finished(total), writer)
+
+        spare = self._count(builder, batch, bucket) - 1 if self._is_sparse else Index()
+        with builder.when(spare):
+            for tile in own_elements():
+                _assign(builder, tile, totals, at, identity)
+            (added,) = how.combine([total], [expr.cast(stage.value, identity.dtype)])
+            with (
+                self._terms(builder, batch, bucket) as (term, upcoming),
+                self._row_of(builder, batch, term) as row,
+            ):
+                for tile in columns({stage.batch: batch, stage.row: row, stage.term: term}):
+                    self._prefetch(builder, tile, upcoming)
+                    _assign(builder, tile, totals, at, added)
+            finish(total)
+        if self._is_sparse:
+            with builder.when(spare * -1 - 1):
+                finish(identity)
+
+    @property
+    def _is_sparse(self) -> bool:
+        """Whether many buckets are likely empty, as in an embedding, and so need no totals."""
+        terms, buckets = hint(self.stage.term.extent), hint(self._buckets)
+        return bool(self.scratch) and self._pieces == 1 and terms < _SPARSE_TERMS * buckets
+
+    def _count(self, builder: Builder, batch: Index, bucket: Index) -> Index:
+        """The terms in a bucket, where the positions are sorted in one piece."""
+        at = bucket if self.stage.lists == 1 else batch * (self._buckets + 2) + bucket
+        count = expr.load(self._starts, at + 1) - expr.load(self._starts, at)
+        return _as_index(builder, count, self.stage.term.extent + 1)
+
+    def _store(
+        self, builder: Builder, tile: list[Lanes], result: Node, writer: NontemporalWriter | None
+    ) -> None:
+        offset = self.stage.offset
+        if not writer:
+            _assign(builder, tile, self.stage.outputs[0], offset, result)
+            return
+        start = offset.substitute(tile[0].origin)
+        with writer.staged(start, count_points(tile), tile[0].left) as window:
+            _assign(builder, tile, window, offset - start, result)
 
     @contextmanager
     def _terms(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from te_ops._fusion.reasons import in_bytes
 from te_ops._ir.expr import Buffer
 from te_ops._ir.index import Axis, Index
-from te_ops._ir.nest import Nest
+from te_ops._ir.nest import Nest, Stage
 from te_ops._symbolic.size import are_constant, hint
 from te_ops.schedules.cpu.config import Config
 from te_ops.schedules.cpu.machine import CACHE_BYTES, Machine
@@ -31,7 +31,7 @@ class CachePolicy:
     excess: int = 0
 
     @staticmethod
-    def of(nests: Sequence[Nest], machine: Machine, config: Config) -> "CachePolicy":
+    def of(nests: Sequence[Stage], machine: Machine, config: Config) -> "CachePolicy":
         """The policy for nests that run as one step."""
         if why_ordinary_stores(nests, machine, config):
             return CachePolicy(config.prefetch, frozenset())
@@ -62,14 +62,14 @@ class CachePolicy:
         return "".join(f", {note}" for note, holds in notes.items() if holds)
 
 
-def moved_bytes(nests: Sequence[Nest]) -> int:
+def moved_bytes(nests: Sequence[Stage]) -> int:
     """What nests that run as one step read and write, counting each array once."""
     read = {buffer: n for nest in nests for buffer, n in nest.reads.items()}
     written = {buffer: n for nest in nests for buffer, n in nest.written.items()}
     return sum((read | written).values())
 
 
-def why_ordinary_stores(nests: Sequence[Nest], machine: Machine, config: Config) -> str | None:
+def why_ordinary_stores(nests: Sequence[Stage], machine: Machine, config: Config) -> str | None:
     """Why nests that run as one step take no non-temporal stores; None if it may."""
     if not machine.nontemporal:
         return "they are not known to pay on this CPU"

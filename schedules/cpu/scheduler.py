@@ -69,7 +69,7 @@ def _schedule(stage: Stage, machine: Machine, config: Config) -> list[Step]:
         selection = Selection.default(stage)
         return [Step((selection.stage,), selection)]
     if isinstance(stage, ScatterReduce):
-        buckets = Buckets.default(stage, machine)
+        buckets = Buckets.default(stage, machine, config)
         return [Step((stage,), buckets, scratch=buckets.scratch)]
     if isinstance(stage, ScatterRows):
         return [Step((stage,), Scatter(stage, machine.lanes))]

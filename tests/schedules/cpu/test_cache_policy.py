@@ -81,6 +81,23 @@ def test_each_output_of_an_update_may_be_in_place_or_apart(rows, tiny_cache):
         assert_array_equal(found, (start[0] + start[1], start[0] - start[1]))
 
 
+@on_x86
+@pytest.mark.parametrize(
+    ("shape", "named"), [((9001, 83), ()), ((40, 2100), ()), ((90_001,), ()), ((9001, 83), "vc")]
+)
+def test_a_scatter_into_mostly_untouched_rows_fills_exactly_its_array(shape, named, tiny_cache):
+    random = np.random.default_rng(0)
+    ids = random.zipf(1.3, 30) * 7919 % shape[0]
+    table = random.integers(-5, 6, shape).astype("float16")
+    rows, expected = table[:30].copy(), table.copy()
+    np.add.at(expected, ids, rows)
+    op = te_ops.op(lambda table, ids, rows: (topi.index_put(table, [ids], rows, True), ids + 1))
+    spec = Spec(tuple(named) or shape, "float16")
+    specs = spec, ids, Spec((30, *spec.shape[1:]), "float16")
+    kernel = op.compile(*specs, target=X86_TARGETS[-1])
+    check_at_every_alignment(kernel, expected, table, ids, rows)
+
+
 @pytest.mark.parametrize(
     ("cpu", "size", "nontemporal"),
     [("znver3", 10**7, True), ("znver3", 10**6, False), ("cascadelake", 10**7, False)],
