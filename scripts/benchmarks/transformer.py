@@ -1,10 +1,7 @@
-"""The memory-bound parts of a transformer's training step: the examples, beside PyTorch.
-
-A case yields a trial for each contender, whose results have passed a check against PyTorch's in
-float32.
-"""
+"""The memory-bound parts of a transformer's training step: the examples, beside PyTorch."""
 
 import functools
+import itertools
 import runpy
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -135,7 +132,7 @@ def cross_entropy(model: Model, dtype: torch.dtype) -> Case:
     """On one sequence, since eager mode holds four tensors of the logits' size."""
     (logits,) = _leaves(dtype, (model.length, model.vocabulary))
     labels = torch.randint(model.vocabulary, (model.length,))
-    labels[::16] = -100
+    labels[: model.length // 16] = -100  # The prompt.
 
     def formula(logits: Tensor, labels: Tensor) -> Tensor:
         return F.cross_entropy(logits, labels).float()
@@ -194,9 +191,9 @@ def dropout_add_norm(model: Model, dtype: torch.dtype) -> Case:
 
 
 def adamw(model: Model, dtype: torch.dtype) -> Case:
-    """A step on one matrix of a feed-forward block. It is small enough for the step to show."""
+    """One matrix of a feed-forward block. The weights are small, so that a step shows in them."""
     start, grad = (torch.randn(model.hidden, model.width).div_(50).to(dtype) for _ in range(2))
-    op, lr, counts = _example("adamw"), 1e-3, iter(range(1, 2**31))
+    op, lr, counts = _example("adamw"), 1e-3, itertools.count(1)
     state = start.clone(), torch.zeros_like(start), torch.zeros_like(start)
     settings = lr, *_ADAMW["betas"], _ADAMW["eps"], _ADAMW["weight_decay"]
 
