@@ -199,12 +199,14 @@ class _Strip:
         # Along the axis, an idle lane would be combined with the live ones.
         live = vector.live() if self._rule.is_along else expr.TRUE
         terms = vector.compute([expr.select(live, term, identity) for term, identity in pairs])
+        totals, carried = terms, self._carried_in(slot)
         if not self._is_lanewise:
             terms = self._within_vector(terms)
-        running = vector.compute(self._reducer.combine(self._carried_in(slot), terms))
-        self._carry(slot, running if self._is_lanewise else list(map(self._last, running)))
+            totals = list(map(self._last, terms))
+        # The next vector waits only for this, so no shuffle comes between.
+        self._carry(slot, self._reducer.combine(carried, totals))
         if not self._rule.totals_only:
-            writes = self._scan.given(running[-1]).writes
+            writes = self._scan.given(self._reducer.combine(carried, terms)[-1]).writes
             vector.assign([(w.buffers[0], w.offset, w.values[0]) for w in writes])
 
     def _within_vector(self, values: list[Node]) -> list[Node]:

@@ -37,6 +37,7 @@ def summed(x):
 
 #: One kernel serves every n.
 SYMBOLIC = [
+    "topi.cumsum(x, 0, exclusive=True)",
     "x / n",
     "x * (1 / n)",
     "x64 * (1 / n)",
