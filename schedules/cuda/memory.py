@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 
 from tvm import ir, tirx
 
-from te_ops._ir.expr import Buffer
+from te_ops._ir import expr
+from te_ops._ir.expr import NO_SHIFT, Buffer, Node
 from te_ops._ir.index import Index
 from te_ops._symbolic.size import are_constant
 from te_ops.schedules.arithmetic import storage_dtype
@@ -43,6 +44,19 @@ def packets(
             if width * buffer.itemsize < _WORD:
                 width = 1
             yield base + first, [items.pop(first + i) for i in range(width)]
+
+
+def is_shifted_by_packets(load: Node) -> bool:
+    """Whether its shift is a whole number of packets, as in `table[ids[i], j]`."""
+    shift, width = load.args[1], PACKET_BYTES // load.attr.itemsize
+    factors: dict[Node, int] = {}
+    for node in expr.walk([shift], enter=lambda node: node.op in ("add", "mul", "cast")):
+        args = [factors.get(arg, 1) for arg in node.args]
+        known = {"add": math.gcd(*args), "mul": math.prod(args), "cast": math.prod(args)}
+        is_long = node.dtype in ("int64", "uint64")
+        factor = node.attr if node.op == "const" else known.get(node.op, 1)
+        factors[node] = math.gcd(factor, width) if is_long else 1
+    return shift is not NO_SHIFT and factors[shift] == width
 
 
 def _packet_type(buffer: Buffer, width: int) -> tuple[str, int]:

@@ -141,7 +141,10 @@ class Thread(KernelBody):
     def _evaluate(self, roots: Sequence[Node]) -> list[Any]:
         nodes = [n for n in expr.walk(roots, lambda n: n not in self.known) if n not in self.known]
         direct = [n for n in nodes if n.op == "load" and n.args[1] is NO_SHIFT]
-        for offset, loads in memory.packets([(n.attr, n.index, n.args[0], n) for n in direct]):
+        gathered = [n for n in nodes if n.op == "load" and memory.is_shifted_by_packets(n)]
+        packets = list(memory.packets([(n.attr, n.index, n.args[0], n) for n in direct]))
+        rows = memory.packets([(n.attr, n.index, n.args, n) for n in gathered])
+        for offset, loads in packets + [row for row in rows if len(row[1]) > 1]:
             packet = self._fetch(loads[0], offset, len(loads))
             self.known.update(
                 zip(loads, memory.unpack(loads[0].attr, packet, len(loads)), strict=True)
@@ -171,6 +174,9 @@ class Thread(KernelBody):
 
     def _fetch(self, load: Node, offset: Index, width: int) -> Any:
         buffer, (mask, shift) = load.attr, load.args
+        if width > 1 and shift is not NO_SHIFT:
+            elements = register(*self._evaluate([shift]))
+            shift = self._arithmetic.value(elements >> (width.bit_length() - 1))
         value = self.arrays.load(buffer, width, self._at(buffer, offset // width, shift))
         if mask is not TRUE:
             value = tirx.if_then_else(*self._evaluate([mask]), value, memory.zeros(buffer, width))

@@ -47,6 +47,14 @@ def test_on_cuda(sizes):
     assert "atomic" not in check(add_rows, [expected], *arrays).source
 
 
+@pytest.mark.usefixtures("needs_device")
+@pytest.mark.parametrize(("columns", "has_packets"), [(24, True), (20, False)])
+def test_cuda_gathers_aligned_rows_in_packets(columns, has_packets):
+    (table, ids, _), _ = case(50, 90, columns, "float16")
+    built = check(lambda table, ids: table[ids], [table[ids]], table, ids)
+    assert (built.code.program.alignments[0] == 16) == has_packets
+
+
 SPECS = Spec(("v", "c"), "float32"), Spec(("n",), "int64"), Spec(("n", "c"), "float32")
 SIZES = [(40, 300, 20), (2, 2, 2), (131, 5, 67), (3, 1100, 3)]
 

@@ -156,7 +156,7 @@ def _gather(tensor: te.Tensor, parts: Sequence[Any], unnamed: int) -> te.Tensor:
     def read(*at: Expr) -> Expr:
         point, place = at[first : first + len(shared)], [*at[:first], *at[first + len(shared) :]]
         for axis, i in zip(axes, indices, strict=True):
-            place.insert(axis, broadcast_load(i, point) if isinstance(i, te.Tensor) else i)
+            place.insert(axis, broadcast_load(i, point, shared) if isinstance(i, te.Tensor) else i)
         return element(view, *place)
 
     return te.compute(extents([*others[:first], *shared, *others[first:]]), read, "subscript")

@@ -185,8 +185,8 @@ def _index_put(stock: Stock, x: Any, indices: Any, values: Any, accumulate: Any)
         raise BadValue(f"values of the shape {own} do not broadcast to {needed}")
 
     def value(*at: Any) -> Any:
-        return values(_flat(at, needed)) if is_flat else broadcast_load(values, at)
+        return values(_flat(at, needed)) if is_flat else broadcast_load(values, at, needed)
 
-    places = [lambda *at, tensor=tensor: broadcast_load(tensor, at) for tensor in indices]
+    places = [lambda *at, tensor=tensor: broadcast_load(tensor, at, given) for tensor in indices]
     updates, how = compute(needed, value, "index_put"), "add" if accumulate else "update"
     return _scatter_rows("index_put", x, given, places, updates, how)
