@@ -39,6 +39,8 @@ FAMILIES = (
     "_quantize.abs_max",
     "_quantize.affine",
     "_quantize.observer",
+    "_quantize.integer",
+    "_quantize.floating",
     "_fold.statistics",
     "_fold.corrections",
     "_basic.relu",

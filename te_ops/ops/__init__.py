@@ -45,6 +45,8 @@ from te_ops.ops._quantize.affine import (
     fake_quantize_learnable,
     fake_quantize_learnable_grad,
 )
+from te_ops.ops._quantize.floating import fake_quantize_block, fake_quantize_float8
+from te_ops.ops._quantize.integer import fake_quantize_int, fake_quantize_int4_weight
 from te_ops.ops._quantize.min_max import (
     fake_quant_with_min_max,
     fake_quant_with_min_max_grad,
@@ -111,10 +113,14 @@ __all__ = [
     "fake_quant_with_min_max_vars_per_channel_gradient",
     "fake_quantize_affine",
     "fake_quantize_affine_grad",
+    "fake_quantize_block",
     "fake_quantize_dequantize_abs_max",
     "fake_quantize_dequantize_abs_max_grad",
     "fake_quantize_dequantize_moving_average_abs_max",
     "fake_quantize_dequantize_moving_average_abs_max_grad",
+    "fake_quantize_float8",
+    "fake_quantize_int",
+    "fake_quantize_int4_weight",
     "fake_quantize_learnable",
     "fake_quantize_learnable_grad",
     "fused_batch_norm",

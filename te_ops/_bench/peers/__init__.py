@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from te_ops._bench.peers import abs_max, affine, batch_norm, fold, min_max, resnet, tensor
+from te_ops._bench.peers import abs_max, affine, batch_norm, fold, groups, min_max, resnet, tensor
 from te_ops._bench.peers.arrays import Array, Arrays
 from te_ops._frontend.results import flatten
 from te_ops._runtime.cpu import threads
@@ -35,7 +35,7 @@ def _formulas(*families: ModuleType) -> Formulas:
     }
 
 
-FORMULAS = _formulas(abs_max, affine, batch_norm, fold, min_max, resnet, tensor)
+FORMULAS = _formulas(abs_max, affine, batch_norm, fold, groups, min_max, resnet, tensor)
 
 Upload = Callable[[np.ndarray], Array]
 
