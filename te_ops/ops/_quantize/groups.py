@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from te_ops._errors import BadValue
 from te_ops._frontend.values import dtype_of, shape_of
+from te_ops._spec import ITEMSIZE
 from te_ops._symbolic.size import fix
-from te_ops.lang import const, te, topi
+from te_ops.lang import const, stop_gradient, te, topi
 from te_ops.ops._core.checks import check_floats, check_integer, check_rank
 from te_ops.ops._core.common import cast, compute_dtype, filled, masked, number, widen
 from te_ops.ops._core.samples import Draw, Workload, workloads
@@ -72,7 +73,12 @@ def highest(x: Tensor) -> Tensor:
 
 
 def largest(x: Tensor) -> Tensor:
-    return highest(topi.abs(widen(x)))
+    """max|x|, as a constant. The bits of magnitudes are in their order, with NaN last."""
+    x, width = stop_gradient(x), 8 * ITEMSIZE[dtype_of(x)]
+    bits = topi.reinterpret(x, f"int{width}")
+    magnitudes = topi.bitwise_and(bits, number(2 ** (width - 1) - 1, bits))
+    most = topi.max(magnitudes, axis=-1, keepdims=True)
+    return stop_gradient(widen(topi.reinterpret(most, dtype_of(x))))
 
 
 def total(x: Tensor) -> Tensor:

@@ -256,13 +256,8 @@ def _symmetric_int4_grad(dy: Tensor, x: Tensor) -> Tensor:
     amax, dtype = largest(x), dtype_of(x)
     grid, eighth = _symmetric_grid(x, amax)
     dcode, inverse = grid.code_grad(dy, x), grid.inverse
-
-    def dot(a: Tensor, b: Tensor) -> Tensor:
-        # The two sums nearly cancel, so their roundings show in the result.
-        return rounded(total(rounded(widen(a) * widen(b), dtype)), dtype)
-
-    through_inverse = rounded(dot(dcode, x) * rounded(inverse * inverse, dtype), dtype)
-    dscale = rounded(dot(dy, grid.steps(x)) - through_inverse, dtype)
+    dinverse = total(dcode * widen(x))
+    dscale = total(widen(dy) * grid.steps(x)) - dinverse * (inverse * inverse)
     dscale = masked(topi.greater_equal(eighth, number(_KERNEL_EPS, eighth)), dscale)
     through_range = largest_grad(round_like(dscale / number(8, dscale), x), x, amax)
     return round_like(rounded(dcode * inverse, dtype) + through_range, x)
