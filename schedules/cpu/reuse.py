@@ -25,6 +25,35 @@ _FREE = ("const", "load", "fence", "bitcast")
 
 def keep_costly(nests: Sequence[Nest]) -> tuple[list[Nest], list[Buffer], str | None]:
     """The nests, the buffers that now carry values between them, and why one is not kept, if so."""
+    options = [nests] if (shared := _sharing_tables(nests)) == list(nests) else [nests, shared]
+    return max(map(_keep_in_common, options), key=lambda option: len(option[1]))
+
+
+def _sharing_tables(nests: Sequence[Nest]) -> list[Nest]:
+    """The nests, reading only the first of any tables that hold the same values.
+
+    Hoisting gives each nest tables of its own, which hides that two compute the same from them.
+    """
+    read = {buffer for nest in nests for buffer in nest.reads}
+    firsts: dict[object, Buffer] = {}
+    same: dict[Buffer, Buffer] = {}
+    shared = []
+    for nest in nests:
+        changes = {
+            load: expr.node("load", load.dtype, load.args, same[load.attr], load.index)
+            for load in nest.loads
+            if load.attr in same
+        }
+        shared.append(nest.map_values(partial(expr.replace, changes=changes)) if changes else nest)
+        for write in shared[-1].writes:
+            if not write.reducer and (table := write.buffers[0]) in read:
+                contents = nest.axes, write.offset, write.values, table.dtype, table.size
+                if (first := firsts.setdefault(contents, table)) is not table:
+                    same[table] = first
+    return shared
+
+
+def _keep_in_common(nests: Sequence[Nest]) -> tuple[list[Nest], list[Buffer], str | None]:
     nests, kept = list(nests), list[Buffer]()
     why_not = None
     for i in range(len(nests)):

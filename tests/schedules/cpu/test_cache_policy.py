@@ -91,6 +91,21 @@ def test_softmax_keeps_its_exponentials_if_they_fit_the_stack(rows, width):
     assert_allclose(kernel(x), weights / weights.sum(1, keepdims=True), rtol=3e-6)
 
 
+def test_a_value_is_kept_though_each_nest_has_its_own_table_for_it():
+    def softmax(x, temperature):
+        weights = topi.exp(x * topi.sqrt(temperature))
+        return weights / topi.sum(weights, 1, True)
+
+    def of_range(x):
+        return softmax(x, 1 / (topi.max(x, 1, True) - topi.min(x, 1, True)))
+
+    x = np.random.default_rng(0).standard_normal((1031, 301), "float32")
+    kernel = te_ops.op(of_range).compile(x)
+    assert "keeping 1 value(s)" in kernel.explain()
+    weights = np.exp(x / np.sqrt(np.ptp(x.astype("float64"), 1, keepdims=True)))
+    assert_allclose(kernel(x), weights / weights.sum(1, keepdims=True), rtol=3e-6)
+
+
 def test_the_first_of_equal_maxima_wins_across_the_splits_of_a_reduction():
     x = np.zeros((12 * 1031, 5), "float32")
     x[[7, 5000, 9000], 0] = x[[4000, 12000], 1] = x[-1, 2] = 1
