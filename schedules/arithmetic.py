@@ -137,6 +137,9 @@ class Arithmetic:
             ]
             self._unrounded[node] = self.operation(node, "float32", unrounded)
             return self.operation(node, "float32", args)
+        if source := _before_round_trip(node):
+            self._unrounded[node] = self._unrounded[source]
+            return self._values[source]
         if node.op == "cast" and args[0].dtype == "float64":
             self._unrounded[node] = _round_to_odd(args[0])
         elif node.op == "cast" and node.dtype == "bfloat16" and args[0].dtype in _LONG_INTEGERS:
@@ -155,6 +158,13 @@ class Arithmetic:
         return float8.Rounded(
             self.operation(node, "float32", args), self.operation(node, "uint8", codes)
         )
+
+
+def _before_round_trip(node: Node) -> Node | None:
+    """The 16-bit value that this one is, if it was only widened and cast back."""
+    if node.op == "cast" and (wide := node.args[0]).op == "cast" and wide.dtype == "float32":
+        return wide.args[0] if wide.args[0].dtype == node.dtype else None
+    return None
 
 
 def _operation(node: Node, dtype: str, args: list[Node]) -> Node:
