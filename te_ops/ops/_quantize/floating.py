@@ -39,7 +39,7 @@ from te_ops.ops._quantize.groups import (
     transformer_workloads,
     within,
 )
-from te_ops.ops._quantize.minifloat import E2M1, E4M3, E5M2, Minifloat, binade, copysign, exponent
+from te_ops.ops._quantize.minifloat import E2M1, E4M3, E5M2, Minifloat, binade, exponent
 
 if TYPE_CHECKING:
     from tvm.te import Tensor
@@ -48,6 +48,7 @@ _FLOAT8 = {"e4m3": E4M3, "e5m2": E5M2}
 _MX = {"mxfp4": E2M1, "mxfp8_e4m3": E4M3, "mxfp8_e5m2": E5M2}
 #: The least and the greatest scale that e8m0 holds.
 _LEAST, _GREATEST = 2.0**-127, 2.0**127
+_LEAST_NORMAL_E4M3 = 2.0**-6
 
 
 class _RowScale(NamedTuple):
@@ -102,21 +103,12 @@ def float8_grad(dy: Tensor, x: Tensor, **attributes: Any) -> Tensor:
     element, amax, bounds, scale = _RowScale.of(x, **attributes)
     dy, ratio, dtype = widen(dy), widen(x) / scale, dtype_of(x)
     in_range = topi.less_equal(topi.abs(ratio), number(element.largest, ratio))
-    dratio = masked(in_range, _as_float8(dy * scale, element))
+    dratio = masked(in_range, element.cast(dy * scale))
     dscale = rounded(total(dy * element.nearest(ratio) - dratio * (ratio / scale)), dtype)
     damax = round_like(dscale / number(element.largest, dscale), x)
     if bounds != (0, math.inf):
         damax = masked(within(round_like(amax, x), *bounds), damax)
     return round_like(rounded(dratio / scale, dtype) + largest_grad(damax, x, amax), x)
-
-
-def _as_float8(value: Tensor, element: Minifloat) -> Tensor:
-    """PyTorch's cast, which overflows in the format that has an infinity."""
-    nearest = element.nearest(value)
-    if element is E4M3:
-        return nearest
-    overflows = topi.greater_equal(topi.abs(value), number(61440, value))
-    return select(overflows, copysign(filled(math.inf, value), value), nearest)
 
 
 @catalogue_op
@@ -167,11 +159,11 @@ def _nvfp4_scales(amax: Tensor, tensor_scale: Tensor | None) -> tuple[Tensor, Te
     """What a group's elements are multiplied by after they are rounded, and before."""
     wanted = amax / number(E2M1.largest, amax)
     if tensor_scale is None:
-        scale = E4M3.nearest(at_least(wanted, E4M3.smallest_normal))
+        scale = E4M3.nearest(at_least(wanted, _LEAST_NORMAL_E4M3))
         return scale, _reciprocal(scale)
     check_dtype(FLOATS, tensor_scale=tensor_scale)
     (overall,) = scalars(compute_dtype(amax), tensor_scale=tensor_scale)
-    scale = E4M3.nearest(at_least(wanted / overall, E4M3.smallest_normal))
+    scale = E4M3.nearest(at_least(wanted / overall, _LEAST_NORMAL_E4M3))
     return overall * scale, _reciprocal(overall) / scale
 
 

@@ -11,7 +11,7 @@ from te_ops._spec import ITEMSIZE
 from te_ops._symbolic.size import fix
 from te_ops.lang import const, stop_gradient, te, topi
 from te_ops.ops._core.checks import check_floats, check_integer, check_rank
-from te_ops.ops._core.common import cast, compute_dtype, filled, masked, number, widen
+from te_ops.ops._core.common import cast, compute_dtype, filled, masked, number, select, widen
 from te_ops.ops._core.samples import Draw, Workload, workloads
 
 if TYPE_CHECKING:
@@ -64,21 +64,36 @@ def _extents(*shape: int) -> list[Any]:
     return [const(n, "int64") for n in shape]
 
 
-def lowest(x: Tensor) -> Tensor:
-    return topi.min(widen(x), axis=-1, keepdims=True)
-
-
-def highest(x: Tensor) -> Tensor:
-    return topi.max(widen(x), axis=-1, keepdims=True)
+def extremes(x: Tensor) -> tuple[Tensor, Tensor]:
+    """min x and max x, as constants. If x has a NaN, at least one of them is NaN."""
+    keys = _in_order(_bits(x))
+    low, high = (_in_order(find(keys, axis=-1, keepdims=True)) for find in (topi.min, topi.max))
+    return _value(low, x), _value(high, x)
 
 
 def largest(x: Tensor) -> Tensor:
-    """max|x|, as a constant. The bits of magnitudes are in their order, with NaN last."""
-    x, width = stop_gradient(x), 8 * ITEMSIZE[dtype_of(x)]
-    bits = topi.reinterpret(x, f"int{width}")
-    magnitudes = topi.bitwise_and(bits, number(2 ** (width - 1) - 1, bits))
-    most = topi.max(magnitudes, axis=-1, keepdims=True)
-    return stop_gradient(widen(topi.reinterpret(most, dtype_of(x))))
+    """max|x|, as a constant."""
+    bits = _bits(x)
+    return _value(topi.max(topi.bitwise_and(bits, _all_but_sign(bits)), -1, keepdims=True), x)
+
+
+def _bits(x: Tensor) -> Tensor:
+    """Integers compare faster than floats: they need no widening, and no test for NaN."""
+    return topi.reinterpret(stop_gradient(x), f"int{8 * ITEMSIZE[dtype_of(x)]}")
+
+
+def _value(bits: Tensor, model: Tensor) -> Tensor:
+    return stop_gradient(widen(topi.reinterpret(bits, dtype_of(model))))
+
+
+def _in_order(bits: Tensor) -> Tensor:
+    """Integers that are ordered as the floats are, with NaN at either end. It undoes itself."""
+    sign = topi.right_shift(bits, number(8 * ITEMSIZE[dtype_of(bits)] - 1, bits))
+    return topi.bitwise_xor(bits, topi.bitwise_and(sign, _all_but_sign(bits)))
+
+
+def _all_but_sign(bits: Tensor) -> Any:
+    return number(2 ** (8 * ITEMSIZE[dtype_of(bits)] - 1) - 1, bits)
 
 
 def total(x: Tensor) -> Tensor:
@@ -104,10 +119,12 @@ def within(value: Tensor, low: float, high: float) -> Tensor:
 def extreme_grad(dextreme: Tensor, x: Tensor, extreme: Tensor) -> Tensor:
     """The gradient of `torch.amax` or `amin`, in the dtype of `dextreme`. Ties share it.
 
-    As there, the mask is a product, so a NaN reaches the whole group.
+    As there, the other elements get its product with 0, so a NaN reaches the whole group.
     """
-    ties = cast(topi.equal(widen(x), extreme), compute_dtype(x))
-    return rounded(widen(dextreme) / total(ties), dtype_of(dextreme)) * ties
+    is_extreme = topi.equal(widen(x), extreme)
+    ties = total(cast(is_extreme, compute_dtype(x)))
+    share = rounded(widen(dextreme) / ties, dtype_of(dextreme))
+    return select(is_extreme, share, share * filled(0, share))
 
 
 def largest_grad(dlargest: Tensor, x: Tensor, amax: Tensor) -> Tensor:

@@ -33,6 +33,8 @@ def _max(groups: np.ndarray) -> np.ndarray:
 def _nearest(value: np.ndarray, format: str) -> np.ndarray:
     bits, least, largest = _FORMATS[format]
     value = value.clip(-largest, largest)
+    if format != "e2m1":  # A cast to float8 goes through float32.
+        value = value.astype(np.float32).astype(value.dtype)
     step = np.maximum(np.frexp(value)[1] - 1, least) - bits
     return np.ldexp(np.rint(np.ldexp(value, -step)), step)
 

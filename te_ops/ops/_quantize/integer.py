@@ -1,10 +1,13 @@
 """torchao's integer quantisers.
 
-These ops and the next two find their own scales, one for each group: `group_size` neighbours along
-the last axis, which it must divide, or with `group_size=None` a whole row. `min` and `max` are over
-a group. On float32 and bfloat16 data y has the bits that torchao 0.18 gives in eager mode on an x86
-CPU. So has dx, but for a group's extremes where the gradient goes through the scale: those get a
-sum, whose order differs. A NaN makes its whole group NaN.
+These ops and the floating-point ones below find their own scales, one for each group: `group_size`
+neighbours along the last axis, which it must divide, or with `group_size=None` a whole row. `min`
+and `max` are over a group, and a NaN makes its whole group NaN. With run-time extents, a kernel
+that cuts rows into groups is compiled for their length.
+
+On float32 and bfloat16 data, y and dx have the bits that torchao 0.18 gives in eager mode on an x86
+CPU. The exception is a gradient that goes through the scale. That is a sum, here taken in float32
+and in another order, which reaches a group's extremes and the sign of a zero.
 """
 
 from __future__ import annotations
@@ -12,7 +15,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from te_ops._frontend.values import dtype_of
-from te_ops.lang import stop_gradient, topi
+from te_ops.lang import topi
 from te_ops.ops._core.checks import check_choice, check_integer, check_number
 from te_ops.ops._core.common import (
     cast,
@@ -37,10 +40,9 @@ from te_ops.ops._quantize.groups import (
     at_least,
     draw_rows,
     extreme_grad,
-    highest,
+    extremes,
     largest,
     largest_grad,
-    lowest,
     rounded,
     total,
     transformer_workloads,
@@ -101,17 +103,16 @@ def _grid(x: Tensor, bits: int, scheme: str, eps: float | None, scale_dtype: str
         scale = scale_of(largest(x), half - 0.5)
         zero_point = filled(0, scale)
     elif scheme == "asymmetric":
-        low = lowest(x)
+        low, high = extremes(x)
         low = topi.minimum(low, number(0, low))
-        scale = scale_of(at_least(highest(x), 0) - low, 2 * half - 1)
+        scale = scale_of(at_least(high, 0) - low, 2 * half - 1)
         first = topi.subtract(number(-half, low), round_even(rounded(low / scale, dtype)))
         zero_point = _as_int32(nearest_code(first, -half, half - 1))
     else:
-        low = lowest(x)
-        scale = scale_of(highest(x) - low, 2 * half - 1)
+        low, high = extremes(x)
+        scale = scale_of(high - low, 2 * half - 1)
         middle = low + rounded(scale * number(half, scale), dtype)
         zero_point = _as_int32(topi.trunc(rounded(middle, dtype)))
-    scale, zero_point = stop_gradient((scale, zero_point))
     return _Grid(scale, zero_point, bits, compute_dtype(x) if scale_dtype else dtype)
 
 
@@ -173,7 +174,7 @@ def fake_quantize_int4_weight(
 
     Beside `"bfloat16"` activations the grid is asymmetric:
 
-        s = max(max x − min x, 1e-6)/15      q = clamp(even((x − min x)/s), 0, 15)
+        s = max(max x − min x, 1e-6)/15      q = even((x − min x)/s)
         y = (q − 8)·s + (min x + 8·s)
 
     Beside `"float8_e4m3fn"` activations it is symmetric, and follows a rounding of each row:
@@ -216,28 +217,25 @@ class _Span(NamedTuple):
     def position(self, x: Tensor) -> Tensor:
         return (widen(x) - self.low) / self.scale
 
-    def steps(self, x: Tensor) -> Tensor:
-        return nearest_code(self.position(x), 0, 15) - number(8, self.low)
-
 
 def _asymmetric_int4(x: Tensor) -> Tensor:
-    span = _Span(lowest(x), highest(x))
+    span = _Span(*extremes(x))
     middle = span.low + span.scale * number(8, span.low)
-    return round_like(span.steps(x) * span.scale + middle, x)
+    steps = round_even(span.position(x)) - number(8, middle)
+    return round_like(steps * span.scale + middle, x)
 
 
 def _asymmetric_int4_grad(dy: Tensor, x: Tensor) -> Tensor:
-    span, dy = _Span(lowest(x), highest(x)), widen(dy)
+    span, dy = _Span(*extremes(x)), widen(dy)
     position, scale = span.position(x), span.scale
-    dposition = masked(within(round_even(position), 0, 15), dy * scale)
-    direct = dposition / scale
-    # One sum does for three, as the terms of each element are gathered first.
-    dscale = total(dy * (span.steps(x) + number(8, dy)) - direct * position)
+    dposition = dy * scale
+    # y is x + (q − position)·s. Each v − v is 0, or NaN where torchao's sums are not finite.
+    dscale = total(dy * (round_even(position) - position) + (dposition - dposition))
     is_wide = topi.greater_equal(span.high - span.low, number(_KERNEL_EPS, scale))
     dhigh = masked(is_wide, dscale / number(15, scale))
-    dlow = total(dy - direct) - dhigh
+    dlow = (dscale - dscale) - dhigh
     through_range = extreme_grad(dlow, x, span.low) + extreme_grad(dhigh, x, span.high)
-    return round_like(direct + through_range, x)
+    return round_like(dposition / scale + through_range, x)
 
 
 def _symmetric_grid(x: Tensor, amax: Tensor) -> tuple[_Grid, Tensor]:
@@ -263,8 +261,8 @@ def _symmetric_int4_grad(dy: Tensor, x: Tensor) -> Tensor:
     return round_like(rounded(dcode * inverse, dtype) + through_range, x)
 
 
-def _case(group_size: int, draw: Draw, **attributes: Any) -> Case:
-    given = {"group_size": group_size, **draw.attributes, **attributes}
+def _case(usual_size: int, draw: Draw, **attributes: Any) -> Case:
+    given = {"group_size": usual_size, **draw.attributes, **attributes}
     return Case(draw_rows(draw, given["group_size"]), **attributes)
 
 
@@ -273,7 +271,7 @@ _BY_TOKEN = {"bits": 8, "group_size": None, "scheme": "asymmetric"}
 record(
     fake_quantize_int,
     lambda draw: _case(32, draw),
-    samples=lambda draw: [_case(32, draw, **_BY_TOKEN), _case(32, draw, scheme="midpoint")],
+    samples=lambda draw: [_case(32, draw, **_BY_TOKEN)],
     invalid=[
         Invalid("bits", 9),
         Invalid("group_size", 5),

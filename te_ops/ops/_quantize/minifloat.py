@@ -9,43 +9,40 @@ import numpy as np
 from te_ops._frontend.lazy_tvm import tirx
 from te_ops._frontend.values import dtype_of
 from te_ops.lang import const, stop_gradient, te, topi
-from te_ops.ops._core.common import clamp, number
+from te_ops.ops._core.common import cast, clamp, number, round_like
 
 if TYPE_CHECKING:
     from tvm.te import Tensor
 
 
 class Minifloat(NamedTuple):
-    mantissa_bits: int
-    smallest_normal: float
+    #: None for the four-bit format, which is no dtype.
+    dtype: str | None
     largest: float
 
+    def cast(self, value: Tensor) -> Tensor:
+        """There and back, as in PyTorch: only the format that has an infinity overflows."""
+        return round_like(cast(value, self.dtype), value) if self.dtype else _nearest_e2m1(value)
+
     def nearest(self, value: Tensor) -> Tensor:
-        """Round a float32 or float64 to this format, ties to even. It saturates; NaN stays."""
-        magnitude = topi.minimum(topi.abs(value), number(self.largest, value))
-        return copysign(self.unbounded(magnitude), value)
-
-    def unbounded(self, magnitude: Tensor) -> Tensor:
-        """Round as if there were larger exponents.
-
-        The magnitude is added to a power of two whose last place is the format's step there.
-        """
-        spare_bits = np.finfo(dtype_of(magnitude)).nmant - self.mantissa_bits
-        power = binade(magnitude, least=self.smallest_normal)
-        carrier = power * number(2.0**spare_bits, power)
-        return (magnitude + carrier) - carrier
-
-    def clamp(self, value: Tensor) -> Tensor:
-        return clamp(value, number(-self.largest, value), number(self.largest, value))
+        """Round to this format, ties to even. It saturates, and NaN stays."""
+        if self is E5M2:
+            value = clamp(value, number(-self.largest, value), number(self.largest, value))
+        return self.cast(value)
 
 
-E2M1 = Minifloat(1, 1.0, 6.0)
-E4M3 = Minifloat(3, 2.0**-6, 448.0)
-E5M2 = Minifloat(2, 2.0**-14, 57344.0)
+E2M1 = Minifloat(None, 6.0)
+E4M3 = Minifloat("float8_e4m3fn", 448.0)
+E5M2 = Minifloat("float8_e5m2", 57344.0)
 
 
-def copysign(magnitude: Tensor, sign: Tensor) -> Tensor:
-    return te.compute(sign.shape, lambda *i: tirx.copysign(magnitude(*i), sign(*i)), "copysign")
+def _nearest_e2m1(value: Tensor) -> Tensor:
+    magnitude = topi.minimum(topi.abs(value), number(E2M1.largest, value))
+    # A power of two whose last place is the format's step here: a sum with it rounds.
+    spare_bits = np.finfo(dtype_of(value)).nmant - 1
+    carrier = binade(magnitude, least=1) * number(2.0**spare_bits, value)
+    nearest = (magnitude + carrier) - carrier
+    return te.compute(value.shape, lambda *i: tirx.copysign(nearest(*i), value(*i)), name="e2m1")
 
 
 def binade(magnitude: Tensor, least: float = 0.0) -> Tensor:

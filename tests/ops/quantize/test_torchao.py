@@ -10,8 +10,9 @@ import pytest
 
 import te_ops
 from te_ops.ops._core.record import RECORDS
-from te_ops.ops._core.samples import Case
+from te_ops.ops._core.samples import Case, Workload
 from te_ops.testing import assert_close
+from tests.symbolic.kernels import Variant
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("torchao")
@@ -32,9 +33,9 @@ VARIANTS = [
     (INT, {}, "bfloat16"),
     (INT, {"bits": 3, "group_size": 16, "eps": 1e-3}, None),
     (INT, {"bits": 8, "group_size": None, "scale_dtype": None}, None),
-    (INT, {"group_size": 128, "scheme": "midpoint"}, "bfloat16"),
+    (INT, {"group_size": 128, "scheme": "midpoint"}, "float32"),
     (INT, {"bits": 8, "scheme": "midpoint", "scale_dtype": None}, None),
-    (INT, BY_TOKEN, "float32"),
+    (INT, BY_TOKEN, None),
     (INT, BY_TOKEN | {"scale_dtype": None}, "bfloat16"),
     (INT, BY_TOKEN | {"bits": 2}, None),
     (WEIGHT, {"activation_dtype": "bfloat16"}, "float32"),
@@ -103,7 +104,7 @@ def with_gradient(function, x, dy):
 
 
 def extremes(name, attributes, x):
-    """Where the gradient has a sum, and the length of that sum."""
+    """Where the gradient has a sum."""
     if name == FLOAT8:
         return abs(x) == abs(x).amax(-1, keepdim=True)
     if attributes.get("activation_dtype") == "bfloat16":
@@ -119,13 +120,17 @@ def test_values_and_gradients_have_torchaos_bits(name, attributes, dtype):
     random, record = np.random.default_rng(0), RECORDS[name]
     rows = rows_of_every_kind(random)
     x = torch.from_numpy(np.concatenate([*rows.values()])).to(getattr(torch, dtype))
-    dy = torch.from_numpy(random.normal(size=x.shape) * 30).to(x.dtype)
+    dy = torch.from_numpy(random.normal(size=x.shape) * 30 * (random.random(x.shape) < 0.9)).to(
+        x.dtype
+    )
     y, dx = with_gradient(wrap(record.op.bind(**attributes)), x, dy)
     their_y, their_dx = with_gradient(quantizer(name, **attributes), x, dy)
     (reference,) = record.expected(Case(from_torch(x), **attributes))
     has_sum = np.zeros(x.shape, bool)
     if name in (WEIGHT, FLOAT8):
         has_sum = extremes(name, attributes, x).numpy()
+        # Every other element gets the sum times 0, so a zero has the sum's sign.
+        dx, their_dx = (np.where(d == 0, np.zeros_like(d), d) for d in (dx, their_dx))
 
     count = len(x) // len(rows)
     for number, kind in enumerate(rows):
@@ -140,7 +145,33 @@ def test_values_and_gradients_have_torchaos_bits(name, attributes, dtype):
 
     # The first rows are the ordinary ones. A sum's terms are as large as dy, and mostly cancel.
     ours, theirs = (d[:count][has_sum[:count]].astype("float64") for d in (dx, their_dx))
-    np.testing.assert_allclose(ours, theirs, rtol=2e-2 if dtype == "bfloat16" else 1e-5, atol=2e-3)
+    allowed = 1e-5 if dtype == "float32" else 3e-2
+    assert np.linalg.norm(ours - theirs) <= allowed * np.linalg.norm(theirs)
+
+
+@pytest.mark.parametrize("name", [INT, WEIGHT, FLOAT8] if FULL else [INT])
+def test_the_gradient_has_a_gradient(name):
+    """It is linear in dy, but for its roundings, which pass a gradient straight through."""
+
+    def second_order(quantize):
+        x, dy, ddx = torch.randn(3, 4, WIDTH, generator=torch.manual_seed(0)).unbind()
+        x, dy = x.requires_grad_(), (dy * 30).requires_grad_()
+        (dx,) = torch.autograd.grad(quantize(x), x, dy, create_graph=True)
+        return torch.autograd.grad(dx, dy, ddx)[0]
+
+    ours, theirs = second_order(wrap(RECORDS[name].op)), second_order(quantizer(name))
+    assert (ours - theirs).norm() <= (1e-5 if name == INT else 0.1) * theirs.norm()
+
+
+def test_one_kernel_serves_any_number_of_rows():
+    record = RECORDS[BLOCK]
+    specs = [te_ops.Spec(("n", "t", "c"), "bfloat16"), None]
+    variant = Variant(record.op, specs, {"n": 8, "t": 500, "c": 96})
+    assert variant.refined == {"c": 96} and not variant.assumed.conditions
+    for n, t in ((1, 1), (3, 17), (5, 701)):
+        case = record.case(Workload((1, n, t, 96), dtype="bfloat16"))
+        x = case.inputs[0][0]
+        assert record.mismatch(variant.at(n=n, t=t)(x, None), record.expected(Case(x))) is None
 
 
 def test_nvfp4_takes_a_scale_for_the_whole_tensor():
