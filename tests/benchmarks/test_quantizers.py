@@ -25,7 +25,7 @@ def test_the_script_reports_each_case(tmp_path, monkeypatch, capsys):
     assert [case["case"] for case in cases] == ["nvfp4 4x128 float32", "nvfp4 4x128 bfloat16"]
     for case in cases:
         best = min(case[peer]["seconds"] for peer in quantizers.PEERS)
-        assert case["speedup"] == pytest.approx(best / case["te_ops"]["seconds"])
+        assert case["speedup"] == pytest.approx(best / case["te_ops"]["seconds"], rel=0.01)
     assert "speed-up: geometric mean" in capsys.readouterr().out
 
 

@@ -104,7 +104,7 @@ def with_gradient(function, x, dy):
 
 
 def extremes(name, attributes, x):
-    """Where the gradient has a sum."""
+    """Where the gradient depends on the order of a sum."""
     if name == FLOAT8:
         return abs(x) == abs(x).amax(-1, keepdim=True)
     if attributes.get("activation_dtype") == "bfloat16":
@@ -112,7 +112,9 @@ def extremes(name, attributes, x):
         low, high = groups.aminmax(dim=-1, keepdim=True)
         return ((groups == low) | (groups == high)).view(x.shape)
     groups = quantizer(FLOAT8, amax_min=1e-12)(x).view(-1, attributes.get("group_size", 128))
-    return extremes(FLOAT8, {}, groups).view(x.shape) | extremes(FLOAT8, {}, x)
+    # The terms of this sum go as x², so around here it overflows in some orders and not in others.
+    may_overflow = (abs(x).amax(-1, keepdim=True).log2() - 62).abs() < 3
+    return extremes(FLOAT8, {}, groups).view(x.shape) | extremes(FLOAT8, {}, x) | may_overflow
 
 
 @pytest.mark.parametrize(("name", "attributes", "dtype"), CASES)
