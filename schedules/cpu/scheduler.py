@@ -6,11 +6,15 @@ from te_ops._fusion.fuse import fuse
 from te_ops._fusion.hoist import hoist
 from te_ops._ir.graph import Graph
 from te_ops._ir.nest import Nest, Opaque, ScatterRows, SelectLargest, Stage
+from te_ops._ir.scan import Scan
+from te_ops._ir.scatter import ScatterReduce
 from te_ops.schedules.cpu import blocked, nest_rule, withheld
+from te_ops.schedules.cpu.buckets import Buckets
 from te_ops.schedules.cpu.config import DEFAULT, OPTIONS, Config
 from te_ops.schedules.cpu.fallback import Fallback
 from te_ops.schedules.cpu.machine import Machine
 from te_ops.schedules.cpu.nests import schedule_nest
+from te_ops.schedules.cpu.scanning import schedule_scan
 from te_ops.schedules.cpu.scatter import Scatter
 from te_ops.schedules.cpu.selection import Selection
 from te_ops.schedules.groups import Setting, Tuned, assign_settings
@@ -26,6 +30,9 @@ def schedule(
     stages: Sequence[Stage], machine: Machine, config: Config = DEFAULT, tuned: Tuned | None = None
 ) -> list[Step]:
     """Schedule the `fused_stages`. Each group takes `config`, with its changes in `tuned`."""
+    for stage in stages:
+        if isinstance(stage, Nest):
+            nest_rule.fix_short_rows(stage)
     settings = assign_settings(stages, lambda nest, _: hoist(nest), config, OPTIONS, tuned)
 
     def in_order(pending: list[Stage]) -> list[Step]:
@@ -56,9 +63,14 @@ def _schedule(stage: Stage, machine: Machine, config: Config) -> list[Step]:
     if isinstance(stage, Nest):
         parallel = not nest_rule.why_serial(stage, config)
         return schedule_nest(stage, machine, config, parallel=parallel)
+    if isinstance(stage, Scan):
+        return schedule_scan(stage, machine, config)
     if isinstance(stage, SelectLargest):
         selection = Selection.default(stage)
         return [Step((selection.stage,), selection)]
+    if isinstance(stage, ScatterReduce):
+        buckets = Buckets.default(stage, machine)
+        return [Step((stage,), buckets, scratch=buckets.scratch)]
     if isinstance(stage, ScatterRows):
         return [Step((stage,), Scatter(stage, machine.lanes))]
     assert isinstance(stage, Opaque)

@@ -11,13 +11,16 @@ from tvm import te, tirx
 from te_ops._errors import BadValue, Unsupported
 from te_ops._frontend import markers
 from te_ops._frontend.extents import are_open, fix_within
+from te_ops._frontend.scans import Recurrence
+from te_ops._frontend.scatter import is_scatter, positions_of, term_of
 from te_ops._ir import expr, reducer
 from te_ops._ir.axes import memory_order, normalise
 from te_ops._ir.expr import FALSE, TRUE, Buffer, Node
 from te_ops._ir.index import Axis, Index, make_axes
 from te_ops._ir.nest import Nest, Opaque, ScatterRows, SelectLargest, Stage, Write
 from te_ops._ir.remarks import decline
-from te_ops._lower import inline_limits, opaque
+from te_ops._ir.scan import Scan, prefix
+from te_ops._lower import gathers, inline_limits, opaque, scatters
 from te_ops._lower.combiners import read_combiner, widen
 from te_ops._lower.reader import Reader, Unreadable, refuse_small_floats
 from te_ops._lower.tensors import Storage, Tensor, key_of, nonempty_or_zero, spec_of
@@ -45,6 +48,8 @@ class Inliner:
                 self._read_compute(op)
             except Unreadable as reason:
                 self._read_extern(op, f"{op.name}: {reason}")
+        elif op.tag == markers.SCAN:
+            self._read_scan(op)
         else:
             self._read_extern(op, f"{op.name} is a te.extern stage")
 
@@ -81,7 +86,12 @@ class Inliner:
                 return tensor.copies[key]
             mapping = {a: i for a, i in zip(axes, indices, strict=True) if isinstance(i, Index)}
             if len(mapping) < len(axes):
-                why = "it is read at indices that are computed at run time"
+                picks = math.prod(a.extent for a in frozenset().union(*(i.axes for i in indices)))
+                counts = hint(math.prod(tensor.shape)), hint(picks)
+                if not (why := inline_limits.why_not_gathered(tensor.element, *counts)):
+                    places = dict(zip(axes, indices, strict=True))
+                    tensor.copies[key] = gathers.pick(tensor.element, places, mask)
+                    return tensor.copies[key]
             elif not (why := inline_limits.why_not_copied(tensor.element)):
                 (tensor.copies[key],) = expr.reindex([tensor.element], mapping, mask)
                 return tensor.copies[key]
@@ -130,6 +140,10 @@ class Inliner:
             axes += (Axis(len(axes), nonempty_or_zero(extent.highest())),)
             reader.indices.axes[variable.var] = start + Index.of(axes[-1])
             guard &= expr.nonneg(extent - 1 - Index.of(axes[-1]))
+        count = math.prod(axis.extent for axis in axes[len(kept) :])
+        if is_scatter(op) and not scatters.has_few_terms(count):
+            self._read_scatter(op, reader, kept, axes[len(kept) :])
+            return
         guard &= reader.value(body.condition, guard)
         reduced = frozenset(axis for axis in axes[len(kept) :] if axis.extent not in (0, 1))
         empty = any(axis.extent == 0 for axis in axes)
@@ -148,6 +162,8 @@ class Inliner:
                 initial = ()
             if not empty and self._is_small_window(kept, reduced):
                 results = _unroll(how, results, sorted(reduced))
+            elif not empty and (lone := self._lone_term(how, results[0], reduced)):
+                results = [lone]
             elif reduced and not empty:
                 storages = self._reduce(outputs, how, results, axes, reduced, final=not initial)
                 results = [Tensor.stored_in(storage).element for storage in storages]
@@ -160,6 +176,33 @@ class Inliner:
                 )
         if not empty:
             self._check_at_run_time(op, reader, axes)
+
+    def _read_scatter(
+        self, op: Any, reader: Reader, kept: tuple[Axis, ...], terms: tuple[Axis, ...]
+    ) -> None:
+        tensor, body = op.output(0), op.body[0]
+        ((how, _),) = read_combiner(body.combiner, reader)
+        positions = {kept[axis]: reader.value(at) for axis, at in positions_of(op).items()}
+        (value,) = widen([reader.value(term_of(op))])
+        self._check_at_run_time(op, reader, kept + terms)
+        stages, buffer, order = scatters.lower(
+            kept, terms, positions, value, how, str(tensor.dtype)
+        )
+        self.stages += stages
+        self.tensors[key_of(tensor)] = Tensor.stored_in(Storage(buffer, spec_of(tensor, order)))
+
+    def _lone_term(self, how: reducer.Reducer, term: Node, reduced: frozenset[Axis]) -> Node | None:
+        """All that there is to a sum whose terms are 0 but at an index that is looked up."""
+        if how.kind != "add" or len(reduced) != 1:
+            return None
+        (axis,) = reduced
+        if not (position := gathers.lone_position(term, axis)):
+            return None
+        # Sums at an argmax keep their loops, on which users' tuning records depend.
+        found = {buffer for buffers in self._reductions.values() for buffer in buffers}
+        if any(node.op == "load" and node.attr in found for node in expr.walk([position])):
+            return None
+        return gathers.term_at(term, axis, position)
 
     def _is_small_window(self, kept: tuple[Axis, ...], reduced: frozenset[Axis]) -> bool:
         size, terms = (math.prod(axis.extent for axis in axes) for axes in (kept, reduced))
@@ -202,6 +245,21 @@ class Inliner:
         self._reductions[key] = write.buffers
         self.stages.append(nest)
         return storages
+
+    def _read_scan(self, op: Any) -> None:
+        spec, (kind, along, reverse) = spec_of(op.output(0)), Recurrence.of(op)
+        axes = make_axes(spec.shape)
+        terms = [self._fetch(x, list(map(Index.of, axes)), TRUE) for x in op.input_tensors]
+        if spec.shape[along] == 1:
+            self.tensors[op, 0] = Tensor(spec.shape, terms[-1])
+            return
+        storage = self._storage_for(op.output(0), axes, terms)
+        # In float64, the error of a prefix does not grow with its length.
+        running = "float64" if spec.dtype == "float32" else spec.dtype
+        value = expr.cast(prefix(kind, [expr.cast(term, running) for term in terms]), spec.dtype)
+        nest = Nest(axes, (Write((storage.buffer,), storage.offset, (value,)),))
+        self.stages.append(Scan.of(nest, axes[along], reverse=reverse))
+        self.tensors[op, 0] = Tensor.stored_in(storage)
 
     def _check_at_run_time(self, op: Any, reader: Reader, axes: tuple[Axis, ...]) -> None:
         if reader.fault is FALSE:
