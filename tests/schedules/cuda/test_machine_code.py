@@ -38,7 +38,7 @@ def needs_nvcc():
 
 def workload(name, turn):
     workloads = RECORDS[name].workloads
-    return workloads[(5 * sorted(RECORDS).index(name) + turn) % len(workloads)]
+    return workloads[(19 * sorted(RECORDS).index(name) + turn) % len(workloads)]
 
 
 def build(name, its_workload, config=CONFIGS["default"]):
