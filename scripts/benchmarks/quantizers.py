@@ -30,7 +30,7 @@ PEERS = ("eager", "compile")
 #: How far dx may be from eager's, relative to its size. A group's extremes get a sum.
 _AGREEMENT = 1e-2
 
-Step = Callable[[], tuple[torch.Tensor, torch.Tensor]]
+Step = Callable[[], tuple[torch.Tensor, ...]]
 
 
 def _step(quantize: Quantizer, x: torch.Tensor, dy: torch.Tensor) -> tuple[torch.Tensor, ...]:

@@ -113,7 +113,7 @@ def extremes(name, attributes, x):
         return ((groups == low) | (groups == high)).view(x.shape)
     groups = quantizer(FLOAT8, amax_min=1e-12)(x).view(-1, attributes.get("group_size", 128))
     # The terms of this sum go as x², so around here it overflows in some orders and not in others.
-    may_overflow = (abs(x).amax(-1, keepdim=True).log2() - 62).abs() < 3
+    may_overflow = (abs(x).amax(-1, keepdim=True).log2() - 63).abs() < 4
     return extremes(FLOAT8, {}, groups).view(x.shape) | extremes(FLOAT8, {}, x) | may_overflow
 
 
