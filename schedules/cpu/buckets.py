@@ -35,7 +35,7 @@ _SHORTEST_RUN = 256
 _PIECE = 8192
 _VECTORS = 4
 _STREAMING_TASKS = 1024
-# With fewer terms than this in the mean bucket, words by Zipf's law leave most buckets empty.
+# With fewer terms than this for each bucket, positions as uneven as a text's leave many empty.
 _SPARSE_TERMS = 4
 # How many terms ahead a row is prefetched.
 _AHEAD = 4
@@ -90,10 +90,8 @@ class Buckets:
         if self.scratch:
             with builder.tasks(self._lists, 16 * self._order.size, parallel=parallel) as number:
                 self._sort(builder, number)
-        grid, tasks = (
-            [stage.batch.extent, self._buckets, self._runs],
-            pieces(self._task_count, self._share),
-        )
+        grid = [stage.batch.extent, self._buckets, self._runs]
+        tasks = pieces(self._task_count, self._share)
         with builder.tasks(tasks, self._work, parallel=parallel) as task:
             writer = self._writer(builder)
             with builder.walk(task * self._share, self._share, grid) as (batch, bucket, run):
@@ -218,8 +216,8 @@ class Buckets:
             for tile in own_elements():
                 self._store(builder, tile, stage.finished(total), writer)
 
-        spare = self._count(builder, batch, bucket) - 1 if self._is_sparse else Index()
-        with builder.when(spare):
+        count = self._count(builder, batch, bucket) if self._is_sparse else Index((), 1)
+        with builder.when(count - 1):
             for tile in own_elements():
                 _assign(builder, tile, totals, at, identity)
             (added,) = how.combine([total], [expr.cast(stage.value, identity.dtype)])
@@ -232,7 +230,7 @@ class Buckets:
                     _assign(builder, tile, totals, at, added)
             finish(total)
         if self._is_sparse:
-            with builder.when(spare * -1 - 1):
+            with builder.when(count * -1):
                 finish(identity)
 
     @property
