@@ -97,6 +97,11 @@ def test_rope_agrees_with_pytorchs_complex_product():
     assert_trains_like(rope.rope, formula, randn(2, 5, 3, 12), *tables)
 
 
+def test_rope_makes_no_float32_copy_of_long_tables():
+    x, table = Spec((2, 2048, 32, 64), "bfloat16"), Spec((2048, 32), "bfloat16")
+    assert "workspace: 0 bytes" in rope.rope.compile(x, table, table).explain()
+
+
 @pytest.mark.parametrize("labels", [[3, -100, 0, 18, 3], [-100] * 5], ids=["some", "all"])
 def test_cross_entropy_ignores_rows_as_pytorch_does(labels):
     logits, labels = 30 * randn(5, 19), torch.tensor(labels)

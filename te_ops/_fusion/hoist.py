@@ -12,6 +12,8 @@ from te_ops._symbolic.size import hint
 
 # A table must save this many evaluations per entry, which also keeps it small.
 _MIN_REUSE = 16
+# A table of merely converted elements saves so little that it must fit the first-level cache.
+_MAX_CONVERTED = 8192
 
 
 def hoist(nest: Nest) -> list[Nest]:
@@ -20,12 +22,16 @@ def hoist(nest: Nest) -> list[Nest]:
     def is_reused(node: Node) -> bool:
         return hint(nest.points(node.axes)) * _MIN_REUSE <= nest.size_hint
 
+    def is_large_copy(node: Node) -> bool:
+        is_copy = node.op == "cast" and node.args[0].op == "load"
+        return is_copy and hint(nest.points(node.axes)) > _MAX_CONVERTED
+
     tables: dict[frozenset[Axis], list[Write]] = {}
     lookups: dict[Node, Node] = {}
     worthy = _worth_a_table(nest)
     # A seed stays in place: with a table in each, no two nests would have a draw in common.
     for node in expr.walk(nest.values, enter=lambda n: not is_reused(n) and n.op != "random"):
-        if is_reused(node) and node in worthy:
+        if is_reused(node) and node in worthy and not is_large_copy(node):
             table = Buffer(node.dtype, nest.points(node.axes))
             offset = flatten(axis for axis in nest.axes if axis in node.axes)
             tables.setdefault(node.axes, []).append(Write((table,), offset, (node,)))
