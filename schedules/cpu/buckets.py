@@ -26,6 +26,8 @@ from te_ops.schedules.cpu.vectors import Vector, scalars
 
 # A task's totals. It may have more of them if that makes one bucket, which needs no sort.
 _TOTALS, _UNSORTED_TOTALS = 2048, 8192
+# Short rows share a bucket up to this many totals. A larger one would less often be empty.
+_BUCKET = 1024
 # Shorter runs of columns would be read and written slowly.
 _SHORTEST_RUN = 256
 # The fewest terms that are worth sorting on a thread of their own.
@@ -57,7 +59,7 @@ class Buckets:
         longest = _TOTALS if batches * rows >= CORES else _SHORTEST_RUN
         tiles = hint(tile.count)
         run = ceil_div(tiles, ceil_div(tiles * tile.step, longest))
-        most = min(_TOTALS // (run * tile.step), batches * rows // CORES, rows)
+        most = min(_BUCKET // (run * tile.step), batches * rows // CORES, rows)
         return Buckets(stage, tile, max(most, 1), run)
 
     @property
@@ -178,18 +180,34 @@ class Buckets:
             with builder.loop(self.rows, limit=first_row * -1 + stage.row.extent) as i:
                 yield from columns({stage.batch: batch, stage.row: first_row + i})
 
-        for tile in own_elements():
-            _assign(builder, tile, totals, at, identity)
-        (added,) = how.combine([total], [expr.cast(stage.value, identity.dtype)])
-        with (
-            self._terms(builder, batch, bucket) as (term, upcoming),
-            self._row_of(builder, batch, term) as row,
-        ):
-            for tile in columns({stage.batch: batch, stage.row: row, stage.term: term}):
-                self._prefetch(builder, tile, upcoming)
-                _assign(builder, tile, totals, at, added)
-        for tile in own_elements():
-            _assign(builder, tile, stage.outputs[0], stage.offset, stage.finished(total))
+        def finish(total: Node) -> None:
+            for tile in own_elements():
+                _assign(builder, tile, stage.outputs[0], stage.offset, stage.finished(total))
+
+        count = self._count(builder, batch, bucket)
+        if count.terms:
+            with builder.when(count * -1):
+                finish(identity)
+        with builder.when(count - 1):
+            for tile in own_elements():
+                _assign(builder, tile, totals, at, identity)
+            (added,) = how.combine([total], [expr.cast(stage.value, identity.dtype)])
+            with (
+                self._terms(builder, batch, bucket) as (term, upcoming),
+                self._row_of(builder, batch, term) as row,
+            ):
+                for tile in columns({stage.batch: batch, stage.row: row, stage.term: term}):
+                    self._prefetch(builder, tile, upcoming)
+                    _assign(builder, tile, totals, at, added)
+            finish(total)
+
+    def _count(self, builder: Builder, batch: Index, bucket: Index) -> Index:
+        """A bucket's terms, since an empty one needs no totals. It is 1 where few are empty."""
+        if not self.scratch or self._pieces != 1:
+            return Index((), 1)
+        at = bucket if self.stage.lists == 1 else batch * (self._buckets + 2) + bucket
+        count = expr.load(self._starts, at + 1) - expr.load(self._starts, at)
+        return _as_index(builder, count, self._piece_length + 1)
 
     @contextmanager
     def _terms(

@@ -64,7 +64,7 @@ def lone_position(term: Node, axis: Axis) -> Node | None:
     """
     if term.op != "select" or not _is_zero(term.args[2]):
         return None
-    own, pending, seen = expr.index_value(Index.of(axis)), [term.args[0]], set()
+    own, pending, seen = expr.index_value(Index.of(axis)), [term.args[0]], set[Node]()
     while pending:
         for test in set(expr.conjuncts(pending.pop())) - seen:
             seen.add(test)

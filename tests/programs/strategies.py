@@ -1,6 +1,7 @@
 """Draws programs. Every draw shrinks towards a short program on small float32 arrays."""
 
 import math
+from itertools import zip_longest
 
 import numpy as np
 from hypothesis import strategies as st
@@ -57,6 +58,10 @@ class Draft:
 
     def step(self, name, operands, *settings):
         """Raises Misfit if the result would be too large."""
+        # A broadcast could exhaust the memory before its size is known.
+        extents = zip_longest(*(self.values[i].shape[::-1] for i in operands), (), fillvalue=1)
+        if math.prod(map(max, extents)) > 100 * self.most:
+            raise moves.Misfit
         result = in_numpy(name, *(self.values[i] for i in operands), *settings)
         if result.low.size > 3 * self.most or len(result.shape) > _MAX_RANK:
             raise moves.Misfit
