@@ -34,12 +34,13 @@ def cotangents_and_gradients(program):
     shapes = [result.shape for result in program.expected() if is_float(result.dtype)]
     cotangents = [rng.normal(size=shape).astype(dtype) for shape in shapes]
 
-    true = _differentiate(program, inputs, cotangents, lambda like: 1)
+    true = _differentiate(program, inputs, cotangents, lambda like, steps: 1)
     if not all(np.all(np.abs(gradient) < _LARGEST) for gradient in true):
         reject()
 
-    def noise(like):
-        return 1 + _NOISE_ULPS * float(info.eps) * torch.tensor(rng.normal(size=like.shape))
+    def noise(like, steps):
+        size = _NOISE_ULPS * float(info.eps) + steps * 2.0**-53
+        return 1 + size * torch.tensor(rng.normal(size=like.shape))
 
     runs = [_differentiate(program, inputs, cotangents, noise) for _ in range(_DISTURBED_RUNS)]
     expected = []
@@ -51,20 +52,22 @@ def cotangents_and_gradients(program):
 
 def _differentiate(program, inputs, cotangents, noise):
     def apply(name, *arguments):
+        # A scan rounds to float64 at each step and carries that on, in PyTorch as in a kernel.
+        steps = scans.length(*arguments) if name in scans.ROUNDED else 0
         # Each use of a value is disturbed apart, so that terms which cancel show their size.
-        result = OPERATIONS[name].torch(torch, *map(disturbed, arguments))
+        result = OPERATIONS[name].torch(torch, *(disturbed(a, steps) for a in arguments))
         if result.is_floating_point() and not (result.abs() < _LARGEST).all():
             reject()
         if {name, *(a for a in arguments if isinstance(a, str))} & _ROUNDED:
             # Behind autograd's back, which thus also reads it so where a derivative needs it.
-            result.data.mul_(noise(result))
+            result.data.mul_(noise(result, steps))
         return result
 
-    def disturbed(argument):
+    def disturbed(argument, steps=0):
         if not getattr(argument, "requires_grad", False):
             return argument
         use = argument.view_as(argument)
-        use.register_hook(lambda cotangent: cotangent * noise(cotangent))
+        use.register_hook(lambda cotangent: cotangent * noise(cotangent, steps))
         return use
 
     def tensor(array):

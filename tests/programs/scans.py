@@ -65,6 +65,10 @@ _add("cumprod", np.multiply)
 ROUNDED = ("cumsum", "cumprod")
 
 
+def length(x, axis, exclusive):
+    return x.numel() if axis is None else x.shape[axis]
+
+
 def scan(draft, x):
     if not (rank := len(draft.values[x].shape)):
         raise moves.Misfit
