@@ -29,6 +29,8 @@ from te_ops.schedules.cpu.vectors import Vector, scalars
 
 # A task's totals. It may have more of them if that makes one bucket, which needs no sort.
 _TOTALS, _UNSORTED_TOTALS = 2048, 8192
+# Short rows share a bucket up to this many totals. A larger one would less often be empty.
+_BUCKET = 1024
 # Shorter runs of columns would be read and written slowly.
 _SHORTEST_RUN = 256
 # The fewest terms that are worth sorting on a thread of their own.
@@ -68,7 +70,7 @@ class Buckets:
         longest = _TOTALS if batches * rows >= CORES else _SHORTEST_RUN
         tiles = hint(tile.count)
         run = ceil_div(tiles, ceil_div(tiles * tile.step, longest))
-        most = min(_TOTALS // (run * tile.step), batches * rows // CORES, rows)
+        most = min(_BUCKET // (run * tile.step), batches * rows // CORES, rows)
         return Buckets(stage, tile, max(most, 1), run, policy)
 
     @property
