@@ -21,24 +21,33 @@ _working = 0
 
 
 class Build(futures.Future[_Result]):
-    """The future of a submitted function. It can be cancelled until it starts."""
+    """The future of a submitted function. It can be cancelled until it starts.
+
+    Once it has run, reading it takes no lock: a fork might find that held by another thread.
+    """
 
     def __init__(self, function: Callable[[], _Result]) -> None:
         super().__init__()
         self._function = function
+        self.has_run = False
+        self.error: BaseException | None = None
 
     def result(self, timeout: float | None = None) -> _Result:
         """Unlike the usual wait, this one does not hold up the process's exit."""
-        while timeout is None and not self.done():
+        while timeout is None and not (self.has_run or self.cancelled()):
             with contextlib.suppress(futures.TimeoutError):
                 self.exception(lock.POLL_SECONDS)
-        return super().result(timeout)
+        if self.error:
+            raise self.error
+        return self._value if self.has_run else super().result(timeout)
 
     def run(self) -> None:
         try:
             if self.set_running_or_notify_cancel():
-                self.set_result(self._function())
+                self._value, self.has_run = self._function(), True
+                self.set_result(self._value)
         except BaseException as error:
+            self.error, self.has_run = error, True
             self.set_exception(error)
         finally:
             del self._function  # It holds the kernel's TIR.

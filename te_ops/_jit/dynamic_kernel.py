@@ -16,7 +16,7 @@ from te_ops._runtime.artifact import Family, Signature
 from te_ops._runtime.domain import Extents, describe
 from te_ops._runtime.executable import Executable
 from te_ops._runtime.lock import LOCK
-from te_ops._spec import specs_at, symbols_of
+from te_ops._spec import is_number, specs_at, symbols_of
 from te_ops._symbolic.size import Size
 
 
@@ -48,7 +48,9 @@ class DynamicKernel(Kernel):
                 kernel = Kernel(self._variant(extents))
             if len(self._by_shapes) >= SHAPES_PER_OP:
                 self._by_shapes = {}
-            self._by_shapes[shapes] = kernel
+            # DLPack alone does not show an array's shape.
+            if all(hasattr(x, "shape") or x is None or is_number(x) for x in tensors):
+                self._by_shapes[shapes] = kernel
         return kernel(*tensors, out=out, **attributes)
 
     def explain(self) -> str:
@@ -90,7 +92,7 @@ class DynamicKernel(Kernel):
             return bound
         raise BadValue(
             f"the kernel has no variant for {describe(extents)}: "
-            "when it was saved, its op refused extents such as those"
+            "its op refuses such extents, or they were not found when the kernel was saved"
         )
 
     def _known(self, extents: Extents) -> Executable | None:
@@ -142,7 +144,7 @@ class GrowingKernel(DynamicKernel):
         specs = specs_at(request.specs, extents)
         with LOCK:
             found = next((v for v in known if v.domain.extents(specs) is not None), None)
-            if not found and len(known) < hints.MOST_SPECIALISED and self._guards.hold():
+            if not found and len(known) < hints.MOST_SPECIALISED and self._is_current():
                 aim = request.aim._replace(may_specialise=True)
                 known.append(found := dynamic.find_or_fix(request.at(extents)._replace(aim=aim)))
         return found.executable().at(extents) if found and found.reasons else None
@@ -163,12 +165,19 @@ class GrowingKernel(DynamicKernel):
         specs = specs_at(self._request.specs, extents)
         if any(variant.domain.extents(specs) is not None for variant in self._compiled):
             return
-        if not self._guards.hold():
+        if not self._is_current():
             raise BadValue(
                 f"the kernel needs another variant for {describe(extents)}, and the op has changed "
                 "since it was compiled; compile it again"
             )
         self._compiled.append(dynamic.find_or_fix(self._request.at(extents)))
+
+    def _is_current(self) -> bool:
+        """Whether the op, with the state and the rules that it has now, gives these variants."""
+        return all(
+            dynamic.find_or_fix(variant.request).maths == variant.maths
+            for variant in (*self._compiled, *self._for_short_rows)
+        )
 
     def _finish(self) -> None:
         """Wait for the builds, which run side by side."""
@@ -178,7 +187,7 @@ class GrowingKernel(DynamicKernel):
         try:
             self._add(extents)
         except Error as error:
-            if isinstance(error, OSError) or not self._guards.hold():
+            if isinstance(error, OSError) or not self._is_current():
                 raise
 
     def _check_growth(self) -> None:
@@ -196,10 +205,10 @@ def _specialisations(reasons: Mapping[str, str]) -> list[str]:
 
 
 def _first_variant(request: Request) -> Compiled:
-    """At the first example that the op accepts. Its extents differ, and have many divisors."""
+    """At the first example that the op accepts: extents with many divisors, and unequal first."""
     names, errors = [symbol.name for symbol in symbols_of(request.specs)], []
-    for scale in (16, 1024, 1):
-        extents = dict(zip(names, itertools.count(3 * scale, 2 * scale)))
+    for first, step in ((48, 32), (3072, 2048), (2520, 2520), (3, 2), (48, 0)):
+        extents = dict(zip(names, itertools.count(first, step)))
         try:
             return dynamic.find_or_fix(request.at(extents))
         except Error as error:

@@ -4,13 +4,13 @@ import functools
 import logging
 import warnings
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 from te_ops import _libraries
 from te_ops._errors import Error
 from te_ops._jit import builders, hints, progress
+from te_ops._jit.builders import Build
 from te_ops._jit.disk_cache import Entries
 from te_ops._jit.guards.check import NO_GUARDS, Guards
 from te_ops._jit.guards.recorder import Follow, record
@@ -42,17 +42,19 @@ class Compiled(NamedTuple):
     recompile: Callable[[], tuple[str, Any]]
     #: For each run-time extent of the request that the kernel fixes, why, as a clause.
     reasons: Mapping[str, str]
-    build: "Future[Executable]"
+    #: The same text for two traces that compute the same.
+    maths: str
+    build: Build[Executable]
 
     def executable(self) -> Executable:
         """Waits for the build. Other threads compile meanwhile, unless this one has the lock."""
-        if self.build.done():
+        if self.build.has_run:
             return self.build.result()
         with progress.compiling(self.signature.op):
             return self.build.result()
 
     def is_valid(self) -> bool:
-        return self.guards.hold() and not (self.build.done() and self.build.exception())
+        return self.guards.hold() and not self.build.error
 
 
 class Lookup:
@@ -74,7 +76,7 @@ class Lookup:
             self._named_tuple = first.result.named_tuple
             maths = first.result.signature, first.result.graph.fingerprint(), first.domain.encode()
         self._is_fixed = not symbols_of(specs)
-        self._specs = specs
+        self._specs, self._maths = specs, repr(maths)
         scheduled_for = symbols_of(specs), hints.typical(specs, extents, aim)
         if aim.may_specialise and not self._is_fixed:
             maths = maths, aim
@@ -87,8 +89,8 @@ class Lookup:
             tuned = records.winners(groups, self._target)
             if found := self._entries.kernel(domain, tuned):
                 _LOG.debug("loaded %s for %s from the disk cache", found.signature, self._target)
-                loaded: Future[Executable] = Future()
-                loaded.set_result(devices.load(found, self._named_tuple))
+                loaded = Build(functools.partial(devices.load, found, self._named_tuple))
+                loaded.run()
                 reasons = self._reasons | reasons
                 return self._compiled(found.signature, domain, tuned, reasons, loaded)
         return None
@@ -162,11 +164,13 @@ class Lookup:
         domain: Domain,
         tuned: Tuned,
         reasons: Mapping[str, str],
-        build: "Future[Executable]",
+        build: Build[Executable],
     ) -> Compiled:
         refined = self._request._replace(specs=domain.inputs)
         recompile = functools.partial(_recompile, refined, self._attributes, tuned)
-        return Compiled(self._request, signature, domain, self._guards, recompile, reasons, build)
+        return Compiled(
+            self._request, signature, domain, self._guards, recompile, reasons, self._maths, build
+        )
 
 
 def _trace(request: Request, attributes: Mapping[str, Any], specs: Specs, *follow: Follow) -> Any:

@@ -159,7 +159,8 @@ def _find(request: Request, key: Hashable) -> Compiled:
         lookup = _lookup(request)
         compiled = lookup.load() or lookup.build(functools.partial(_why_missed, memory, key))
         _op_caches.add(memory)
-        if memory.kernels.pop(key, None):
+        # A fast path to a variant would go round a kernel that `compile` has made for its shapes.
+        if memory.kernels.pop(key, None) or (memory.variants and not request.extents):
             memory.fast_paths = {}
         memory.kernels[key] = compiled
         if len(memory.kernels) > _KERNELS_PER_OP:

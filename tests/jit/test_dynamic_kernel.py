@@ -169,9 +169,61 @@ def test_an_op_that_needs_long_axes_compiles():
     np.testing.assert_array_equal(made(x)[0], -np.sort(-x)[:, :100])
 
 
-def test_names_that_cannot_differ_are_an_error():
-    with pytest.raises(te_ops.Error, match=r"tried with m = 48, n = 80"):
-        te_ops.op(lambda x, y: x + y).compile(VECTOR, Spec(("m",), "float32"))
+def test_an_op_that_needs_equal_extents_or_odd_divisors_compiles():
+    added = te_ops.op(lambda x, y: x + y).compile(VECTOR, Spec(("m",), "float32"))
+    np.testing.assert_array_equal(added(values(5), values(5)), 2 * values(5))
+    np.testing.assert_array_equal(added(values(5), values(1)), values(5) + values(1))
+    weeks = te_ops.op(lambda x: x.reshape((-1, 7))).compile(VECTOR)
+    assert weeks(values(21)).shape == (3, 7)
+
+
+def test_an_op_that_accepts_no_example_says_which_was_tried():
+    with pytest.raises(te_ops.Error, match=r"tried with n = 48"):
+        te_ops.op(lambda x: x.reshape(11)).compile(VECTOR)
+
+
+def test_a_later_variant_checks_what_every_earlier_one_read(monkeypatch):
+    def branching(x):
+        return x if x.shape[0] < 100 else x * SETTINGS.gain if x.shape[0] < 1000 else -x
+
+    made = te_ops.op(branching).compile(VECTOR)
+    assert made(np.ones(200, "float32"))[0] == 2
+    monkeypatch.setattr(SETTINGS, "gain", 5.0)
+    with pytest.raises(ValueError, match="the op has changed"):
+        made(values(2000))
+
+
+def test_a_later_variant_never_follows_another_rule():
+    inner = te_ops.op(lambda x: x * 2.0)
+    outer = te_ops.op(lambda x: inner(x) if x.shape[0] < 100 else inner(x) + 1.0)
+    made = te_ops.vjp(outer).compile(VECTOR, VECTOR)
+    te_ops.op(lambda x: -x).bprop(lambda x, *, out, dout: dout)  # of no concern to it
+    assert made(values(0), values(0))[0].shape == (0,)
+    inner.bprop(lambda x, *, out, dout: dout * 7.0)
+    with pytest.raises(ValueError, match="the op has changed"):
+        made(values(200), values(200))
+
+
+def test_a_saved_one_has_branches_that_lie_far_from_its_example(tmp_path):
+    def branching(x):
+        if 100 <= (n := x.shape[0]) < 200:
+            raise ValueError("not these")
+        return x * (2.0 if n % 1000 == 0 else 3.0)
+
+    loaded = through_a_file(te_ops.op(branching).compile(VECTOR), tmp_path)
+    assert [loaded(np.ones(n, "float32"))[0] for n in (5, 300, 1000)] == [3, 3, 2]
+
+
+def test_an_array_with_no_shape_attribute_may_have_any_size(kernel):
+    for n in (3, 4):
+        x, w = values(n, 6), values(n)
+        bare = (
+            type(
+                "Bare", (), {name: getattr(a, name) for name in ("__dlpack__", "__dlpack_device__")}
+            )()
+            for a in (x, w)
+        )
+        np.testing.assert_array_equal(kernel(*bare), w @ x)
 
 
 @pytest.mark.parametrize("name", ["int", "x", "i", "长度", "lambda"])
