@@ -14,6 +14,8 @@ from tvm import te, tirx
 from te_ops._autodiff.cotangent import predicated
 from te_ops._autodiff.support import Supports
 from te_ops._frontend.scans import Recurrence
+from te_ops._frontend.topi_repairs.tensors import cast
+from te_ops._frontend.values import dtype_of
 
 
 def scan_gradients(h: te.Tensor, dh: te.Tensor, supports: Supports) -> list[te.Tensor]:
@@ -30,8 +32,10 @@ def scan_gradients(h: te.Tensor, dh: te.Tensor, supports: Supports) -> list[te.T
             return te.compute(h.shape, lambda *at: element(*at), name)
         return te.compute(h.shape, lambda *at: predicated((support(*at),), element(*at)), name)
 
-    backward = summing._replace(kind="affine")
-    db = backward.scan(backward.delayed(masked(h.op.input_tensors[0], "factor")), dh)
-    before = forward.delayed(h)
-    da = masked(lambda *at: tirx.Mul(db(*at), before(*at)), "d_factor")
-    return [da] if forward.kind == "mul" else [da, supports.known_to_have(db, support)]
+    # In float32, db could overflow or vanish where its product with h does not.
+    backward, dtype = summing._replace(kind="affine"), dtype_of(h)
+    factors = backward.delayed(masked(h.op.input_tensors[0], "factor"))
+    db = backward.scan(cast(factors, "float64"), cast(dh, "float64"))
+    before = cast(forward.delayed(h), "float64")
+    da = masked(lambda *at: tirx.Mul(db(*at), before(*at)).astype(dtype), "d_factor")
+    return [da] if forward.kind == "mul" else [da, supports.known_to_have(cast(db, dtype), support)]

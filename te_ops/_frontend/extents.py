@@ -114,6 +114,12 @@ def is_run_time_constant(value: Any) -> bool:
     return are_open() and bool(_variables(value))
 
 
+def holds_an_extent(value: Any) -> bool:
+    """Whether it is an open extent of any trace, or a shape that has one."""
+    items = value if issubclass(type(value), tuple) else [value]
+    return any(issubclass(type(item), tvm_ffi.Object) and _variables(item) for item in items)
+
+
 def _variables(root: Any) -> list[Any]:
     """Those of the extents in an expression. There are none if it depends on anything else."""
     found, stack = [], [root]

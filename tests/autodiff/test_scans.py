@@ -51,3 +51,11 @@ def test_a_wrapped_product_has_second_derivatives():
 
     x = torch.tensor([[2.0, 0, 3, 0.5], [1, -2, 3, 0]], dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradgradcheck(wrap(te_ops.op(lambda x: x.cumprod(1))), x)
+
+
+def test_a_float32_products_gradient_outlives_factors_that_leave_float32():
+    gradient = te_ops.vjp(te_ops.op(lambda x: x.cumprod(0)))
+    x = np.array([0, 0, *[10] * 50], "float32")
+    assert gradient(x, np.ones_like(x))[0].tolist() == [1, *[0] * 51]
+    x, dy = np.array([1e30, 1, *[0.1] * 50], "float32"), np.eye(52, dtype="float32")[-1]
+    assert_allclose(gradient(x, dy)[0][1:], np.prod(x, dtype="float64") / x[1:], rtol=1e-5)

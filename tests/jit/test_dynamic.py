@@ -124,6 +124,16 @@ def test_an_op_that_cannot_be_traced_so_gets_fixed_kernels(caplog):
     assert "fussy has a kernel for each shape, since" in caplog.text
 
 
+def test_an_open_extent_that_the_op_keeps_is_never_a_later_calls():
+    kept = {}
+    op = te_ops.op(lambda x: x * kept.setdefault("n", x.shape[0]), dynamic=True)
+    with pytest.raises(te_ops.Error, match="keeps an extent between calls"):
+        op(values(4))
+    kept = {}
+    op = te_ops.op(lambda x: x * kept.setdefault("n", int(x.shape[0])), dynamic=True)
+    assert [op(np.ones(n, "float32"))[0] for n in (4, 6)] == [4, 4]
+
+
 def test_a_refused_call_is_no_third_size(caplog):
     op = te_ops.op(lambda x, y: x + y)
     op(values(2), values(2))

@@ -166,6 +166,8 @@ def test_reinterpreting_keeps_every_bit(dtype):
             for expression in (
                 *("q * x", "-q", "q < 500", "q.sum()", "q.mean()", "topi.argmax(q)", "topi.exp(q)"),
                 *("topi.add(q, 1)", "topi.equal(q, q)", "topi.abs(q)", "topi.sort(q)"),
+                "topi.where(x > 0, q, x.astype('int32'))",
+                "topi.where(x > 0, q, x.astype('float8_e5m2'))",
                 *("lang.expm1(q)", "topi.nn.softmax(q)", "te.extern((4,), [q], copy, dtype=E4M3)"),
             )
         ),

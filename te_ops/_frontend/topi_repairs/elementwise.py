@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from tvm import te, tirx, topi
 
-from te_ops._dtypes import FROM_ML_DTYPES, UNSIGNED
+from te_ops._dtypes import FLOAT8, FROM_ML_DTYPES, UNSIGNED
 from te_ops._errors import BadType, BadValue
 from te_ops._frontend.syntax import flooring
 from te_ops._frontend.syntax.methods import view
@@ -183,6 +183,8 @@ def _where(stock: Stock, condition: Any, x: Any, y: Any) -> Any:
         kinds = " and ".join(type(value).__name__ for value in branches)
         raise BadType(f"the branches must be tensors or numbers, got {kinds}")
     dtypes = {dtype_of(value) for value in typed}
+    if len(dtypes) == 2 and not any(is_float(d) and d not in FLOAT8 for d in dtypes):
+        refuse_float8("`where`", *sorted(dtypes))
     dtype = _promoted(*typed) if len(dtypes) == 2 else next(iter(dtypes), "bool")
     if any(isinstance(value, float) for value in branches) and not is_float(dtype):
         dtype = "float32"

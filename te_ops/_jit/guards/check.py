@@ -50,6 +50,10 @@ class Guards:
     def __len__(self) -> int:
         return len(self._guards)
 
+    def values(self) -> list[Any]:
+        """What they expect to find."""
+        return [guard.value for guard in self._guards.values()]
+
     def failed(self) -> list[Guard]:
         """Those that no longer hold. It is slow, and only for messages."""
         return [guard for guard in self._guards.values() if not _compile([guard])()]

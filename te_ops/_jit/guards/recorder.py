@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Any, TypeVar
 
+from te_ops._errors import Unsupported
 from te_ops._frontend.definition import Definition
 from te_ops._jit.guards import frames, hooks
 from te_ops._jit.guards.access_log import AccessLog, SourceLine, Unguarded
@@ -41,6 +42,7 @@ def record(
         guards, unguarded = recorder.close()
         if not recorder.log.has_filled_cache:
             break
+    _refuse_stored_extents(guards)
     _warn(definition.origin, unguarded)
     guards.hold()  # If another op's trace has called this op, it now reads the same.
     return result, guards
@@ -252,6 +254,16 @@ def _extent_guard() -> Callable[[Any, list[Any]], None]:
     from te_ops._frontend.extent_guards.native_calls import before_call
 
     return before_call
+
+
+def _refuse_stored_extents(guards: Guards) -> None:
+    """An open extent that a trace stored would take each later call's value, not its own."""
+    from te_ops._frontend.extents import holds_an_extent
+
+    if any(map(holds_an_extent, guards.values())):
+        raise Unsupported(
+            "the op keeps an extent between calls; keep `int` of it, or use `dynamic=False`"
+        )
 
 
 def _ignore(*_: Any) -> None:
