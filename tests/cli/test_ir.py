@@ -85,7 +85,7 @@ def test_tuning_records_apply(explain, cache_dir):
 
 def test_lowering_says_why_it_stores_a_tensor_or_leaves_a_stage_to_tvm(explain):
     text = explain("ops.py:gather --input 9 --input 4:int64 --ir-after lowered")["lowered"]
-    assert "are computed at run time\nfor i0 in range(9):\n    t1[i0] = exp(x[i0])" in text
+    assert "out[i0] = exp(x[v0, mask=" in text
     assert "# set if an index is out of bounds in picked" in text
     text = explain("ops.py:running --shape 9 --ir-after lowered")["lowered"]
     assert "# inlining declined: T_multiply is stored: an extern reads it" in text

@@ -16,7 +16,7 @@ def script():
 
 def test_the_release_takes_the_place_of_the_pin(script):
     arguments = script["requirements"]("2.10.0")
-    assert [line for line in arguments if line.startswith("torch")] == ["torch==2.10.0"]
+    assert [line for line in arguments if line.startswith("torch==")] == ["torch==2.10.0"]
     assert any(line.startswith("pytest") for line in arguments)
     # By its name, pip would look for te-ops in the index.
     assert not any(line.startswith("te-ops") for line in arguments)

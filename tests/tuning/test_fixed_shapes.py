@@ -93,8 +93,7 @@ def test_a_later_process_needs_no_compiler_for_either_kind(python):
             print(kernel.signature.inputs[0], is_tuned)
         print("tvm" in sys.modules)
     """
-    for shape in ((3, 80), (4, 80), ("n0", 80), (96, 80)):
-        op.compile(Spec(shape, "float32"))
+    python(code)
     *_, shared, tuned, has_compiler = python(code).splitlines()
     assert (shared, tuned) == ("float32[n0,80] False", "float32[96,80] True")
     assert has_compiler == "False"
