@@ -1,6 +1,6 @@
 """Lowers expressions, with NumPy's semantics, to operations that every back end gets right.
 
-Afterwards a 16-bit float is a float32 that holds its value, and in memory it is its bits. Nothing
+Afterwards a narrow float is a float32 that holds its value, and in memory it is its bits. Nothing
 is undefined: integers wrap, division by zero gives 0, NaN passes through maximum and minimum.
 No multiply fuses with an add, so a value is the same in every pass that recomputes it.
 """
@@ -8,21 +8,18 @@ No multiply fuses with an add, so a value is the same in every pass that recompu
 import math
 from typing import NamedTuple
 
+from te_ops._dtypes import FLOAT8, HALVES, SIGNED, storage_dtype
+from te_ops._errors import BadType
 from te_ops._ir import expr
 from te_ops._ir.expr import Node, apply, bitcast, cast, const, select
 from te_ops._spec import ITEMSIZE, is_float
-from te_ops.schedules import vector_math
+from te_ops.schedules import float8, vector_math
 
-_HALVES = ("float16", "bfloat16")
 # float32 does not hold all of their values.
 _LONG_INTEGERS = ("int32", "uint32", "int64", "uint64")
 # These give one of their operands back, but for its sign, so they need no rounding.
 _PICKS = ("select", "max", "min", "fabs", "exact")
 _ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and", "sub": "xor"}
-
-
-def storage_dtype(dtype: str) -> str:
-    return "uint16" if dtype in _HALVES else "uint8" if dtype == "bool" else dtype
 
 
 class _Extreme(NamedTuple):
@@ -39,6 +36,7 @@ class Arithmetic:
     def __init__(self) -> None:
         self._values: dict[Node, Node] = {}
         # For 16-bit values: a float32 that rounds to it, and its bits if they came from memory.
+        # For 8-bit values: always their bits.
         self._unrounded: dict[Node, Node] = {}
         self._bits: dict[Node, Node] = {}
         # Those that only pick among bfloat16 inputs and constants, and so need no rounding.
@@ -56,7 +54,7 @@ class Arithmetic:
     def stored(self, node: Node) -> Node:
         """The value as it is written to memory."""
         value = self.value(node)
-        if node.dtype in _HALVES:
+        if node.dtype in HALVES + FLOAT8:
             return self._bits.get(node) or self._rounded_bits(node)
         return cast(value, storage_dtype(node.dtype))
 
@@ -92,7 +90,7 @@ class Arithmetic:
             return const(node.attr, "bfloat16").attr == node.attr
         if node.op == "cast" or node.op in _PICKS:
             return self._picked.issuperset(node.args[node.op == "select" :])
-        return node.op == "load" and node.dtype == "bfloat16"
+        return node.op in ("load", "bitcast") and node.dtype == "bfloat16"
 
     def _extreme(self, op: str, a: Node, b: Node) -> Node:
         """A maximum or minimum. x86's keeps a NaN in `a`; a chain tests for other NaNs once."""
@@ -119,11 +117,17 @@ class Arithmetic:
                 raw = expr.node("load", dtype, args, node.attr, node.index)
             else:
                 raw = bitcast(self.stored(node.args[0]), dtype)
-            if node.dtype not in _HALVES:
+            if node.dtype in FLOAT8:
+                self._bits[node] = raw
+                return float8.widen(raw, node.dtype)
+            if node.dtype not in HALVES:
                 return _convert(raw, node.dtype)
             self._bits[node] = raw
             return self._unrounded.setdefault(node, _widen(raw, node.dtype))
-        if node.dtype not in _HALVES:
+        if node.dtype in FLOAT8:
+            value, self._bits[node] = self._lower_float8(node, args)
+            return value
+        if node.dtype not in HALVES:
             return self.operation(node, node.dtype, args)
         if node.op == "const":
             return self._unrounded.setdefault(node, const(node.attr, "float32"))
@@ -133,6 +137,9 @@ class Arithmetic:
             ]
             self._unrounded[node] = self.operation(node, "float32", unrounded)
             return self.operation(node, "float32", args)
+        if source := _before_round_trip(node):
+            self._unrounded[node] = self._unrounded[source]
+            return self._values[source]
         if node.op == "cast" and args[0].dtype == "float64":
             self._unrounded[node] = _round_to_odd(args[0])
         elif node.op == "cast" and node.dtype == "bfloat16" and args[0].dtype in _LONG_INTEGERS:
@@ -140,6 +147,24 @@ class Arithmetic:
         else:
             self._unrounded[node] = self.operation(node, "float32", args)
         return _widen(self._rounded_bits(node), node.dtype)
+
+    def _lower_float8(self, node: Node, args: list[Node]) -> float8.Rounded:
+        if node.op == "cast":
+            # As in PyTorch, a float64 or a long integer is rounded twice.
+            return float8.narrow(_convert(args[0], "float32"), node.dtype)
+        if node.op != "select":
+            raise BadType(f"cannot compute {node.op} in {node.dtype}; cast to float32 first")
+        codes = [args[0], *(self._bits[arg] for arg in node.args[1:])]
+        return float8.Rounded(
+            self.operation(node, "float32", args), self.operation(node, "uint8", codes)
+        )
+
+
+def _before_round_trip(node: Node) -> Node | None:
+    """The 16-bit value that this one is, if it was only widened and cast back."""
+    if node.op == "cast" and (wide := node.args[0]).op == "cast" and wide.dtype == "float32":
+        return wide.args[0] if wide.args[0].dtype == node.dtype else None
+    return None
 
 
 def _operation(node: Node, dtype: str, args: list[Node]) -> Node:
@@ -149,6 +174,8 @@ def _operation(node: Node, dtype: str, args: list[Node]) -> Node:
         return _convert(args[0], dtype)
     if node.op == "select":
         return select(*args)
+    if node.op == "random":
+        return expr.with_args(node, args)
     if args[0].dtype == "bool" and node.op in ("lt", "le", "eq"):
         return apply(node.op, *(cast(arg, "uint8") for arg in args))
     if args[0].dtype == "bool" and node.op in ("div", "mod", "floordiv", "floormod"):
@@ -156,6 +183,11 @@ def _operation(node: Node, dtype: str, args: list[Node]) -> Node:
     if args[0].dtype == "bool":
         return apply(_ON_BOOLS.get(node.op, node.op), *args)
     return _on_floats(node.op, *args) if is_float(args[0].dtype) else _on_integers(node.op, *args)
+
+
+def is_small_exponent(exponent: Node) -> bool:
+    """Whether a power is a few products."""
+    return exponent.op == "const" and exponent.attr in (1, 2, 3, 4)
 
 
 def _on_floats(op: str, x: Node, *rest: Node) -> Node:
@@ -177,16 +209,16 @@ def _on_floats(op: str, x: Node, *rest: Node) -> Node:
             return _floor_quotient(x, rest[0])
         case "floormod":
             return apply("copysign", _floor_remainder(apply("fmod", x, *rest), rest[0]), rest[0])
-        case "pow" if rest[0].op == "const" and rest[0].attr in (1, 2, 3, 4):
+        case "pow" if is_small_exponent(rest[0]):
             lower = const(rest[0].attr - 1, x.dtype)
             return _on_floats("mul", _on_floats("pow", x, lower), x) if lower.attr else x
     if x.dtype == "float32" and op in vector_math.FUNCTIONS:
-        return apply("fence", vector_math.FUNCTIONS[op](x))
+        return apply("fence", vector_math.FUNCTIONS[op](x, *rest))
     return apply(op, x, *rest)
 
 
 def _on_integers(op: str, a: Node, *rest: Node) -> Node:
-    bits, signed = 8 * ITEMSIZE[a.dtype], a.dtype.startswith("int")
+    bits, signed = 8 * ITEMSIZE[a.dtype], a.dtype in SIGNED
     if op in ("add", "sub", "mul") and bits >= 32:
         # TVM tells LLVM that these never overflow. At twice the width they do not, and LLVM
         # narrows them again without the promise.

@@ -10,10 +10,11 @@ from typing import Any
 
 from tvm import ir, tirx
 
+from te_ops._dtypes import storage_dtype
 from te_ops._ir.expr import Buffer
 from te_ops._ir.index import Axis, Index
 from te_ops._symbolic.size import Count, Max, Monomial, Size, are_constant, is_nonnegative
-from te_ops.schedules.arithmetic import Arithmetic, storage_dtype
+from te_ops.schedules.arithmetic import Arithmetic
 from te_ops.schedules.builder import as_integer, digits, floor_divide, integer, pointer, sequence
 from te_ops.schedules.cpu.machine import PARALLEL_BYTES, Machine
 from te_ops.schedules.cpu.masks import MaskArithmetic
@@ -32,6 +33,8 @@ class Builder:
         self.machine = machine
         self.arithmetic = Arithmetic() if machine.masks else MaskArithmetic()
         self.buffers: dict[Buffer, Any] = {}
+        #: The (output, input) pairs that a call may pass as one array.
+        self.in_place: Sequence[tuple[Buffer, Buffer]] = ()
         #: Further functions that the body calls, by name.
         self.callees: dict[str, Any] = {}
         #: What those calls returned, and why each was made.

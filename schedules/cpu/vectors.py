@@ -21,13 +21,17 @@ from te_ops.schedules.builder import (
     shuffle,
     typed,
 )
-from te_ops.schedules.cpu import memory
+from te_ops.schedules.cpu import memory, philox
 from te_ops.schedules.cpu.builder import Builder
 from te_ops.schedules.cpu.tiles import Lanes, consecutive
+from te_ops.schedules.philox import to_float, uniform
 
 _INT32_REACH = 2**29
+# No array is this long, and so a shift beyond it is masked.
+_SHIFT_REACH = 2**48
 _INTRINSICS = {
     "fence": "llvm.arithmetic.fence",
+    "any": "llvm.vector.reduce.or",
     **{name: f"llvm.{name}" for name in ("fabs", "floor", "ceil", "trunc", "nearbyint", "sqrt")},
     **{name: f"llvm.{name}" for name in ("copysign", "fma", "fmuladd")},
 }
@@ -109,8 +113,23 @@ class Vector:
     def compute_interleaved(vectors: Sequence["Vector"], lowered: Sequence[Node]) -> None:
         """Emit each operation for all the vectors before the next, so that latencies overlap."""
         for node in expr.walk(lowered, enter=lambda node: node not in vectors[0]._registers):
+            if node.op == "random" and node not in vectors[0]._registers:
+                Vector._draw(vectors, node)
             for vector in vectors:
                 vector._register(node)
+
+    @staticmethod
+    def _draw(vectors: Sequence["Vector"], random: Node) -> None:
+        """Evaluate a `random` node for some vectors of one tile, whose operands they have."""
+        first, tile = vectors[0], [vector._lanes for vector in vectors]
+        seed, stream = (first._registers[arg] for arg in random.args[:2])
+        if seed.width == stream.width == 1 and philox.suits(random, tile):
+            words = philox.draw(first._builder, seed.tir, stream.tir, random.args[2].index, tile)
+            values = [to_float(Register(w, tile[0].width).node("uint32")) for w in words]
+        else:
+            values = [uniform(*random.args)] * len(vectors)
+        for vector, value in zip(vectors, values, strict=True):
+            vector._registers[random] = vector._register(value)
 
     def _register(self, root: Node) -> Register:
         for node in expr.walk([root], enter=lambda node: node not in self._registers):
@@ -124,6 +143,11 @@ class Vector:
                 return node.attr
             case "const":
                 return Register(constant(node.attr, node.dtype), 1)
+            case "random":
+                Vector._draw([self], node)
+                return self._registers[node]
+            case "rarely":
+                return self._rarely(node)
             case "spread":
                 source = self._registers[node.args[0]]
                 width = self._lanes.width if source.width == 1 else source.width
@@ -144,6 +168,21 @@ class Vector:
                 width = max(arg.width for arg in args)
                 value = _operation(node, [arg.spread(width) for arg in args], width)
         return Register(self._builder.bind(value), width)
+
+    def _rarely(self, node: Node) -> Register:
+        """`args[1]`, but `attr` where `args[0]` holds. That is computed behind a branch."""
+        builder, (condition, usual) = self._builder, node.args
+        test, width = self._registers[condition], self._registers[usual].width
+        result = builder.bind(self._registers[usual].tir)
+        with builder.block() as body:
+            chosen = self.moved_to(self._lanes)._register(expr.select(condition, node.attr, usual))
+            builder.rebind(result, chosen.tir)
+        anywhere = test.tir
+        if test.width > 1:
+            operands = [_intrinsic("any"), anywhere]
+            anywhere = ir.Call("tirx.call_llvm_pure_intrin", operands, ret_ty="bool")
+        builder.emit(tirx.IfThenElse(anywhere, body[0], None))
+        return Register(result, width)
 
     def _is_nonnegative(self, index: Index) -> tuple[Any, int]:
         lanes, dtype = self._lanes, _narrowest(index)
@@ -193,29 +232,50 @@ class Vector:
         if all(point is None for point in lanes.points):
             return constant(0, node.dtype), 1
 
-        if shift is NO_SHIFT and not lanes.divides(node.index):
+        is_row = shift is not NO_SHIFT and self._is_shifted_row(node, lanes)
+        if (shift is NO_SHIFT or is_row) and not lanes.divides(node.index):
             start, offsets = node.index.substitute(lanes.origin), lanes.offsets(node.index)
+            if is_row:
+                start += self._as_index(shift)
             if lanes.axes[0] in node.axes:
                 unknown &= self._before_end
             if unknown is expr.TRUE:
                 return memory.load(self._builder, node.attr, start, offsets)
             if memory.is_consecutive(offsets):
-                return self._masked_load(node.attr, start, offsets, unknown, lanes), lanes.width
+                loaded = self._masked_load(node.attr, start, offsets, unknown, lanes, is_row)
+                return loaded, lanes.width
         # The general case: each lane has an address of its own, clamped in case it is masked.
         at = expr.index_value(node.index) + shift
         last = expr.index_value(Index((), node.attr.size - 1))
         address = self._register(expr.select(at > 0, expr.select(at < last, at, last), 0))
         return tirx.BufferLoad(self._builder.buffers[node.attr], [address.tir]), address.width
 
+    def _is_shifted_row(self, load: Node, lanes: Lanes) -> bool:
+        """Whether the lanes are neighbours that one shift moves, as in `table[ids[i], j]`."""
+        is_uniform = self._registers[load.args[1]].width == 1
+        return is_uniform and memory.is_consecutive(lanes.offsets(load.index))
+
+    def _as_index(self, shift: Node) -> Index:
+        reach, builder = integer(_SHIFT_REACH), self._builder
+        near = tirx.Max(tirx.Min(self._registers[shift].tir, reach), integer(-_SHIFT_REACH))
+        lifted = builder.define(builder.new_axis(2 * _SHIFT_REACH + 1), tirx.Add(near, reach))
+        return lifted - _SHIFT_REACH
+
     def _masked_load(
-        self, buffer: Buffer, start: Index, offsets: memory.Offsets, mask: Node, lanes: Lanes
+        self,
+        buffer: Buffer,
+        start: Index,
+        offsets: memory.Offsets,
+        mask: Node,
+        lanes: Lanes,
+        is_shifted: bool,
     ) -> Any:
         """A masked load. Where masks are emulated, a vector wholly inside takes a plain load."""
         live = self._register(mask).spread(lanes.width)
         masked, _ = memory.load(self._builder, buffer, start, offsets, live)
         if memory.can_mask(self._builder, buffer):
             return masked
-        if lanes.left:
+        if lanes.left or is_shifted:
             # Only the array's last row has no elements after it to read in vain.
             used = [start + offset for offset in offsets if offset is not None]
             inside = expr.nonneg(used[0]) & ~expr.nonneg(used[-1] - buffer.size)
@@ -286,7 +346,7 @@ def _intrinsic(op: str) -> Any:
 
 def library_calls(lowered: Sequence[Node]) -> list[str]:
     """The functions among lowered expressions that run one lane at a time, in libm."""
-    inline = {*OPERATORS, *_INTRINSICS, "cast", "bitcast", "load"}
+    inline = {*OPERATORS, *_INTRINSICS, "cast", "bitcast", "load", "random", "rarely"}
     return sorted({node.op for node in expr.walk(lowered) if node.args and node.op not in inline})
 
 

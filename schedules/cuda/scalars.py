@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 from tvm import tirx
 
+from te_ops._dtypes import HALVES, UNSIGNED
 from te_ops._ir import expr
 from te_ops._ir.expr import Node
 from te_ops._spec import ITEMSIZE, is_float
-from te_ops.schedules import builder, vector_math
-from te_ops.schedules.arithmetic import Arithmetic
+from te_ops.schedules import builder, philox, vector_math
+from te_ops.schedules.arithmetic import Arithmetic, is_small_exponent
 
 _ON_BOOLS = {"and": tirx.And, "or": tirx.Or, "xor": tirx.NE, "not": tirx.Not}
 _WRAPPING = ("add", "sub", "mul")
@@ -30,6 +31,10 @@ class CudaArithmetic(Arithmetic):
     def operation(self, node: Node, dtype: str, args: list[Node]) -> Node:
         if node.op == "sigmoid":
             return expr.const(1, dtype) / (expr.apply("exp", args[0] * -1) + 1)
+        if node.op == "random":
+            return philox.uniform(*args)
+        if node.op == "pow" and is_small_exponent(args[1]):
+            return super().operation(node, dtype, args)
         wraps = node.op in _WRAPPING and dtype != "bool"
         is_extreme = node.op in _EXTREMES and dtype == "float32"
         if wraps or is_extreme or node.op in vector_math.FUNCTIONS or _is_plain_shift(node):
@@ -41,7 +46,7 @@ class CudaArithmetic(Arithmetic):
 
 
 def _is_plain_shift(node: Node) -> bool:
-    if node.op not in ("shl", "shr") or not node.dtype.startswith("uint"):
+    if node.op not in ("shl", "shr") or node.dtype not in UNSIGNED:
         return False
     return node.args[1].op == "const" and node.args[1].attr < 8 * ITEMSIZE[node.dtype]
 
@@ -58,7 +63,7 @@ def operation(node: Node, args: list[Any]) -> Any:
     """A lowered node's value, from those of its operands."""
     op, dtype, source = node.op, _HELD_AS.get(node.dtype, node.dtype), node.args[0].dtype
     if op == "cast":
-        if node.dtype in ("float16", "bfloat16"):
+        if node.dtype in HALVES:
             return tirx.call_pure_extern(dtype, f"to_{node.dtype}", *args)
         if source == "float16":
             return tirx.call_pure_extern(dtype, "from_float16", *args)

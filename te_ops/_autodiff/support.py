@@ -8,7 +8,7 @@ The support is read off the stages that compute the cotangent, and costs a kerne
 cotangent is later multiplied by a factor from the forward graph.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from tvm import te, tirx
@@ -16,9 +16,11 @@ from tvm import te, tirx
 from te_ops._autodiff import expressions as ex
 from te_ops._autodiff.cotangent import Masked, predicated
 from te_ops._autodiff.expressions import Domain, Expr, key_of
+from te_ops._autodiff.scatters import scatter_add
 from te_ops._autodiff.stage import reducer_of
 from te_ops._frontend import markers
 from te_ops._frontend.extents import size_of
+from te_ops._frontend.scatter import is_scatter, positions_of, term_of
 from te_ops._frontend.values import shape_of
 
 #: The tag of a stage that holds a support which a cotangent's predicates may not imply.
@@ -52,6 +54,24 @@ class Supports:
             return gradient  # The masks are the rule's own, and it has applied them.
         return ex.compute(axes, predicated((support,), gradient(*axes)), gradient.op.name)
 
+    def spread(
+        self, terms: te.Tensor, add_up: Callable[[te.Tensor], te.Tensor]
+    ) -> te.Tensor | None:
+        """The support of sums of the terms that have their shape. None if no term is masked."""
+        if not _is_condition(support := self._of_tensor(terms)):
+            return None
+        axes, (one, zero) = _axes(terms), (tirx.const(n, "float32") for n in (1, 0))
+        count = add_up(ex.compute(axes, tirx.Select(support, one, zero), "count"))
+        return ex.compute(axes, tirx.GT(count(*axes), zero), "support", SUPPORT)
+
+    def known_to_have(self, tensor: te.Tensor, support: te.Tensor | None) -> te.Tensor:
+        """A copy of a tensor that is 0 outside the support, which is computed only if needed."""
+        if support is None:
+            return tensor
+        copy = te.compute(tensor.shape, lambda *at: tensor(*at), tensor.op.name)
+        self._known[key_of(copy)] = support(*_axes(copy))
+        return copy
+
     def _of_tensor(self, tensor: te.Tensor) -> Support:
         def unknown_sources(of: te.Tensor) -> list[te.Tensor]:
             return [] if key_of(of) in self._known else list(of.op.input_tensors)
@@ -75,7 +95,8 @@ class Supports:
         if body is not None and not isinstance(body, tirx.Reduce):
             support = self._of_expression(body)
         elif body is not None and _is_plain_sum(body):
-            support = self._of_sum(body, _axes(tensor))
+            kept = _axes(tensor)
+            support = self._of_scatter(op, kept) if is_scatter(op) else self._of_sum(body, kept)
         else:
             return _unknown([self._known[key_of(source)] for source in op.input_tensors])
         if not _is_condition(support) or is_support(support):
@@ -94,6 +115,17 @@ class Supports:
             return True
         summed = ex.restrict(_summed(total), support)
         return anywhere(support, summed, kept) if summed else support
+
+    def _of_scatter(self, op: te.ComputeOp, kept: Domain) -> Support:
+        """The elements that some term reaches, by a scatter that counts them."""
+        support = self._of_expression(term_of(op))
+        if not _carries(support):
+            return support
+        one, zero = (tirx.const(n, "float32") for n in (1, 0))
+        counted = one if support is True else tirx.Select(support, one, zero)
+        positions = {op.axis[axis].var: at for axis, at in positions_of(op).items()}
+        count = scatter_add(counted, positions, _summed(op.body[0]), kept)
+        return _tagged(tirx.GT(count, zero), kept)
 
     def _of_expression(self, root: Expr) -> Support:
         found: dict[int, Support] = {}

@@ -12,8 +12,10 @@ import tvm_ffi
 from tvm import ir, sym, tirx
 from tvm.ir import _overload_prim_expr as overloads
 
+from te_ops._dtypes import FLOAT8
 from te_ops._errors import BadType
 from te_ops._frontend import markers
+from te_ops._spec import is_float
 from te_ops._symbolic import size as sizes
 from te_ops._symbolic.size import Atom, FloorDiv, Size, Symbol
 
@@ -92,7 +94,7 @@ def size_of(expression: Any) -> int | None:
 
 def holds(dtype: str, size: int) -> bool:
     """Whether TVM takes the integer as a constant of the dtype: proved, or else assumed."""
-    if dtype in ("int64", "bfloat16", "float32", "float64"):
+    if dtype in ("int64", "bfloat16", "float32", "float64", *FLOAT8):
         return True
     if dtype == "uint64":
         return size >= 0
@@ -110,6 +112,12 @@ def are_open() -> bool:
 def is_run_time_constant(value: Any) -> bool:
     """Whether it is an expression that TVM would fold to a constant if the extents were fixed."""
     return are_open() and bool(_variables(value))
+
+
+def holds_an_extent(value: Any) -> bool:
+    """Whether it is an open extent of any trace, or a shape that has one."""
+    items = value if issubclass(type(value), tuple) else [value]
+    return any(issubclass(type(item), tvm_ffi.Object) and _variables(item) for item in items)
 
 
 def _variables(root: Any) -> list[Any]:
@@ -179,7 +187,7 @@ def unrounded(e: Any) -> Any:
     kind = type(e)
     if kind not in (tirx.Cast, tirx.Min, tirx.Max) or not is_run_time_constant(e):
         return e
-    if "float" not in str(e.ty):
+    if not is_float(str(e.ty)):
         return e
     if kind is tirx.Cast:
         return unrounded(e.value)

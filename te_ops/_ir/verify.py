@@ -8,6 +8,8 @@ from te_ops._ir.expr import COMPARISONS, NO_SHIFT, TRUE, Buffer, Node
 from te_ops._ir.graph import Graph
 from te_ops._ir.index import Index
 from te_ops._ir.nest import Nest, Stage, Write
+from te_ops._ir.scan import Scan
+from te_ops._ir.scatter import ScatterReduce
 from te_ops._spec import ITEMSIZE
 from te_ops._symbolic.size import example
 
@@ -22,6 +24,8 @@ def verify(graph: Graph, stages: Sequence[Stage], *, normalised: bool) -> None:
     written: set[Buffer] = set()
     for stage in stages:
         problems = list(_nest_problems(stage, normalised)) if isinstance(stage, Nest) else []
+        problems += _scatter_problems(stage) if isinstance(stage, ScatterReduce) else []
+        problems += _scan_problems(stage, normalised)
         if problems := problems or list(_dataflow_problems(stage, inputs, written)):
             raise InvalidIR(f"{problems[0]}, in\n{stage}")
         written.update(stage.written)
@@ -73,6 +77,35 @@ def _nest_problems(nest: Nest, normalised: bool) -> Iterator[str]:
         yield from _store_problems(write, nest)
 
 
+def _scatter_problems(stage: ScatterReduce) -> Iterator[str]:
+    """Its terms must make a valid reduction, and its results a valid elementwise nest."""
+    batch, column, dtype = stage.batch, stage.column, stage.value.dtype
+    if not stage.position.axes <= {batch, stage.term}:
+        yield "a position depends on the row or the column"
+    total = Buffer(dtype, 0)
+    terms = Write((total,), Index(), (stage.value,), stage.reducer)
+    yield from _nest_problems(
+        Nest((batch, column, stage.term), (terms,), frozenset([stage.term])), False
+    )
+    results = Write(stage.outputs, stage.offset, (stage.finished(stage.reducer.identity[0]),))
+    yield from _nest_problems(Nest((batch, stage.row, column), (results,)), False)
+
+
+def _scan_problems(stage: Stage, normalised: bool) -> Iterator[str]:
+    if isinstance(stage, Nest) and any(node.op == "prefix" for node in stage.nodes):
+        yield "a prefix is used outside a scan"
+    if not isinstance(stage, Scan):
+        return
+    nest = stage.nest
+    yield from _nest_problems(nest, normalised)
+    if stage.axis not in nest.axes or nest.reduced:
+        yield "a scan must run along one of its nest's axes, and reduce none"
+    if sum(node.op == "prefix" for node in nest.nodes) != 1:
+        yield "a scan does not have exactly one prefix"
+    if stage.outputs != tuple(nest.written):
+        yield "a scan's outputs are not what its nest writes"
+
+
 def _is_well_typed(node: Node) -> bool:
     dtypes = [arg.dtype for arg in node.args]
     match node.op:
@@ -82,6 +115,8 @@ def _is_well_typed(node: Node) -> bool:
             return dtypes == ["bool", "int64"] and node.dtype == node.attr.dtype
         case "select":
             return dtypes == ["bool", node.dtype, node.dtype]
+        case "random":
+            return dtypes == ["int64"] * 3 and node.dtype == "float32"
         case "cast":
             return len(dtypes) == 1
         case "bitcast":

@@ -2,7 +2,7 @@
 
 import math
 
-from te_ops._spec import ITEMSIZE
+from te_ops._dtypes import ARITHMETIC
 from tests.programs.ranges import is_float, limits
 
 _ON_FLOATS = ("add", "subtract", "multiply", "divide", "maximum", "minimum")
@@ -14,7 +14,7 @@ _ON_INTEGERS = (
 _ON_BOOLEANS = ("logical_and", "logical_or", "logical_xor", "maximum", "minimum", *_BITWISE)
 _COMPARISONS = ("greater", "less", "greater_equal", "less_equal", "equal", "not_equal")
 _FUNCTIONS = (
-    *("negative", "abs", "exp", "tanh", "sigmoid", "erf", "sin", "sqrt", "rsqrt", "log"),
+    *("negative", "abs", "exp", "tanh", "sigmoid", "erf", "sin", "cos", "sqrt", "rsqrt", "log"),
     *("floor", "ceil", "trunc", "round", "exact", "stop_gradient"),
 )
 #: Operands of different dtypes within one of these are promoted by TOPI as by NumPy.
@@ -130,7 +130,7 @@ def choice(draft, x):
 def cast(draft, x):
     if draft.differentiable:
         raise Misfit
-    draft.step("cast", [x], draft.pick(("float32", "float32", "float16", "bfloat16", *ITEMSIZE)))
+    draft.step("cast", [x], draft.pick(("float32", "float32", "float16", "bfloat16", *ARITHMETIC)))
 
 
 def _reduced(draft, x, keepdims):

@@ -1,20 +1,25 @@
 """Draws programs. Every draw shrinks towards a short program on small float32 arrays."""
 
 import math
+from itertools import zip_longest
 
 import numpy as np
 from hypothesis import strategies as st
 
-from te_ops._spec import ITEMSIZE
-from tests.programs import composites, moves, syntax
+from te_ops._dtypes import ARITHMETIC
+from tests.programs import bits, composites, moves, noise, scans, scatters, syntax
 from tests.programs.operations import OPERATIONS
 from tests.programs.program import FILLS, Input, Program, in_numpy
 from tests.programs.ranges import Range
 
 EXTENTS = (2, 3, 1, 4, 5, 7, 8, 12, 13, 16, 17, 24, 31, 32, 49, 64, 67, 96, 131, 256, 1031)
-DTYPES = (*["float32"] * 7, *["float16", "bfloat16", "float64"] * 2, "int32", *ITEMSIZE)
+DTYPES = (*["float32"] * 7, *["float16", "bfloat16", "float64"] * 2, "int32", *ARITHMETIC)
 _MAX_RANK = 6
-_MOVES = (*moves.MOVES, *syntax.MOVES, *composites.MOVES)
+_MOVES = tuple(
+    move
+    for kind in (moves, syntax, composites, bits, noise, scans, scatters)
+    for move in kind.MOVES
+)
 
 
 class Draft:
@@ -57,6 +62,10 @@ class Draft:
 
     def step(self, name, operands, *settings):
         """Raises Misfit if the result would be too large."""
+        # A broadcast could exhaust the memory before its size is known.
+        extents = zip_longest(*(self.values[i].shape[::-1] for i in operands), (), fillvalue=1)
+        if math.prod(map(max, extents)) > 100 * self.most:
+            raise moves.Misfit
         result = in_numpy(name, *(self.values[i] for i in operands), *settings)
         if result.low.size > 3 * self.most or len(result.shape) > _MAX_RANK:
             raise moves.Misfit

@@ -61,9 +61,11 @@ def _listing(*names: str) -> Callable[[Rule], Rule]:
 @_listing("sum", "prod", "max", "min", "all", "any", "argmax", "argmin")
 @_listing("transpose", "flip", "expand_dims", "concatenate", "stack", "trilu", "matmul")
 @_listing("repeat", "tile", "gather", "one_hot", "sequence_mask")
+@_listing("scatter_elements", "index_put")
 @_listing("nn.relu", "nn.leaky_relu", "nn.softplus", "nn.flatten", "nn.pad", "nn.dense")
 @_listing("nn.softmax", "nn.fast_softmax", "nn.softmax_common", "nn.log_softmax")
 @_listing("nn.layer_norm", "nn.rms_norm", "nn.group_norm", "nn.instance_norm", "nn.batch_norm")
+@_listing("cumsum", "cumprod")
 @_listing("nn.lrn", "nn.global_pool")
 def _any_tensors(stock: Stock, fix: Fix, *arguments: Any) -> Any:
     """The tensors may have any shape. The other arguments must be constants."""
@@ -177,6 +179,12 @@ def _take(stock: Stock, fix: Fix, x: Any, indices: Any, axis: Any, batch: Any, m
     return stock(*fix((x, indices, axis, batch, mode), axes=None if fix(batch) else ()))
 
 
+@_listing("gather_nd", "scatter_nd")
+def _by_tuples(stock: Stock, fix: Fix, x: Any, indices: Any, *rest: Any) -> Any:
+    """The first axis of the indices says how many axes they index."""
+    return stock(x, fix(indices, [0]), *fix(rest, axes=()))
+
+
 @_listing("arange")
 def _arange(stock: Stock, fix: Fix, start: Any, stop: Any, step: Any, dtype: Any) -> Any:
     first, last = (0, _integer(start)) if stop is None else (_integer(start), _integer(stop))
@@ -213,6 +221,13 @@ def _pool(stock: Stock, fix: Fix, x: Any, kernel: Any, *rest: Any) -> Any:
     *_, ceil_mode, layout, _ = rest
     axes = spatial_axes(x, layout, len(_axes(fix(kernel)))) if ceil_mode else ()
     return stock(fix(x, axes), fix(kernel), *fix(rest))
+
+
+@_listing("image.resize1d", "image.resize2d", "image.resize3d")
+def _resize(stock: Stock, fix: Fix, x: Any, roi: Any, size: Any, layout: str, *rest: Any) -> Any:
+    """The coordinates are fractions of the resized extents, in their lowest terms."""
+    axes = spatial_axes(x, layout, int(stock.__name__[-2])) if rest[-1] is None else None
+    return stock(fix(x, axes), *fix((roi, size, layout, *rest)))
 
 
 @_listing("nn.adaptive_pool", "nn.adaptive_pool1d", "nn.adaptive_pool3d")

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from tvm import ir, te, tirx
 
+from te_ops._dtypes import SIGNED, UNSIGNED
 from te_ops._errors import BadType, BadValue
 from te_ops._frontend import markers
 from te_ops._frontend.extents import fixed, is_run_time_constant
@@ -22,6 +23,7 @@ from te_ops._frontend.syntax.operands import (
     Expr,
     call,
     cast,
+    check_computable,
     elementwise,
     is_constant,
     is_number,
@@ -67,7 +69,10 @@ def _on_operands(name: str, function: Binary) -> Binary:
 
     def apply(left: Any, right: Any) -> Any:
         a, b = operand_beside(left, right, dtypes), operand_beside(right, left, dtypes)
-        return NotImplemented if a is None or b is None else function(a, b)
+        if a is None or b is None:
+            return NotImplemented
+        check_computable("an operator", a, b)
+        return function(a, b)
 
     return apply
 
@@ -227,7 +232,7 @@ def _negative(value: Any) -> Any:
     dtype = dtype_of(x)
     if dtype == "bool":
         raise BadType("booleans have no `-`; write `~`, or cast with astype")
-    if dtype.startswith("uint"):
+    if dtype in UNSIGNED:
         return elementwise("negative", lambda v: tirx.Sub(cast(0, dtype), v), x)
     return -x
 
@@ -236,7 +241,7 @@ def _absolute(value: Any) -> Any:
     x = operand(value)
     if is_real(x):
         return elementwise("abs", lambda v: call("fabs", v), x)
-    return elementwise("abs", tirx.abs, x) if dtype_of(x).startswith("int") else x
+    return elementwise("abs", tirx.abs, x) if dtype_of(x) in SIGNED else x
 
 
 def _invert(value: Any) -> Any:

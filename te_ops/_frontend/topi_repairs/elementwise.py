@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 from tvm import te, tirx, topi
 
+from te_ops._dtypes import FLOAT8, FROM_ML_DTYPES, UNSIGNED
 from te_ops._errors import BadType, BadValue
 from te_ops._frontend.syntax import flooring
+from te_ops._frontend.syntax.methods import view
 from te_ops._frontend.topi_repairs.routing import Stock, repairs
 from te_ops._frontend.topi_repairs.tensors import (
     as_number,
@@ -21,9 +23,14 @@ from te_ops._frontend.topi_repairs.tensors import (
     require_float,
     scalar,
     wide,
-    widen,
 )
-from te_ops._frontend.values import broadcast_load, broadcast_shapes, dtype_of, shape_of
+from te_ops._frontend.values import (
+    broadcast_load,
+    broadcast_shapes,
+    dtype_of,
+    refuse_float8,
+    shape_of,
+)
 from te_ops._spec import is_float
 
 
@@ -96,18 +103,25 @@ def _fast(stock: Stock, x: Any) -> Any:
 
 @repairs("isnan", "isinf", "isfinite")
 def _classify(stock: Stock, x: Any) -> Any:
-    return stock(widen(x) if dtype_of(x) == "bfloat16" else x)
+    return stock(cast(x, "float32") if dtype_of(x) in FROM_ML_DTYPES else x)
+
+
+@repairs("reinterpret")
+def _reinterpret(stock: Stock, x: Any, dtype: Any) -> Any:
+    return view(x, dtype)
 
 
 @repairs("power")
 def _power(stock: Stock, a: Any, b: Any) -> Any:
-    if _promoted(a, b) != "bfloat16":
+    refuse_float8("it", dtype := _promoted(a, b))
+    if dtype != "bfloat16":
         return stock(a, b)
     return _map("power", te.power, "bfloat16", a, b)
 
 
 @repairs("abs")
 def _abs(stock: Stock, x: Any) -> Any:
+    refuse_float8("it", dtype_of(x))
     return x if dtype_of(x) == "bool" else stock(x)
 
 
@@ -169,6 +183,8 @@ def _where(stock: Stock, condition: Any, x: Any, y: Any) -> Any:
         kinds = " and ".join(type(value).__name__ for value in branches)
         raise BadType(f"the branches must be tensors or numbers, got {kinds}")
     dtypes = {dtype_of(value) for value in typed}
+    if len(dtypes) == 2 and not any(is_float(d) and d not in FLOAT8 for d in dtypes):
+        refuse_float8("`where`", *sorted(dtypes))
     dtype = _promoted(*typed) if len(dtypes) == 2 else next(iter(dtypes), "bool")
     if any(isinstance(value, float) for value in branches) and not is_float(dtype):
         dtype = "float32"
@@ -206,7 +222,7 @@ def _arange(stock: Stock, start: Any, stop: Any, step: Any, dtype: Any) -> Any:
 def _of_unsigned(stock: Stock, x: Any) -> Any:
     """For unsigned integers, which cannot hold the -1 in TOPI's formulas."""
     dtype = dtype_of(x)
-    if not dtype.startswith("uint"):
+    if dtype not in UNSIGNED:
         return stock(x)
     if stock.__name__ == "sign":
         return _map("sign", lambda value: tirx.Min(value, number(1, dtype)), dtype, x)

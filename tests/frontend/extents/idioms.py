@@ -37,6 +37,7 @@ def summed(x):
 
 #: One kernel serves every n.
 SYMBOLIC = [
+    "topi.cumsum(x, 0, exclusive=True)",
     "x / n",
     "x * (1 / n)",
     "x64 * (1 / n)",
@@ -204,7 +205,7 @@ FIXED = [
     "topi.shape(x)",
     "te.compute((4,), lambda j: tirx.popcount(n + j))",
     "topi.eye(n)",
-    "topi.cumsum(x, 0)",
+    "topi.sort(x, 0)",
     "topi.clip(ints, 0, n / 7)",
     "topi.split(x, [2], 0)",
     "meshgrid([x[:, 0], x[0]], 'ij')",

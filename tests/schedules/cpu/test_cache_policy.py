@@ -68,6 +68,36 @@ def test_nontemporal_stores_beside_a_reduction_and_in_place(tiny_cache):
     assert_array_equal(x, doubled)
 
 
+@on_x86
+@pytest.mark.parametrize("rows", [301, "rows"])
+def test_each_output_of_an_update_may_be_in_place_or_apart(rows, tiny_cache):
+    specs = [Spec((rows, 1031), "float32")] * 2
+    kernel = te_ops.op(lambda x, y: (x + y, x - y)).compile(*specs, target=X86_TARGETS[-1])
+    assert NONTEMPORAL in kernel.explain()
+    start = np.random.default_rng(0).standard_normal((2, 301, 1031), "float32")
+    for places in (0, 1), (1, 0), (0, 2), (2, 1):
+        arrays = [*start.copy(), None]
+        found = kernel(*arrays[:2], out=tuple(arrays[place] for place in places))
+        assert_array_equal(found, (start[0] + start[1], start[0] - start[1]))
+
+
+@on_x86
+@pytest.mark.parametrize(
+    ("shape", "named"), [((9001, 83), ()), ((40, 2100), ()), ((90_001,), ()), ((9001, 83), "vc")]
+)
+def test_a_scatter_into_mostly_untouched_rows_fills_exactly_its_array(shape, named, tiny_cache):
+    random = np.random.default_rng(0)
+    ids = random.zipf(1.3, 30) * 7919 % shape[0]
+    table = random.integers(-5, 6, shape).astype("float16")
+    rows, expected = table[:30].copy(), table.copy()
+    np.add.at(expected, ids, rows)
+    op = te_ops.op(lambda table, ids, rows: (topi.index_put(table, [ids], rows, True), ids + 1))
+    spec = Spec(tuple(named) or shape, "float16")
+    specs = spec, ids, Spec((30, *spec.shape[1:]), "float16")
+    kernel = op.compile(*specs, target=X86_TARGETS[-1])
+    check_at_every_alignment(kernel, expected, table, ids, rows)
+
+
 @pytest.mark.parametrize(
     ("cpu", "size", "nontemporal"),
     [("znver3", 10**7, True), ("znver3", 10**6, False), ("cascadelake", 10**7, False)],
@@ -88,6 +118,21 @@ def test_softmax_keeps_its_exponentials_if_they_fit_the_stack(rows, width):
     kernel = te_ops.op(softmax).compile(x)
     assert ("keeping 1 value(s)" in kernel.explain()) == (width == 301)
     weights = np.exp(x.astype("float64"))
+    assert_allclose(kernel(x), weights / weights.sum(1, keepdims=True), rtol=3e-6)
+
+
+def test_a_value_is_kept_though_each_nest_has_its_own_table_for_it():
+    def softmax(x, temperature):
+        weights = topi.exp(x * topi.sqrt(temperature))
+        return weights / topi.sum(weights, 1, True)
+
+    def of_range(x):
+        return softmax(x, 1 / (topi.max(x, 1, True) - topi.min(x, 1, True)))
+
+    x = np.random.default_rng(0).standard_normal((1031, 301), "float32")
+    kernel = te_ops.op(of_range).compile(x)
+    assert "keeping 1 value(s)" in kernel.explain()
+    weights = np.exp(x / np.sqrt(np.ptp(x.astype("float64"), 1, keepdims=True)))
     assert_allclose(kernel(x), weights / weights.sum(1, keepdims=True), rtol=3e-6)
 
 
