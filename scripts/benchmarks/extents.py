@@ -134,12 +134,16 @@ def compare(subject: Subject, rounds: int, *, named: bool = False) -> Result:
     }
 
 
+#: Between the three sizes of N, H, W and C. Some records round C up to a whole number of groups.
+_STEPS = (2, 3, 4, 133)
+
+
 def _other_sizes(subject: Subject, axes: Sequence[int]) -> list[Specs]:
     """The inputs of three calls. The last is a quarter shorter on each axis, or one longer."""
 
     def specs(step: int) -> Specs:
         n, h, w, c = (
-            (length - length // 4 if length > 3 else length + 1) + step * (2 + axis)
+            (length - length // 4 if length > 3 else length + 1) + step * _STEPS[axis]
             if axis in axes
             else length
             for axis, length in enumerate(subject.size)
