@@ -3,38 +3,24 @@
 t[ids[k], c] += dy[k, c];  y[i] = bfloat16(t[i])   ->   y[row, c] = bfloat16(total)
 """
 
-from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from te_ops._fusion.reasons import is_worth_a_remark
+from te_ops._fusion.producers import fuse_producers
 from te_ops._ir import expr
 from te_ops._ir.expr import Buffer
 from te_ops._ir.index import flatten, unflatten
 from te_ops._ir.nest import Nest, Stage
-from te_ops._ir.remarks import decline
 from te_ops._ir.scatter import ScatterReduce
 
 
 def fuse_epilogues(stages: Sequence[Stage], visible: Collection[Buffer]) -> list[Stage]:
     """Takes normalised stages, with one write to a nest. Buffers in `visible` stay written."""
-    readers = Counter(buffer for stage in stages for buffer in stage.reads)
-    scatters: dict[Buffer, ScatterReduce] = {}
-    result: dict[Stage, None] = {}
-    for stage in stages:
-        for source in [buffer for buffer in stage.reads if buffer in scatters]:
-            scatter = scatters.pop(source)
-            is_private = readers[source] == 1 and source not in visible
-            fused = _fuse(scatter, stage) if is_private else "its result is also used elsewhere"
-            if isinstance(fused, ScatterReduce):
-                del result[scatter]
-                stage = fused
-            elif is_worth_a_remark(scatter):
-                decline("epilogue fusion", scatter, fused)
-        if isinstance(stage, ScatterReduce):
-            scatters[stage.outputs[0]] = stage
-        result[stage] = None
-    return list(result)
+    return fuse_producers("epilogue fusion", stages, visible, offers=_totals, join=_fuse)
+
+
+def _totals(stage: Stage) -> Buffer | None:
+    return stage.outputs[0] if isinstance(stage, ScatterReduce) else None
 
 
 def _fuse(scatter: ScatterReduce, nest: Stage) -> ScatterReduce | str:

@@ -3,39 +3,31 @@
 t[n, c] = Σ_hw x[n, c, hw];  y[c] = Σ_n t[n, c]   ->   y[c] = Σ_(n, hw) x[n, c, hw]
 """
 
-from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from te_ops._fusion.reasons import is_worth_a_remark
+from te_ops._fusion.producers import fuse_producers
 from te_ops._ir import axes
 from te_ops._ir.expr import NO_SHIFT, TRUE, Buffer
 from te_ops._ir.index import Index, flatten
 from te_ops._ir.nest import Nest, Stage
-from te_ops._ir.remarks import decline
 
 
 def join_nested(stages: Sequence[Stage], visible: Collection[Buffer]) -> list[Stage]:
     """Takes normalised stages, with one write to a nest. Buffers in `visible` stay written."""
-    readers = Counter(buffer for stage in stages for buffer in stage.reads)
-    reductions: dict[Buffer, Nest] = {}
-    result: dict[Stage, None] = {}
-    for stage in stages:
-        if isinstance(stage, Nest) and stage.reduced:
-            inner = reductions.get(stage.loads[0].attr) if len(stage.loads) == 1 else None
-            if inner and inner.writes[0].reducer == stage.writes[0].reducer:
-                source = stage.loads[0].attr
-                del reductions[source]
-                is_private = readers[source] == 1 and source not in visible
-                joined = _join(inner, stage) if is_private else "its result is also used elsewhere"
-                if isinstance(joined, Nest):
-                    del result[inner]
-                    stage = joined
-                elif is_worth_a_remark(inner):
-                    decline("nested reductions", inner, joined)
-            reductions[stage.writes[0].buffers[0]] = stage
-        result[stage] = None
-    return list(result)
+    return fuse_producers(
+        "nested reductions", stages, visible, offers=_result, join=_join, pairs=_are_alike
+    )
+
+
+def _result(stage: Stage) -> Buffer | None:
+    return stage.writes[0].buffers[0] if isinstance(stage, Nest) and stage.reduced else None
+
+
+def _are_alike(inner: Nest, outer: Stage) -> bool:
+    if not (isinstance(outer, Nest) and outer.reduced and len(outer.loads) == 1):
+        return False
+    return inner.writes[0].reducer == outer.writes[0].reducer
 
 
 def _join(inner: Nest, outer: Nest) -> Nest | str:
