@@ -96,7 +96,7 @@ def _new(memory: OpCache, family: Hashable, request: Request) -> Compiled:
         found = find_or_fix(request._replace(specs=pattern, extents=extents, aim=aim))
         memory.add_variant(family, found)
         _start_follower(request, found.signature.at(extents).outputs)
-    remember(request)  # Only now, so that a call that is refused does not count.
+    memory.set_history(family, history)  # Only now, so that a call that is refused does not count.
     return found
 
 
