@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import torch
-    from torch import Tensor, nn
+    from torch import Tensor, fx, nn
     from torch.nn.modules.conv import _ConvNd
 
 
@@ -123,6 +123,58 @@ def cell_contents(context: Any, cell: Any) -> Any:
     """Dynamo's variable for what a `CellVariable` holds."""
     translator = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
     return translator.output.side_effects.load_cell(cell)
+
+
+# What a back end of torch.compile is made with.
+
+#: Makes a back end of compilers for the forward, backward and inference graphs of ATen ops.
+aot_autograd: Callable[..., Any] = _at("torch._dynamo.backends.common:aot_autograd")
+#: The decompositions into the core ATen ops, as a dictionary.
+core_decompositions: Callable[[], dict[Any, Any]] = _at(
+    "torch._decomp:_core_aten_decompositions_post_autograd"
+)
+#: A copy of a graph in which equal calls are one, unless that would make outputs share memory.
+eliminate_common_subexpressions: Callable[[fx.Graph], fx.Graph] = _at(
+    "torch._functorch.compile_utils:fx_graph_cse"
+)
+#: Splits a joint graph into a forward and a backward module.
+min_cut_partition: Callable[..., Any] = _at(
+    "torch._functorch.partitioners:min_cut_rematerialization_partition"
+)
+#: Makes a graph's code take a list of inputs and empty it, so that each is freed at its last use.
+BoxedCodeGen: Callable[[], Any] = _at("torch.fx.graph:_BoxedCodeGen")
+
+
+def take_inputs_in_a_list(module: fx.GraphModule) -> Callable[..., Any]:
+    """The module as a function that AOTAutograd calls with a list."""
+    module.graph.set_codegen(_look_up("BoxedCodeGen")())
+    module.recompile()
+    function: Any = functools.partial(module.forward)
+    function._boxed_call = True
+    return function
+
+
+def schema_of(op: Any) -> Any:
+    """An overload's `FunctionSchema`, or None for any other target of a node."""
+    return getattr(op, "_schema", None)
+
+
+def storage_key(x: Tensor) -> int:
+    """The same number for two tensors that share a storage, real or fake."""
+    return x.untyped_storage()._cdata
+
+
+def formula_of(size: torch.SymInt) -> Any:
+    """Its SymPy expression, with all that the guards have shown to be equal replaced."""
+    return size.node.expr
+
+
+def value_of_formula(formula: Any, size: torch.SymInt) -> int:
+    """The value in the call that is being traced, of a formula in the same symbols as `size`."""
+    environment = size.node.shape_env
+    # PyTorch 2.11 renamed it.
+    values = getattr(environment, "backed_var_to_val", None) or environment.var_to_val
+    return int(formula.xreplace(values))
 
 
 # Modules. Dynamo traces some of the callers, so the accessors are plain functions.

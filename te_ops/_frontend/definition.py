@@ -50,6 +50,7 @@ class Definition:
         self.gradients: dict[object, Definition] = {}  # those that vjp and grad have made
         self.memory: Any = None  # the in-memory kernel cache, which `_jit` manages
         self.unversioned: tuple[int, ...] = ()  # outputs whose version `out=` does not bump
+        self.output_orders: Sequence[Sequence[int]] = ()  # if not those of the inputs
         self.tensors: tuple[str, ...] = ()
         self.required = 0
         self.variadic: str | None = None

@@ -27,7 +27,7 @@ def find(request: Request) -> tuple[Executable, Guards]:
     executable = found.executable()
     if found.request.extents and (extents := found.domain.extents(request.specs)):
         executable = executable.at(extents)
-        if not _has_usual_orders(executable):
+        if not (request.definition.output_orders or _has_usual_orders(executable)):
             found = memory_cache.find(request)
             executable = found.executable()
     return executable, found.guards

@@ -16,10 +16,15 @@ from te_ops._spec import Spec, output_order
 from te_ops._symbolic.size import hint
 
 
-def read_graph(inputs: Sequence[tuple[Any, Spec]], outputs: Sequence[Any]) -> Graph:
+def read_graph(
+    inputs: Sequence[tuple[Any, Spec]],
+    outputs: Sequence[Any],
+    orders: Sequence[Sequence[int]] = (),
+) -> Graph:
     """Lower the TE tensors `outputs`, given the placeholders that they are computed from."""
     input_specs = tuple(spec for _, spec in inputs)
-    output_specs = tuple(_output_spec(tensor, input_specs) for tensor in outputs)
+    usual = (output_order(spec_of(tensor).shape, input_specs) for tensor in outputs)
+    output_specs = tuple(map(spec_of, outputs, orders or usual))
     storages = [Storage.of(spec) for spec in input_specs + output_specs]
     output_storages = list(zip(outputs, storages[len(inputs) :], strict=True))
 
@@ -48,10 +53,6 @@ def read_graph(inputs: Sequence[tuple[Any, Spec]], outputs: Sequence[Any]) -> Gr
     arguments = tuple(storage.buffer for storage in storages)
     stages = _without_dead_stages(inliner.stages, {*arguments[len(inputs) :], *inliner.faults})
     return Graph(input_specs, output_specs, arguments, stages, inliner.faults)
-
-
-def _output_spec(tensor: Any, inputs: Sequence[Spec]) -> Spec:
-    return spec_of(tensor, output_order(spec_of(tensor).shape, inputs))
 
 
 def _without_dead_stages(stages: Sequence[Stage], wanted: set[Buffer]) -> tuple[Stage, ...]:

@@ -56,7 +56,7 @@ def trace(
     returned = [output for output in outputs if output is not None]
     reporter.report(Snapshot(Pass.TRACED, ([tensor for tensor, _ in given], returned)))
     with as_our_error("reading the graph"):
-        graph = read_graph(given, returned)
+        graph = read_graph(given, returned, definition.output_orders)
 
     named_tuple = type(result) if hasattr(result, "_fields") else None
     if named_tuple:

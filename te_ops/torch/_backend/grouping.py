@@ -1,0 +1,187 @@
+"""Groups the nodes that te-ops computes into regions, and puts each between PyTorch's ops.
+
+PyTorch's ops keep their order, and slot k is the place just before the k-th. A group may run in any
+slot from that after its last operand to that of its first reader. Two groups merge if they have a
+slot in common and no third must run between them. The merges that save most bytes go first.
+"""
+
+from __future__ import annotations
+
+import graphlib
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from torch import fx
+
+from te_ops.torch._backend import nodes
+from te_ops.torch._backend.nodes import byte_count
+from te_ops.torch._backend.support import Support
+
+#: A longer region takes long to compile, and is less likely to be shared between layers.
+_MOST_NODES = 256
+#: A value with more readers, such as a clipping factor, would tie them all into one region.
+_WIDEST_FAN = 16
+#: Reading a smaller tensor twice costs too little to merge its readers for.
+_SHARED_BYTES = 1 << 14
+
+
+@dataclass(eq=False)
+class Group:
+    nodes: list[fx.Node]
+    first: int
+    last: int
+    #: Dictionaries keep their order, so each process makes the same regions.
+    producers: dict[Group, None] = field(default_factory=dict)
+    consumers: dict[Group, None] = field(default_factory=dict)
+
+    def start_from(self, slot: int) -> None:
+        pending = [self]
+        while pending:
+            if (group := pending.pop()).first < slot:
+                group.first = slot
+                pending += group.consumers
+
+    def end_by(self, slot: int) -> None:
+        pending = [self]
+        while pending:
+            if (group := pending.pop()).last > slot:
+                group.last = slot
+                pending += group.producers
+
+    def reaches_indirectly(self, other: Group) -> bool:
+        pending = [group for group in self.consumers if group is not other]
+        seen = set(pending)
+        while pending:
+            if (group := pending.pop()) is other:
+                return True
+            if group.first <= other.first:
+                fresh = [consumer for consumer in group.consumers if consumer not in seen]
+                seen.update(fresh)
+                pending += fresh
+        return False
+
+
+def schedule(graph: fx.Graph, support: Support) -> list[fx.Node | list[fx.Node]]:
+    """PyTorch's nodes and each region's, in the order to run them. Views and constants are left
+    out, for their readers to bring along."""
+    grouper = _Grouper(graph, support)
+    edges = sorted(grouper.edges(), key=lambda edge: -edge[0])
+    # One merge may remove the group that stood in the way of another.
+    while sum(grouper.merge(a, b) for _, a, b in edges):
+        pass
+    return grouper.place()
+
+
+class _Grouper:
+    def __init__(self, graph: fx.Graph, support: Support) -> None:
+        self._positions = {node: position for position, node in enumerate(graph.nodes)}
+        self._anchors = [node for node in graph.nodes if node not in support.kinds]
+        self._sources = {n: support.sources(n) for n in graph.nodes if not support.is_copied(n)}
+        self._readers: dict[fx.Node, list[fx.Node]] = defaultdict(list)
+        for node, sources in self._sources.items():
+            for source in sources:
+                self._readers[source].append(node)
+        computed = filter(support.is_computed, graph.nodes)
+        self._groups = {node: Group([node], 0, len(self._anchors) - 1) for node in computed}
+        self._constrain()
+        for node in filter(nodes.is_item, self._groups):
+            self._unite(self._groups[node.all_input_nodes[0]], self._groups[node])
+
+    def _constrain(self) -> None:
+        slots = {node: slot for slot, node in enumerate(self._anchors)}
+        order = list(self._orderings())
+        for before, after in order:
+            if before in self._groups and after in self._groups:
+                self._groups[before].consumers[self._groups[after]] = None
+                self._groups[after].producers[self._groups[before]] = None
+        for before, after in reversed(order):
+            if before in slots and after in self._groups:
+                self._groups[after].start_from(slots[before] + 1)
+        for before, after in order:
+            if before in self._groups and after in slots:
+                self._groups[before].end_by(slots[after])
+
+    def _orderings(self) -> Iterator[tuple[fx.Node, fx.Node]]:
+        """Pairs of which the first must not run after the second."""
+        readers: dict[int, list[fx.Node]] = defaultdict(list)
+        barrier = [node for node in self._anchors if node.op == "placeholder"][-1:]
+        since: list[fx.Node] = []
+        for node, sources in self._sources.items():
+            yield from ((source, node) for source in sources)
+            if node in self._groups:
+                yield from ((write, node) for write in barrier)
+                since.append(node)
+                if nodes.mutates(node):
+                    for storage in nodes.storages(node):
+                        yield from ((reader, node) for reader in readers[storage])
+            elif nodes.mutates(node):  # Nothing moves past a write that PyTorch makes.
+                yield from ((earlier, node) for earlier in since)
+                barrier, since = [node], []
+            for storage in set().union(*map(nodes.storages, sources)):
+                readers[storage].append(node)
+
+    def edges(self) -> Iterator[tuple[int, fx.Node, fx.Node]]:
+        """Pairs of nodes that gain by sharing a kernel, and the bytes that they then move less."""
+        for source, readers in self._readers.items():
+            ours, size = [node for node in readers if node in self._groups], byte_count(source)
+            if source in self._groups and (len(ours) <= _WIDEST_FAN or size >= _SHARED_BYTES):
+                narrow = (node for node in ours if len(self._sources[node]) <= _WIDEST_FAN)
+                yield from ((2 * size, source, node) for node in narrow)
+            if size >= _SHARED_BYTES:
+                yield from ((size, *pair) for pair in itertools.pairwise(ours))
+
+    def merge(self, first: fx.Node, second: fx.Node) -> bool:
+        a, b = self._groups[first], self._groups[second]
+        if (
+            a is b
+            or max(a.first, b.first) > min(a.last, b.last)
+            or len(a.nodes) + len(b.nodes) > _MOST_NODES
+            or a.reaches_indirectly(b)
+            or b.reaches_indirectly(a)
+        ):
+            return False
+        self._unite(a, b)
+        return True
+
+    def _unite(self, kept: Group, gone: Group) -> None:
+        if len(kept.nodes) < len(gone.nodes):
+            kept, gone = gone, kept
+        for group, other in ((kept, gone), (gone, kept)):
+            group.start_from(other.first)
+            group.end_by(other.last)
+        for producer in gone.producers:
+            del producer.consumers[gone]
+            if producer is not kept:
+                producer.consumers[kept] = kept.producers[producer] = None
+        for consumer in gone.consumers:
+            del consumer.producers[gone]
+            if consumer is not kept:
+                consumer.producers[kept] = kept.consumers[consumer] = None
+        kept.nodes += gone.nodes
+        self._groups |= dict.fromkeys(gone.nodes, kept)
+
+    def place(self) -> list[fx.Node | list[fx.Node]]:
+        """A group runs early if that frees memory, and otherwise just before it is needed."""
+        sorter = graphlib.TopologicalSorter({g: g.producers for g in self._groups.values()})
+        groups = list(sorter.static_order())
+        for group in reversed(groups):
+            group.end_by(group.first if self._frees_memory(group) else group.last)
+        slots: dict[int, list[list[fx.Node]]] = defaultdict(list)
+        for group in groups:
+            slots[group.last].append(sorted(group.nodes, key=self._positions.__getitem__))
+        return [step for slot, node in enumerate(self._anchors) for step in (*slots[slot], node)]
+
+    def _frees_memory(self, group: Group) -> bool:
+        def is_outside(node: fx.Node) -> bool:
+            return self._groups.get(node) is not group
+
+        read = {source for node in group.nodes for source in self._sources[node]}
+        temporaries = (node for node in read if is_outside(node) and node.op == "call_function")
+        written = (node for node in group.nodes if any(map(is_outside, self._readers[node])))
+        return _bytes(written) <= _bytes(temporaries)
+
+
+def _bytes(values: Iterable[fx.Node]) -> int:
+    return sum(map(byte_count, values))
