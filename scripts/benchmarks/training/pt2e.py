@@ -12,7 +12,7 @@ from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
 from te_ops._errors import Error
 
 
-def prepare(network: Any, images: Any) -> Any:
+def quantization_aware(network: Any, inputs: tuple[Any, ...]) -> Any:
     """Export a float network, and give it the grids of eager mode's default x86 qconfig.
 
     Those are 7-bit affine activations and 8-bit symmetric weights by channel, with moving-average
@@ -20,8 +20,13 @@ def prepare(network: Any, images: Any) -> Any:
     """
     _recognise_functional_relu()
     config = x86.get_default_x86_inductor_quantization_config(is_qat=True, reduce_range=True)
-    exported = torch.export.export(copy.deepcopy(network).train(), (images,)).module()
-    model = prepare_qat_pt2e(exported, x86.X86InductorQuantizer().set_global(config))
+    exported = torch.export.export(copy.deepcopy(network).train(), inputs).module()
+    return prepare_qat_pt2e(exported, x86.X86InductorQuantizer().set_global(config))
+
+
+def prepare(network: Any, images: Any) -> Any:
+    """The quantisation-aware model, under Inductor."""
+    model = quantization_aware(network, (images,))
     # Observers by channel resize their buffers in the first call, which compiled code cannot do.
     with torch.no_grad():
         model(images)
