@@ -9,8 +9,6 @@ from torchao.quantization.pt2e import graph_utils
 from torchao.quantization.pt2e.quantize_pt2e import prepare_qat_pt2e
 from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
 
-from te_ops._errors import Error
-
 
 def quantization_aware(network: Any, inputs: tuple[Any, ...]) -> Any:
     """Export a float network, and give it the grids of eager mode's default x86 qconfig.
@@ -44,6 +42,8 @@ def _recognise_functional_relu() -> None:
 
 def compilation() -> dict[str, int]:
     """What torch.compile has done since `prepare`. Anything but one whole graph is unfair."""
+    from te_ops._errors import Error  # Here, so that a first step is timed with te-ops' import.
+
     graphs, breaks = counters["stats"]["unique_graphs"], counters["graph_break"].total()
     if (graphs, breaks) != (1, 0):
         raise Error(f"PT2E should compile once and whole, got {graphs} graphs and {breaks} breaks")
