@@ -19,7 +19,7 @@ from te_ops._bench import machine, summary
 from te_ops._cli.errors import one_message
 
 #: Inherited by the processes that we start.
-QUIET = {"PYTHONWARNINGS": "ignore", "TRANSFORMERS_VERBOSITY": "error"}
+QUIET = {"PYTHONWARNINGS": "ignore", "TRANSFORMERS_VERBOSITY": "error", "KINETO_LOG_LEVEL": "6"}
 
 Model = Enum("Model", {name: name for name in zoo.MODELS | zoo.HELD_OUT})
 Kind = Enum("Kind", {name: name for name in ("float", "qat")})

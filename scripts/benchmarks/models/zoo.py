@@ -16,6 +16,8 @@ import transformers as hf
 from torch import nn
 
 LAYERS, VOCABULARY, CLASSES = 2, 4096, 10
+#: Left unset, the problem's type is written in the first step, and the second compiles again.
+CLASSIFIER: dict[str, Any] = {"num_labels": CLASSES, "problem_type": "single_label_classification"}
 
 
 class Loss(nn.Module):
@@ -62,20 +64,20 @@ def vit() -> Any:
         intermediate_size=1536,
         num_hidden_layers=LAYERS,
         num_attention_heads=6,
-        num_labels=CLASSES,
+        **CLASSIFIER,
     )
     return hf.ViTForImageClassification(config)
 
 
 def resnet18() -> Any:
     config = hf.ResNetConfig(
-        layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512], num_labels=CLASSES
+        layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512], **CLASSIFIER
     )
     return hf.ResNetForImageClassification(config)
 
 
 def mobilenet_v2() -> Any:
-    return hf.MobileNetV2ForImageClassification(hf.MobileNetV2Config(num_labels=CLASSES))
+    return hf.MobileNetV2ForImageClassification(hf.MobileNetV2Config(**CLASSIFIER))
 
 
 def efficientnet_b0() -> Any:
@@ -84,7 +86,7 @@ def efficientnet_b0() -> Any:
         depth_coefficient=1.0,
         hidden_dim=1280,
         dropout_rate=0.2,
-        num_labels=CLASSES,
+        **CLASSIFIER,
     )
     network = hf.EfficientNetForImageClassification(config)
     for module in network.modules():
@@ -106,9 +108,7 @@ def gpt2() -> Any:
 
 def convnext() -> Any:
     """ConvNeXt-T's widths."""
-    return hf.ConvNextForImageClassification(
-        hf.ConvNextConfig(depths=[1, 1, 3, 1], num_labels=CLASSES)
-    )
+    return hf.ConvNextForImageClassification(hf.ConvNextConfig(depths=[1, 1, 3, 1], **CLASSIFIER))
 
 
 def t5() -> Any:
