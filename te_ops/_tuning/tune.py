@@ -60,7 +60,8 @@ def tune(
     if not (jobs := Job.used_by(lambda: op(*inputs))):
         raise BadValue(
             f"tune: {getattr(op, '__name__', type(op).__name__)} used no kernel of te-ops; "
-            "a TE function needs @te_ops.op, and a model needs te_ops.torch.accelerate"
+            'a TE function needs @te_ops.op, and a model needs torch.compile(backend="te_ops") '
+            "or te_ops.torch.accelerate"
         )
     return run(jobs, settings, settings.budget())
 

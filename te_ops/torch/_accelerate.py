@@ -1,5 +1,6 @@
 """`accelerate` and `restore`: swap te-ops' modules into a model, and out again."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
@@ -11,6 +12,10 @@ from te_ops.torch._core.overlay import Overlay, overlay_of
 from te_ops.torch._core.replacement import Replacement, is_replaced, own_class
 from te_ops.torch._norm.batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d
 from te_ops.torch._norm.sync_batch_norm import SyncBatchNorm
+
+_LOG = logging.getLogger("te_ops")
+
+ANY_MODEL = 'torch.compile(model, backend="te_ops") fuses the ops of any model'
 
 Model = TypeVar("Model", bound=nn.Module)
 Replacements = Mapping[type[nn.Module], type[Replacement | Overlay]]
@@ -36,6 +41,8 @@ def accelerate(model: Model, *, skip_nonfinite: bool = False) -> Model:
     ]
     for replacement, module, name in chosen:
         replacement.take_over(module, name, skip_nonfinite)
+    if not chosen:
+        _LOG.warning("accelerate replaced nothing in this %s; %s", type(model).__name__, ANY_MODEL)
     return model
 
 

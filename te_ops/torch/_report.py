@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from te_ops.torch._accelerate import check_model, objection, replacements_for
+from te_ops.torch._accelerate import ANY_MODEL, check_model, objection, replacements_for
 from te_ops.torch._core.overlay import overlay_of
 from te_ops.torch._core.replacement import Replacement, own_class
 from te_ops.torch._core.state import Tracking
@@ -24,9 +24,12 @@ class Report:
     left_alone: dict[str, str] = field(default_factory=dict)
 
     def __repr__(self) -> str:
-        return "\n".join(
-            [*_section("Replaced", self.replaced), *_section("Left alone", self.left_alone)]
-        )
+        # They compute nothing, and fusing a model's modules leaves many.
+        left = {
+            name: why for name, why in self.left_alone.items() if not why.startswith("Identity:")
+        }
+        sections = *_section("Replaced", self.replaced), *_section("Left alone", left)
+        return "\n".join([*sections, f"{ANY_MODEL}, and te_ops.torch.explain says how."])
 
 
 def report(model: nn.Module) -> Report:

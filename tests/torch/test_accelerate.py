@@ -223,3 +223,13 @@ def test_a_layer_that_convert_passed_over_says_what_to_do():
     x = torch.quantize_per_tensor(batch(), 0.1, 0, torch.quint8)
     with pytest.raises(te_ops.Error, match=r"call te_ops\.torch\.restore\(model\) before"):
         accelerate(nn.BatchNorm2d(2)).eval()(x)
+
+
+def test_a_model_with_nothing_to_replace_is_pointed_to_the_back_end(caplog):
+    accelerate(nn.BatchNorm1d(2))
+    assert not caplog.messages
+    model = accelerate(nn.Sequential(nn.Linear(2, 2), nn.Identity()))
+    (warning,) = caplog.records
+    assert warning.levelname == "WARNING" and "replaced nothing" in warning.message
+    assert all('backend="te_ops"' in text for text in (warning.message, str(report(model))))
+    assert "Identity" not in str(report(model)) and "1" in report(model).left_alone

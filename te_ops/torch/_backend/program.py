@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import operator
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,7 +19,10 @@ from te_ops._symbolic.size import Size, as_symbol, evaluate, substitute
 from te_ops.torch._backend.lowerings import LOWERINGS, Kind, Result
 from te_ops.torch._backend.lowerings.stages import cast
 from te_ops.torch._backend.lowerings.views import strided
+from te_ops.torch._backend.lowerings.wrapped import KERNEL
 from te_ops.torch._backend.nodes import as_lowering_takes
+from te_ops.torch._bridge.names import op_named
+from te_ops.torch._bridge.partition import stable_name
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,16 @@ class Instruction(NamedTuple):
     def op(self) -> Any:
         return operator.attrgetter(self.name)(torch.ops)
 
+    @property
+    def kind(self) -> Kind:
+        return LOWERINGS[self.op].kind
+
+    @property
+    def word(self) -> str:
+        """The op's name as a user knows it, and as an identifier."""
+        name = op_named(self.args[0]).__name__ if self.op is KERNEL else self.name.split(".")[1]
+        return "_".join(re.findall("[A-Za-z][A-Za-z0-9]*", name)) or "op"
+
 
 class Output(NamedTuple):
     value: Value
@@ -75,14 +89,19 @@ class Program:
     def digest(self) -> str:
         return hashlib.sha256(repr(self).encode()).hexdigest()
 
+    @property
+    def identity(self) -> str | None:
+        """What fixes its maths in any process, unless it calls an op of the user's."""
+        wrapped = (op_named(step.args[0]) for step in self.instructions if step.op is KERNEL)
+        return f"te_ops.torch.region:{self.digest}" if all(map(stable_name, wrapped)) else None
+
     @functools.cached_property
     def name(self) -> str:
         """Its first few ops, those that take a pass first."""
-        ops = [i.op for i in self.instructions]
         kinds = (Kind.REDUCTION, Kind.POINTWISE)
-        words = (op.__name__ for kind in kinds for op in ops if LOWERINGS[op].kind is kind)
-        unique = dict.fromkeys(word.partition(".")[0].strip("_") for word in words)
-        return "_".join([*list(unique)[:3], self.digest[:6]])
+        words = dict.fromkeys(i.word for kind in kinds for i in self.instructions if i.kind is kind)
+        # The digest of a program with a user's op is new in each process.
+        return "_".join([*words][:3] + [self.digest[:6]] * bool(self.identity))
 
     def extents(self, shapes: Sequence[Sequence[int]]) -> dict[str, int]:
         """The run-time extents, from the shapes of the kernel's arguments."""

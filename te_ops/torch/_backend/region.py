@@ -108,7 +108,7 @@ def _op_for(program: Program) -> Op:
     definition = Definition(
         program.lower,
         name=program.name,
-        identity=f"te_ops.torch.region:{program.digest}",
+        identity=program.identity,
         dynamic=False if all(map(is_fixed, pattern)) else with_run_time_extents,
     )
     definition.output_orders = tuple(output.spec.order for output in program.outputs)

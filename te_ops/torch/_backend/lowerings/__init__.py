@@ -2,9 +2,11 @@
 
 from te_ops.torch._backend.lowerings import (  # noqa: F401
     creation,
+    foreach,
     pointwise,
     reductions,
     views,
+    wrapped,
 )
 from te_ops.torch._backend.lowerings.table import DECOMPOSITIONS, LOWERINGS, Kind, Result
 
