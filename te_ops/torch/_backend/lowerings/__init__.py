@@ -2,8 +2,13 @@
 
 from te_ops.torch._backend.lowerings import (  # noqa: F401
     creation,
+    gathers,
+    joins,
+    pads,
     pointwise,
     reductions,
+    scatters,
+    view_scatters,
     views,
 )
 from te_ops.torch._backend.lowerings.table import DECOMPOSITIONS, LOWERINGS, Kind, Result

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from te_ops._frontend.values import const, shape_of
+from te_ops.torch._backend.lowerings.positions import Point, from_start, load, replaced, tabulate
+from te_ops.torch._backend.lowerings.scalar import Scalar
 from te_ops.torch._backend.lowerings.stages import broadcast, compute, reshape
 from te_ops.torch._backend.lowerings.table import Kind, Result, aten, lowers
 
@@ -40,20 +43,48 @@ def _transpose(out: Result, x: Tensor, first: int = 0, second: int = -1) -> Tens
 
 @lowers(aten.slice.Tensor, kind=Kind.VIEW)
 def _slice(out: Result, x: Tensor, dim: int, start: int | None, end: Any, step: int) -> Tensor:
-    first, stride = (const(n, "int64") for n in (_position(start or 0, x, dim), step))
-    dim %= x.ndim
-    return compute(out.shape, lambda *at: x(*at[:dim], first + at[dim] * stride, *at[dim + 1 :]))
+    dim, first = dim % x.ndim, from_start(start or 0, shape_of(x)[dim])
+    return tabulate(
+        out.shape, lambda at: load(x, replaced(at, dim, at[dim] * step + first)), "slice"
+    )
 
 
 @lowers(aten.select.int, kind=Kind.VIEW)
 def _select(out: Result, x: Tensor, dim: int, index: int) -> Tensor:
-    position, dim = const(_position(index, x, dim), "int64"), dim % x.ndim
-    return compute(out.shape, lambda *at: x(*at[:dim], position, *at[dim:]))
+    dim, position = dim % x.ndim, from_start(index, shape_of(x)[dim])
+    return tabulate(out.shape, lambda at: load(x, [*at[:dim], position, *at[dim:]]), "select")
 
 
-def _position(index: int, x: Tensor, dim: int) -> int:
-    """A negative one counts from the end."""
-    return max(index + shape_of(x)[dim], 0) if index < 0 else index
+@lowers(aten.split.Tensor, aten.split_with_sizes.default, kind=Kind.VIEW)
+def _split(outs: Sequence[Result], x: Tensor, sizes: Any, dim: int) -> list[Tensor]:
+    starts = itertools.accumulate((out.shape[dim] for out in outs), initial=0)
+    return [_slice(out, x, dim, start, None, 1) for out, start in zip(outs, starts, strict=False)]
+
+
+@lowers(aten.unbind.int, kind=Kind.VIEW)
+def _unbind(outs: Sequence[Result], x: Tensor, dim: int) -> list[Tensor]:
+    return [_select(out, x, dim, index) for index, out in enumerate(outs)]
+
+
+@lowers(aten.diagonal.default, kind=Kind.VIEW)
+def _diagonal(out: Result, x: Tensor, offset: int, first: int, second: int) -> Tensor:
+    starts = {first % x.ndim: max(-offset, 0), second % x.ndim: max(offset, 0)}
+
+    def element(at: Point) -> Scalar:
+        others = iter(at)
+        return load(x, [at[-1] + starts[a] if a in starts else next(others) for a in range(x.ndim)])
+
+    return tabulate(out.shape, element, "diagonal")
+
+
+@lowers(aten.unfold.default, kind=Kind.VIEW)
+def _unfold(out: Result, x: Tensor, dim: int, size: int, step: int) -> Tensor:
+    if not x.ndim:
+        return reshape(x, out.shape)
+    dim %= x.ndim
+    return tabulate(
+        out.shape, lambda at: load(x, replaced(at[:-1], dim, at[dim] * step + at[-1])), "unfold"
+    )
 
 
 def strided(flat: Tensor, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
