@@ -154,6 +154,10 @@ def take_inputs_in_a_list(module: fx.GraphModule) -> Callable[..., Any]:
     return function
 
 
+#: The memory format that eager's kernels choose for a result like this tensor.
+suggested_memory_format: Callable[..., Any] = _at("torch._prims_common:suggest_memory_format")
+
+
 def schema_of(op: Any) -> Any:
     """An overload's `FunctionSchema`, or None for any other target of a node."""
     return getattr(op, "_schema", None)

@@ -1,13 +1,17 @@
 """The table from ATen ops to TE, one family to a file. Importing it loads no TVM."""
 
 from te_ops.torch._backend.lowerings import (  # noqa: F401
+    batch_norm,
     creation,
     gathers,
     joins,
+    losses,
+    norms,
     pads,
     pointwise,
     reductions,
     scatters,
+    softmax,
     view_scatters,
     views,
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from te_ops._frontend.lazy_tvm import te
@@ -12,6 +13,19 @@ from te_ops.torch._backend.lowerings.table import Kind, Result, aten, lowers
 
 if TYPE_CHECKING:
     from tvm.te import Tensor
+
+
+def total(x: Tensor, axes: Sequence[int], *, keepdim: bool = True) -> Tensor:
+    return reduce(te.sum, widen(x), axes, keepdim=keepdim)
+
+
+def average(x: Tensor, axes: Sequence[int], *, keepdim: bool = True) -> Tensor:
+    count = math.prod(shape_of(x)[axis] for axis in axes)
+    return elementwise(lambda t: t / count, total(x, axes, keepdim=keepdim), name="mean")
+
+
+def squared_deviations(x: Tensor, mean: Tensor) -> Tensor:
+    return elementwise(lambda v, centre: (v - centre) * (v - centre), widen(x), mean)
 
 
 @lowers(aten.sum.default, aten.sum.dim_IntList, kind=Kind.REDUCTION)

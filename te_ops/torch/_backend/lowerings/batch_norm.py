@@ -1,0 +1,209 @@
+"""Batch norm in each of ATen's spellings, on the catalogue's pieces. Instance norm arrives as one.
+
+Forward is a node for the statistics and a pointwise node, which backward can compute again.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from te_ops._frontend.values import dtype_of, shape_of
+from te_ops._torch_internals import suggested_memory_format
+from te_ops.ops._core.common import Channels
+from te_ops.ops._norm.gradient_stages import RANKS, bn_grad3, dx_coefficients
+from te_ops.ops._norm.layer import affine, gradient_sums, vector
+from te_ops.ops._norm.moments import Moments, batch_moments, centered, running_moments
+from te_ops.torch._backend.lowerings.norms import can_split, saved, widened
+from te_ops.torch._backend.lowerings.stages import cast, elementwise, reshape, widen
+from te_ops.torch._backend.lowerings.table import Kind, Result, aten, decomposes, lowers, primitive
+
+if TYPE_CHECKING:
+    from tvm.te import Tensor
+
+
+@primitive("batch_moments(Tensor x) -> (Tensor, Tensor)")
+def moments(x: torch.Tensor) -> Any:
+    return torch.var_mean(widened(x), [0, *range(2, x.ndim)], correction=0)[::-1]
+
+
+@lowers(moments, kind=Kind.REDUCTION)
+def _moments(out: Any, x: Tensor) -> Moments:
+    if x.ndim > RANKS[1]:
+        batch, channels, *rest = shape_of(x)
+        x = reshape(x, (batch, channels, math.prod(rest)))
+    return batch_moments(Channels.along(1, x=x), x)
+
+
+@primitive(
+    "batch_normalise(Tensor x, Tensor? weight, Tensor? bias, Tensor mean, Tensor variance,"
+    " float eps) -> Tensor"
+)
+def normalise(x: torch.Tensor, *vectors_and_eps: Any) -> torch.Tensor:
+    *vectors, eps = vectors_and_eps
+    y = aten._native_batch_norm_legit_no_training(x, *map(widened, vectors), 0.0, eps)[0]
+    return _laid_out_like(x, y)
+
+
+@lowers(normalise)
+def _normalise(
+    out: Result, x: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tensor, eps: float
+) -> Tensor:
+    return affine(Channels.along(1, x=x), x, weight, bias, Moments(mean, widen(variance)), eps)
+
+
+@primitive(
+    "running_moments(Tensor old_mean, Tensor old_variance, Tensor mean, Tensor variance,"
+    " float momentum, SymInt count) -> (Tensor, Tensor)"
+)
+def track(
+    old_mean: Any, old_variance: Any, mean: Any, variance: Any, momentum: float, count: int
+) -> Any:
+    pairs = (old_mean, mean), (old_variance, variance * count / (count - 1))
+    return tuple(widened(old).lerp(new, momentum).to(old.dtype) for old, new in pairs)
+
+
+@lowers(track)
+def _track(
+    out: Any,
+    old_mean: Any,
+    old_variance: Any,
+    mean: Any,
+    variance: Any,
+    momentum: float,
+    count: int,
+) -> Moments:
+    channels = Channels("x", (count, *shape_of(mean)), 1, dtype_of(mean))
+    old = Moments(widen(old_mean), widen(old_variance))
+    return running_moments(channels, old, Moments(mean, variance), rate=momentum)
+
+
+@primitive(
+    "batch_norm_grad(Tensor dy, Tensor x, Tensor? weight, Tensor mean, Tensor rstd, bool training)"
+    " -> (Tensor, Tensor, Tensor)"
+)
+def gradients(dy: Any, x: Any, weight: Any, mean: Any, rstd: Any, training: bool) -> Any:
+    dtype = (x if weight is None else weight).dtype
+    weight, mean, rstd = map(widened, (weight, mean, rstd))
+    statistics = (None, None, mean, rstd) if training else (mean, rstd**-2, None, None)
+    dx, *sums = aten.native_batch_norm_backward(
+        dy, x, weight, *statistics, training, 0.0, [True] * 3
+    )
+    return _laid_out_like(x, dx), *(total.to(dtype) for total in sums)
+
+
+@lowers(gradients, kind=Kind.REDUCTION)
+def _gradients(
+    out: Any, dy: Tensor, x: Tensor, weight: Any, mean: Tensor, rstd: Tensor, training: bool
+) -> Any:
+    if x.ndim > RANKS[1]:
+        batch, size, *rest = shape_of(x)
+        dy, x = (reshape(tensor, (batch, size, math.prod(rest))) for tensor in (dy, x))
+    channels, mean, rstd = Channels.along(1, x=x), widen(mean), widen(rstd)
+    dbias, dot = gradient_sums(channels, dy, x, mean)
+    dweight, std = dot * rstd, elementwise(lambda r: 1 / r, rstd)
+    a, b, c = dx_coefficients(dweight, dbias, vector(channels, weight, 1), std, channels.count)
+    if training:
+        dx = bn_grad3(dy, a, b, c, centered(channels, x, mean))
+    else:
+        dx = widen(dy) * channels.spread(a)
+    return reshape(cast(dx, out[0].dtype), out[0].shape), dweight, dbias
+
+
+def _laid_out_like(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    """The CPU's kernels write one of the named memory formats, and CUDA's follow x."""
+    layout = suggested_memory_format(x) if x.is_cpu else torch.preserve_format
+    return torch.empty_like(x, memory_format=layout).copy_(y)
+
+
+@decomposes(aten._native_batch_norm_legit_functional.default)
+def _forward(
+    x: torch.Tensor,
+    weight: Any,
+    bias: Any,
+    running_mean: Any,
+    running_var: Any,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> Any:
+    """y, the mean and the inverse deviation for backward, and the new running statistics."""
+    vectors = weight, bias, running_mean, running_var
+    if not _can_split(x, *vectors) or (running_mean is None and not training):
+        return NotImplemented
+    running = running_mean, running_var
+    mean, variance = moments(x) if training else running
+    y = normalise(x, weight, bias, mean, variance, eps)
+    if not training:
+        running = running_mean.clone(), running_var.clone()
+    elif running_mean is not None:
+        running = track(*running, mean, variance, momentum, x.numel() // x.shape[1])
+    if training or not x.is_cpu:
+        statistics = mean if training else widened(mean).clone(), _rstd(variance, eps)
+    else:
+        statistics = mean.new_empty(0), mean.new_empty(0)
+    return y, *(saved(statistic, x, *vectors) for statistic in statistics), *running
+
+
+def _rstd(variance: torch.Tensor, eps: float) -> torch.Tensor:
+    return (widened(variance) + eps).rsqrt()
+
+
+def _can_split(x: torch.Tensor, *vectors: Any) -> bool:
+    return x.ndim > 1 and can_split(x, *vectors, shape=x.shape[1:2])
+
+
+def _first_three(results: Any) -> Any:
+    return results if results is NotImplemented else results[:3]
+
+
+def _with_reserve(results: Any) -> Any:
+    """cuDNN passes a scratch buffer to its own backward, as the fourth result."""
+    if results is NotImplemented:
+        return results
+    return *results[:3], results[0].new_empty(0, dtype=torch.uint8), *results[3:]
+
+
+@decomposes(aten._native_batch_norm_legit.no_stats)
+def _without_running(x: Any, weight: Any, bias: Any, *options: Any) -> Any:
+    return _first_three(_forward(x, weight, bias, None, None, *options))
+
+
+@decomposes(aten._native_batch_norm_legit_no_training.default)
+def _inference(*arguments: Any) -> Any:
+    return _first_three(_forward(*arguments[:5], False, *arguments[5:]))
+
+
+@decomposes(aten._batch_norm_no_update.default)
+def _without_update(*arguments: Any) -> Any:
+    return _with_reserve(_inference(*arguments))
+
+
+@decomposes(aten._batch_norm_with_update_functional.default)
+def _with_update(*arguments: Any) -> Any:
+    return _with_reserve(_forward(*arguments[:5], True, *arguments[5:]))
+
+
+@decomposes(aten.native_batch_norm_backward.default, aten.batch_norm_backward.default)
+def _backward(
+    dy: torch.Tensor,
+    x: torch.Tensor,
+    weight: Any,
+    running_mean: Any,
+    running_var: Any,
+    mean: Any,
+    rstd: Any,
+    training: bool,
+    eps: float,
+    wanted: list[bool],
+    reserve: Any = None,
+) -> Any:
+    """In training it reads no running statistics, which the forward graph has overwritten."""
+    if not _can_split(x, weight):
+        return NotImplemented
+    if not training:
+        mean, rstd = running_mean, _rstd(running_var, eps)
+    results = gradients(dy, x, weight, mean, rstd, training)
+    return tuple(g if is_wanted else None for g, is_wanted in zip(results, wanted, strict=True))
