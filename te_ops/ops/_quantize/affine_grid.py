@@ -53,18 +53,19 @@ class AffineGrid(NamedTuple):
         return topi.divide(number(1, self.scale), self.scale)
 
     def nearest(self, x: Tensor) -> Tensor:
-        code = clamp(self._code(x), number(self.quant_min, x), number(self.quant_max, x))
+        code = clamp(self.code(x), number(self.quant_min, x), number(self.quant_max, x))
         return exact((code - self.zero_point) * self.scale)
 
     def holds(self, x: Tensor) -> Tensor:
         """Where x rounds to a code without being clamped."""
-        code = self._code(x)
+        code = self.code(x)
         return topi.logical_and(
             topi.greater_equal(code, number(self.quant_min, x)),
             topi.less_equal(code, number(self.quant_max, x)),
         )
 
-    def _code(self, x: Tensor) -> Tensor:
+    def code(self, x: Tensor) -> Tensor:
+        """Before it is clamped."""
         return round_even(x * self.inverse) + self.zero_point
 
 

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from tvm.te import Tensor
 
 # The fused flavour keeps its scale a normal float16, and has a scale for an empty range.
-_SMALLEST_FUSED_SCALE = 6.1e-5
+SMALLEST_FUSED_SCALE = 6.1e-5
 _EMPTY_FUSED_SCALE = 0.1
 
 
@@ -51,12 +51,14 @@ class Observer(NamedTuple):
             )
         )
 
-    def grid(self, observed: Range, eps: Any) -> tuple[Tensor, Tensor]:
+    def grid(
+        self, observed: Range, eps: Any, fused_floor: float = SMALLEST_FUSED_SCALE
+    ) -> tuple[Tensor, Tensor]:
         """The scale, and the zero point as a float."""
         zero = number(0, observed.low)
         low, high = topi.minimum(observed.low, zero), topi.maximum(observed.high, zero)
         if self.fused:
-            scale, zero_point = self._fused_grid(low, high)
+            scale, zero_point = self._fused_grid(low, high, fused_floor)
         else:
             scale, zero_point = self._python_grid(low, high, eps)
             unseen = _is_unseen(observed)
@@ -74,7 +76,7 @@ class Observer(NamedTuple):
         zero_point = topi.subtract(number(self.quant_min, low), round_even(low / scale))
         return scale, nearest_code(zero_point, self.quant_min, self.quant_max)
 
-    def _fused_grid(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+    def _fused_grid(self, low: Tensor, high: Tensor, floor: float) -> tuple[Tensor, Tensor]:
         steps, dtype = self.quant_max - self.quant_min, str(low.dtype)
         if self.symmetric:
             centred = _has_both_signs(low, high)
@@ -87,7 +89,7 @@ class Observer(NamedTuple):
         scale = cast(width / number(steps, width), dtype)
         is_empty = topi.isinf(topi.divide(number(1, scale), scale))
         scale = select(is_empty, filled(_EMPTY_FUSED_SCALE, scale), scale)
-        floored = topi.maximum(scale, number(_SMALLEST_FUSED_SCALE, scale))
+        floored = topi.maximum(scale, number(floor, scale))
         stretch = floored / scale
         zero_point = cast(self._fused_zero_point(low * stretch, high * stretch, floored), dtype)
         if self.symmetric:

@@ -2,7 +2,9 @@
 
 from te_ops.torch._backend.lowerings import (  # noqa: F401
     creation,
+    observers,
     pointwise,
+    quantizers,
     reductions,
     views,
 )

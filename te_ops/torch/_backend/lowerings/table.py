@@ -68,13 +68,18 @@ def decomposes(*ops: Any) -> Callable[[_Function], _Function]:
     return register
 
 
-def primitive(schema: str) -> Callable[[Callable[..., Any]], Any]:
-    """Make an op for decompositions to use. The function is its meaning, in PyTorch's ops."""
+def primitive(
+    schema: str, *, fake: Callable[..., Any] | None = None
+) -> Callable[[Callable[..., Any]], Any]:
+    """Make an op for decompositions to use. The function is its meaning, in PyTorch's ops.
+
+    `fake` gives its results for fake tensors, where the meaning is slow to trace.
+    """
 
     def define(function: Callable[..., Any]) -> Any:
         name = _LIBRARY.define(schema)
         _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"te_ops::{name}", function, lib=_LIBRARY)
+        torch.library.register_fake(f"te_ops::{name}", fake or function, lib=_LIBRARY)
         return getattr(torch.ops.te_ops, name).default
 
     return define
