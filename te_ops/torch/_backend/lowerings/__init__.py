@@ -2,10 +2,15 @@
 
 from te_ops.torch._backend.lowerings import (  # noqa: F401
     creation,
+    gathers,
+    joins,
     observers,
+    pads,
     pointwise,
     quantizers,
     reductions,
+    scatters,
+    view_scatters,
     views,
 )
 from te_ops.torch._backend.lowerings.table import DECOMPOSITIONS, LOWERINGS, Kind, Result
