@@ -43,7 +43,7 @@ def report(runs: dict[str, dict[str, Any]], out: Path) -> None:
         return
     figure = Figure(figsize=(5, 3), layout="tight")
     axes = figure.subplots(subplot_kw={"xlabel": "step", "ylabel": "loss"})
-    for (name, run), style in zip(runs.items(), ("-", "--"), strict=True):
+    for (name, run), style in zip(runs.items(), ("-", "--"), strict=False):
         axes.plot(range(1, len(run["losses"]) + 1), run["losses"], style, label=name)
     axes.legend()
     with rc_context({"svg.fonttype": "none"}):
