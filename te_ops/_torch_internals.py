@@ -11,6 +11,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -133,10 +134,6 @@ aot_autograd: Callable[..., Any] = _at("torch._dynamo.backends.common:aot_autogr
 core_decompositions: Callable[[], dict[Any, Any]] = _at(
     "torch._decomp:_core_aten_decompositions_post_autograd"
 )
-#: A copy of a graph in which equal calls are one, unless that would make outputs share memory.
-eliminate_common_subexpressions: Callable[[fx.Graph], fx.Graph] = _at(
-    "torch._functorch.compile_utils:fx_graph_cse"
-)
 #: Splits a joint graph into a forward and a backward module.
 min_cut_partition: Callable[..., Any] = _at(
     "torch._functorch.partitioners:min_cut_rematerialization_partition"
@@ -166,6 +163,17 @@ def schema_of(op: Any) -> Any:
 def storage_key(x: Tensor) -> int:
     """The same number for two tensors that share a storage, real or fake."""
     return x.untyped_storage()._cdata
+
+
+def make_no_guards(x: Any) -> AbstractContextManager[Any]:
+    """Meanwhile, ops on fake tensors like `x` decide by the sizes in the call being traced."""
+    environment = x.fake_mode.shape_env
+    return environment.suppress_guards() if environment else nullcontext()
+
+
+def view_base(x: Tensor) -> Tensor | None:
+    """The tensor that autograd takes it to be a view of."""
+    return x._base
 
 
 def formula_of(size: torch.SymInt) -> Any:

@@ -2,9 +2,18 @@
 
 from torch import fx
 
-from te_ops._torch_internals import eliminate_common_subexpressions
+from te_ops.torch._backend import aliases, outputs
+from te_ops.torch._backend.layouts import choose_layouts
+from te_ops.torch._backend.outputs import Eager
+from te_ops.torch._backend.redundancy import remove_redundancy
 
 
-def simplify(module: fx.GraphModule) -> None:
-    module.graph.eliminate_dead_code()
-    module.graph = eliminate_common_subexpressions(module.graph)
+def simplify(module: fx.GraphModule, eager: Eager) -> None:
+    graph = module.graph
+    graph.eliminate_dead_code()
+    outputs.copy_unlike_outputs(graph, eager)
+    remove_redundancy(graph)
+    # A write to a copy would not reach the original. AOTAutograd leaves writes only to inputs.
+    if aliases.written(graph) <= aliases.given(graph):
+        choose_layouts(graph, outputs.parameters_by_output(graph, eager))
+    graph.eliminate_dead_code()

@@ -2,6 +2,7 @@
 
 from te_ops.torch._backend.lowerings import (  # noqa: F401
     batch_norm,
+    copies,
     creation,
     gathers,
     joins,

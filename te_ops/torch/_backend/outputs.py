@@ -1,0 +1,88 @@
+"""Makes a graph's outputs look like eager's, whatever decompositions did to compute them."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from te_ops._torch_internals import is_fake, storage_key, view_base
+from te_ops.torch._backend import aliases, nodes, strides
+from te_ops.torch._backend.layouts import add_copy
+from te_ops.torch._backend.nodes import value_of
+
+
+class Eager(NamedTuple):
+    """What Dynamo's graph tells of the call, and AOTAutograd's does not."""
+
+    #: By position, the fake tensor of each output that shares memory with no input or other output.
+    outputs: dict[int, Tensor]
+    #: The positions of the inputs that are parameters.
+    parameters: frozenset[int]
+
+    @classmethod
+    def of(cls, module: fx.GraphModule, inputs: Sequence[Any]) -> "Eager":
+        def examples(found: Any) -> dict[int, Tensor]:
+            values = (getattr(node, "meta", {}).get("example_value") for node in found)
+            return {i: x for i, x in enumerate(values) if strides.is_plain(x) and _has_memory(x)}
+
+        graph = module.graph
+        outputs = examples(nodes.leaves(graph.output_node().args[0]))
+        sources = examples(node for node in graph.nodes if node.op in ("placeholder", "get_attr"))
+        counts = Counter(map(storage_key, [*outputs.values(), *sources.values()]))
+        return cls(
+            {i: x for i, x in outputs.items() if counts[storage_key(x)] == 1},
+            frozenset(i for i, x in enumerate(inputs) if isinstance(x, torch.nn.Parameter)),
+        )
+
+
+def copy_unlike_outputs(graph: fx.Graph, eager: Eager) -> None:
+    """Copy each output that has other strides than eager's, or shares what eager's does not."""
+    reader = graph.output_node()
+    outputs: Any = reader.args[0]
+    returned = list(outputs)
+    counts = Counter(s for x in returned if isinstance(x, fx.Node) for s in nodes.storages(x))
+    counts.update(aliases.given(graph))
+    for position, role in enumerate(reader.meta.get("desc", ())):
+        due = eager.outputs.get(_index(role, "PlainAOTOutput"))
+        node = returned[position]
+        if due is None or not isinstance(node, fx.Node) or not strides.is_plain(x := value_of(node)):
+            continue
+        order, is_dense = strides.order_of(due), strides.is_dense(due)
+        # Autograd forbids writes to a view that a compiled function returns.
+        is_new_view = view_base(due) is None and _is_autograd_view(node)
+        is_shared = counts[storage_key(x)] > 1
+        if is_shared or is_new_view or (is_dense and not strides.has_order(x, order)):
+            counts[storage_key(x)] -= 1
+            steps = due.stride() if is_dense else strides.dense_strides(x.shape, order)
+            returned[position] = add_copy(reader, node, x.new_empty_strided(x.shape, steps))
+    reader.args = (type(outputs)(returned),)
+
+
+def parameters_by_output(graph: fx.Graph, eager: Eager) -> dict[int, Tensor]:
+    """For each output that is the gradient of a dense parameter, the parameter's fake tensor."""
+    inputs = {node.meta.get("desc"): value_of(node) for node in graph.find_nodes(op="placeholder")}
+    roles = (getattr(role, "grad_of", None) for role in graph.output_node().meta.get("desc", ()))
+    return {
+        position: x
+        for position, role in enumerate(roles)
+        if _index(role, "PlainAOTInput") in eager.parameters
+        and strides.is_plain(x := inputs.get(role))
+        and strides.is_dense(x)
+    }
+
+
+def _index(role: Any, kind: str) -> int:
+    """The position in Dynamo's graph, if AOTAutograd describes an input or output as that kind."""
+    return role.idx if type(role).__name__ == kind else -1
+
+
+def _has_memory(x: Tensor) -> bool:
+    """A subclass that wraps other tensors has none."""
+    return is_fake(x) and hasattr(x, "fake_mode")
+
+
+def _is_autograd_view(node: fx.Node) -> bool:
+    op = aliases.base_of(node).target if nodes.is_item(node) else node.target
+    return getattr(op, "is_view", False)

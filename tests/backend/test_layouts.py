@@ -1,0 +1,116 @@
+"""Convolutions run on channels last, and nothing outside the graph can tell."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from te_ops.torch._backend.fusion import watching
+from tests.backend.harness import check
+
+aten = torch.ops.aten
+
+CLOSE = {"rtol": 1e-4, "atol": 1e-4}
+
+
+@torch.library.custom_op("te_ops_tests::in_memory_order", mutates_args=())
+def in_memory_order(x: torch.Tensor) -> torch.Tensor:
+    return x.as_strided((x.numel(),), (1,)).clone()
+
+
+in_memory_order.register_fake(lambda x: x.new_empty(x.numel()))
+
+
+def leaf(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).requires_grad_()
+
+
+def images_of_convolutions(graphs):
+    """The fake tensors that each convolution, and each one's gradient, takes."""
+    counts = {aten.convolution.default: 2, aten.convolution_backward.default: 3}
+    calls = [node for g in graphs for node in g.module.graph.nodes if node.target in counts]
+    assert calls
+    return [x.meta["val"] for node in calls for x in node.args[: counts[node.target]]]
+
+
+def is_channels_last(x):
+    return x.movedim(1, -1).is_contiguous()
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Conv2d(3, 4, 3, padding=1)
+        self.depthwise = nn.Conv2d(4, 4, 3, padding=1, groups=4, bias=False)
+        self.pointwise = nn.Conv2d(4, 4, 1, bias=False)
+
+    def forward(self, x):
+        x = self.stem(x).relu()
+        return x + self.pointwise(self.depthwise(x).relu())
+
+
+def test_a_model_runs_on_channels_last_and_its_gradients_need_no_copy():
+    model, x = Block(), leaf(2, 3, 6, 5)
+    reference = copy.deepcopy(model)
+    arrived = {}
+    for parameter in model.parameters():
+        parameter.register_hook(lambda dy, p=parameter: arrived.update({p: dy.data_ptr()}))
+    torch.compiler.reset()
+    with watching() as graphs:
+        y = torch.compile(model, backend="te_ops", fullgraph=True)(x)
+        y.square().sum().backward()
+    (expected := reference(x)).square().sum().backward()
+
+    assert all(map(is_channels_last, images_of_convolutions(graphs)))
+    torch.testing.assert_close(y, expected, check_stride=True)
+    for ours, eager in zip(model.parameters(), reference.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, eager.grad, check_stride=True, **CLOSE)
+        assert ours.grad.data_ptr() == arrived[ours]
+
+
+def test_views_and_ops_that_read_memory_see_eagers_strides():
+    def function(x, weight):
+        y = functional.conv2d(x, weight)
+        z = y * 2
+        raw = y[1].as_strided((5, 3), (7, 2)), in_memory_order(z.detach())
+        return *(r + 1 for r in raw), z.view(2, -1) + 1, z.flatten(2).mT + 1, z[:, 1], z[0]
+
+    graphs = check(
+        function,
+        leaf(2, 3, 6, 5),
+        leaf(4, 3, 3, 3),
+        left=[
+            "aten.as_strided.default",
+            "aten.as_strided_scatter.default",
+            "te_ops_tests.in_memory_order.default",
+        ],
+        **CLOSE,
+    )
+    assert all(map(is_channels_last, images_of_convolutions(graphs)))
+
+
+@pytest.mark.parametrize("rank", [2, 3])
+def test_symbolic_sizes_compile_once(rank):
+    convolve = getattr(functional, f"conv{rank}d")
+
+    def function(x, weight):
+        y = convolve(convolve(x, weight, padding=1) * 2, weight, padding=1)
+        return y.flatten(1) + 1, y.flatten(2) + 1
+
+    weight = nn.Parameter(leaf(4, 4, *[3] * rank).detach())
+    torch.compiler.reset()
+    compiled = torch.compile(function, backend="te_ops", dynamic=True, fullgraph=True)
+    with watching() as graphs, torch.no_grad():
+        for shape in ((2, 4, 6, 5, 7), (3, 4, 5, 8, 5)):
+            x = leaf(*shape[: rank + 2])
+            actual, expected = compiled(x, weight), function(x, weight)
+            torch.testing.assert_close(actual, expected, check_stride=True, rtol=1e-3, atol=1e-3)
+    assert len(graphs) == 1
+    assert all(map(is_channels_last, images_of_convolutions(graphs)))
+
+
+def test_a_large_weight_on_small_planes_is_not_converted():
+    graphs = check(functional.conv2d, leaf(2, 16, 4, 4), leaf(16, 16, 3, 3), **CLOSE)
+    assert not any(graph.regions for graph in graphs)
