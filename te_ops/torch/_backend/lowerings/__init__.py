@@ -4,6 +4,7 @@ from te_ops.torch._backend.lowerings import (  # noqa: F401
     batch_norm,
     copies,
     creation,
+    foreach,
     gathers,
     joins,
     losses,
@@ -17,6 +18,7 @@ from te_ops.torch._backend.lowerings import (  # noqa: F401
     softmax,
     view_scatters,
     views,
+    wrapped,
 )
 from te_ops.torch._backend.lowerings.table import DECOMPOSITIONS, LOWERINGS, Kind, Result
 
