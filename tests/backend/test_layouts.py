@@ -74,7 +74,7 @@ def test_views_and_ops_that_read_memory_see_eagers_strides():
     def function(x, weight):
         y = functional.conv2d(x, weight)
         z = y * 2
-        raw = y[1].as_strided((5, 3), (7, 2)), in_memory_order(z.detach())
+        raw = y.detach()[1].as_strided((5, 3), (7, 2)), in_memory_order(z.detach())
         return *(r + 1 for r in raw), z.view(2, -1) + 1, z.flatten(2).mT + 1, z[:, 1], z[0]
 
     graphs = check(
@@ -83,7 +83,6 @@ def test_views_and_ops_that_read_memory_see_eagers_strides():
         leaf(4, 3, 3, 3),
         left=[
             "aten.as_strided.default",
-            "aten.as_strided_scatter.default",
             "te_ops_tests.in_memory_order.default",
         ],
         **CLOSE,

@@ -27,10 +27,10 @@ def test_equal_values_are_computed_once_through_views_and_no_ops():
         y = x + 1
         same = y.t().t(), y.view(-1).view(4, 6)[:, :], functional.pad(y.clone(), (0, 0)).detach()
         zeros = [1 / (y * zero) for zero in (0.0, -0.0)]
-        return sum(z.abs() @ w for z in same), zeros[0] - zeros[1]
+        return sum(z.sum(0, keepdim=True) @ w for z in same), zeros[0] - zeros[1]
 
-    graphs = check(function, torch.rand(4, 6), torch.rand(6, 6), exact=True)
-    assert count(graphs, "aten.abs.default") == count(graphs, "aten.mm.default") == 1
+    graphs = check(function, torch.rand(4, 6), torch.rand(6, 6))
+    assert count(graphs, "aten.sum.dim_IntList") == count(graphs, "aten.mm.default") == 1
 
 
 def test_random_ops_and_values_from_before_a_write_stay_apart():

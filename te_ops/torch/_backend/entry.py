@@ -39,7 +39,9 @@ def _split_training_graph(
     return partition(joint, inputs, **options)
 
 
-def _compile_inference_graph(eager: Eager, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+def _compile_inference_graph(
+    eager: Eager, module: fx.GraphModule, inputs: Sequence[Any]
+) -> Callable[..., Any]:
     simplify(module, eager)
     return _compile(module, inputs)
 

@@ -47,7 +47,11 @@ def copy_unlike_outputs(graph: fx.Graph, eager: Eager) -> None:
     for position, role in enumerate(reader.meta.get("desc", ())):
         due = eager.outputs.get(_index(role, "PlainAOTOutput"))
         node = returned[position]
-        if due is None or not isinstance(node, fx.Node) or not strides.is_plain(x := value_of(node)):
+        if (
+            due is None
+            or not isinstance(node, fx.Node)
+            or not strides.is_plain(x := value_of(node))
+        ):
             continue
         order, is_dense = strides.order_of(due), strides.is_dense(due)
         # Autograd forbids writes to a view that a compiled function returns.
