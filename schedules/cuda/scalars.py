@@ -98,4 +98,5 @@ def _function(op: str, dtype: str) -> str:
         return _EXTREMES[op]
     if op in _ROUNDED:
         return f"__f{op}_rn" if dtype == "float32" else f"__d{op}_rn"
-    return f"{op}f" if dtype == "float32" else op
+    name = "fma" if op == "fmuladd" else op
+    return f"{name}f" if dtype == "float32" else name

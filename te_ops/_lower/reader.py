@@ -51,7 +51,7 @@ _COMPARISONS: dict[type, tuple[Callable[[Node, Node], Node], Callable[[Index], N
 _FLOAT_FUNCTIONS = {
     *("fabs", "floor", "ceil", "trunc", "round", "nearbyint", "sqrt", "rsqrt", "copysign"),
     *("exp", "exp2", "exp10", "log", "log2", "log10", "log1p", "pow", "sigmoid", "erf"),
-    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "hypot", "fmod", "fma"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "hypot", "fmod", "fma", "fmuladd"),
     *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
 }
 

@@ -2,7 +2,11 @@
 
 from te_ops.torch._backend.lowerings import (  # noqa: F401
     batch_norm,
+    activations,
+    arithmetic,
+    copies,
     creation,
+    functions,
     foreach,
     gathers,
     joins,

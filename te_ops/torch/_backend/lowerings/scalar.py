@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from te_ops._dtypes import HALVES
+import numpy as np
+
+from te_ops._dtypes import FLOAT8, HALVES
 from te_ops._frontend.lazy_tvm import tirx
 from te_ops._frontend.values import const, dtype_of
-from te_ops._spec import is_float
+from te_ops._spec import is_float, numpy_dtype
 from te_ops._symbolic.size import Size
 
 
@@ -45,6 +47,8 @@ class Scalar:
     __lt__, __le__, __gt__, __ge__ = map(_binary, ("LT", "LE", "GT", "GE"))
     __and__, __or__ = _bitwise("And", "BitwiseAnd"), _bitwise("Or", "BitwiseOr")
     __xor__ = _bitwise("NE", "BitwiseXor")
+    #: These round an integer quotient towards zero.
+    quotient, remainder = _binary("Div"), _binary("Mod")
     equals, differs = _binary("EQ"), _binary("NE")
     #: NaN passes through both.
     maximum, minimum = _binary("Max"), _binary("Min")
@@ -55,11 +59,34 @@ class Scalar:
     def __neg__(self) -> Scalar:
         return self * -1 if is_float(self.dtype) else 0 - self
 
+    def __abs__(self) -> Scalar:
+        return self.call("fabs") if is_float(self.dtype) else where(self < 0, -self, self)
+
     def __bool__(self) -> bool:
         raise TypeError("an element has no value while tracing; use `where`")
 
     def to(self, dtype: str) -> Scalar:
-        return self if dtype == self.dtype else Scalar(tirx.Cast(dtype, self.expr))
+        """PyTorch's cast, which reaches a 16-bit float through float32, and a byte through int64."""
+        if dtype == self.dtype:
+            return self
+        through = "int64" if (self.dtype, dtype) == ("float64", "uint8") else opmath(dtype)
+        source = self if through == dtype else self.to(through)
+        return Scalar(tirx.Cast(dtype, source.expr))
+
+    def view(self, dtype: str) -> Scalar:
+        """The same bits, as another dtype of their width."""
+        return Scalar(tirx.call_intrin(dtype, "tirx.reinterpret", self.expr))
+
+    def clamp(self, low: Any = None, high: Any = None) -> Scalar:
+        x = self if low is None else self.maximum(low)
+        return x if high is None else x.minimum(high)
+
+    def times_plus(self, factor: Any, term: Any) -> Scalar:
+        """A multiply-add, with one rounding where the processor has the instruction."""
+        return self.call("fmuladd", factor, term) if is_float(self.dtype) else self * factor + term
+
+    def is_nan(self) -> Scalar:
+        return self.differs(self)
 
     def like(self, value: Any) -> Scalar:
         return value if isinstance(value, Scalar) else number(value, self.dtype)
@@ -72,14 +99,23 @@ class Scalar:
 
 def number(value: Any, dtype: str) -> Scalar:
     """A Python number or a run-time extent, cast as a tensor that held it would be."""
-    if isinstance(value, Size) or type(value) is int:
-        own = "int64" if isinstance(value, Size) or value < 2**63 else "uint64"
-        is_plain = type(value) is int and 0 <= value < 128 and dtype != "bool"
-    else:
-        own, is_plain = "bool" if type(value) is bool else "float64", False
-    if is_plain or (type(value) is float and dtype == "float32" and abs(value) < 1e38):
-        return Scalar(const(value, dtype))
-    return Scalar(const(value, own)).to(dtype)
+    if isinstance(value, Size):
+        return Scalar(const(value, "int64")).to(dtype)
+    if dtype in FLOAT8:
+        return number(value, "float32").to(dtype)
+    if dtype == "uint64":  # TVM's literals are int64s.
+        return number(value, "int64").to(dtype)
+    return Scalar(const(converted(value, dtype), dtype))
+
+
+def converted(value: float, dtype: str) -> float:
+    """A number as the dtype holds it: rounded, or truncated and wrapped."""
+    if dtype == "bool":
+        return bool(value)
+    if not is_float(dtype):
+        return int(np.uint64(int(value) % 2**64).astype(dtype))
+    with np.errstate(over="ignore"):
+        return float(np.asarray(value).astype(opmath(dtype)).astype(numpy_dtype(dtype)))
 
 
 def where(condition: Scalar, then: Any, otherwise: Any) -> Scalar:
