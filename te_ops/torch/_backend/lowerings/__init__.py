@@ -1,11 +1,13 @@
 """The table from ATen ops to TE, one family to a file. Importing it loads no TVM."""
 
 from te_ops.torch._backend.lowerings import (  # noqa: F401
+    average_pools,
     batch_norm,
     creation,
     gathers,
     joins,
     losses,
+    max_pools,
     norms,
     observers,
     pads,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -66,3 +67,33 @@ def _flip(out: Result, x: Tensor, dims: Sequence[int]) -> Tensor:
         return load(x, [out.shape[a] - 1 - i if a in axes else i for a, i in enumerate(at)])
 
     return tabulate(out.shape, element, "flip")
+
+
+@lowers(aten.roll.default)
+def _roll(out: Result, x: Tensor, shifts: Sequence[int], dims: Sequence[int]) -> Tensor:
+    if not dims or not x.ndim:
+        return reshape(_rolled(reshape(x, [math.prod(out.shape)]), 0, shifts[0]), out.shape)
+    for shift, dim in zip(shifts, dims, strict=True):
+        x = _rolled(x, dim % x.ndim, shift)
+    return x
+
+
+def _rolled(x: Tensor, axis: int, shift: int) -> Tensor:
+    extent = shape_of(x)[axis]
+    if not -extent <= shift <= extent:
+        shift %= extent
+    shift += extent if shift < 0 else 0
+
+    def element(at: Point) -> Scalar:
+        ahead, behind = (replaced(at, axis, at[axis] + step) for step in (extent - shift, -shift))
+        return where(at[axis] < shift, load(x, ahead), load(x, behind))
+
+    return tabulate(shape_of(x), element, "roll")
+
+
+@lowers(aten.repeat.default)
+def _repeat(out: Result, x: Tensor, repeats: Sequence[int]) -> Tensor:
+    def element(at: Point) -> Scalar:
+        return load(x, [at[axis] % shape_of(x)[axis] for axis in range(-x.ndim, 0)])
+
+    return tabulate(out.shape, element, "repeat")

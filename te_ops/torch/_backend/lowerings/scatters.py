@@ -2,31 +2,103 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+import functools
+import math
+import operator
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from te_ops._frontend.values import shape_of
-from te_ops.torch._backend.lowerings.positions import Point, integer, load, tabulate
-from te_ops.torch._backend.lowerings.scalar import Scalar, where
-from te_ops.torch._backend.lowerings.stages import widen
+from te_ops._frontend.values import dtype_of, shape_of
+from te_ops.torch._backend.lowerings.gathers import Subscripts, has_mask
+from te_ops.torch._backend.lowerings.positions import (
+    Point,
+    at_least_1d,
+    integer,
+    load,
+    replaced,
+    tabulate,
+)
+from te_ops.torch._backend.lowerings.scalar import Scalar, number, opmath, where
+from te_ops.torch._backend.lowerings.stages import (
+    broadcast,
+    cast,
+    elementwise,
+    is_tensor,
+    reshape,
+    widen,
+)
 from te_ops.torch._backend.lowerings.table import Kind, Result, aten, lowers
 
 if TYPE_CHECKING:
     from tvm.te import Tensor
 
-#: From a point of the result and one of the terms, to the term and its place on scattered axes.
-Term = Callable[[Point, Point], tuple[Scalar, Mapping[int, Scalar]]]
+
+class _Updates(NamedTuple):
+    """For each element of the result, there is an update at each point of `counts`."""
+
+    counts: Sequence[int]
+    #: From those two points to the update's index among its tensor's.
+    source: Callable[[Point, Point], Point]
+    #: From those two points to where it goes on each scattered axis. Out of range is nowhere.
+    places: Callable[[Point, Point], Mapping[int, Scalar]]
+    #: The axes of the result on which the places depend, and the scattered ones.
+    axes: Collection[int]
+
+    def totals(self, shape: Sequence[int], terms: Tensor) -> Tensor:
+        return self._reduced("add", shape, lambda at, k: load(terms, self.source(at, k)))
+
+    def added(self, x: Tensor, terms: Tensor) -> Tensor:
+        dtype = _running(dtype_of(x))
+        totals = self.totals(shape_of(x), cast(cast(terms, dtype_of(x)), dtype))
+        return elementwise(lambda old, total: old.to(dtype) + total, x, totals)
+
+    def written(self, x: Tensor, new: Tensor) -> Tensor:
+        """The last update wins, as in eager on one thread. A scatter finds its number."""
+        shape = [n if axis in self.axes else 1 for axis, n in enumerate(shape_of(x))]
+        count, new = math.prod(self.counts), cast(new, dtype_of(x))
+        numbers = reshape(tabulate([count], lambda at: at[0], "numbers"), self.counts)
+        winners = self._reduced("max", shape, lambda at, k: load(numbers, k))
+
+        def element(at: Point) -> Scalar:
+            winner = load(winners, [i if axis in self.axes else 0 for axis, i in enumerate(at)])
+            point, rest = [], winner
+            for extent in self.counts[::-1]:
+                # The clamps prove the index in range, which saves a check.
+                place = rest % extent if len(point) + 1 < len(self.counts) else rest
+                point, rest = [place.minimum(extent - 1).maximum(0), *point], rest // extent
+            return where(winner >= 0, load(new, self.source(at, point)), load(x, at))
+
+        return tabulate(shape_of(x), element, "scatter")
+
+    def _reduced(
+        self, how: str, shape: Sequence[int], term: Callable[[Point, Point], Scalar]
+    ) -> Tensor:
+        from te_ops._frontend.scatter import scatter
+
+        def plain(axes: Sequence[Any], inner: Sequence[Any]) -> tuple[Any, dict[int, Any]]:
+            at, k = [*map(Scalar, axes)], [*map(Scalar, inner[: len(self.counts)])]
+            return term(at, k).expr, {axis: i.expr for axis, i in self.places(at, k).items()}
+
+        return scatter(how, shape, self.counts or [1], plain, "scatter")
 
 
-def _reduced(how: str, shape: Sequence[int], counts: Sequence[int], term: Term) -> Tensor:
-    """A term whose position is out of range is left out."""
-    from te_ops._frontend.scatter import scatter
+def _running(dtype: str) -> str:
+    return "int64" if dtype == "bool" else opmath(dtype)
 
-    def plain(at: Sequence[Any], k: Sequence[Any]) -> tuple[Any, dict[int, Any]]:
-        value, positions = term([*map(Scalar, at)], [*map(Scalar, k[: len(counts)])])
-        return value.expr, {axis: position.expr for axis, position in positions.items()}
 
-    return scatter(how, shape, counts or [1], plain, "scatter")
+def _checked(index: Tensor, extent: int) -> Tensor:
+    """The same positions. The kernel checks them because they are looked up in a table."""
+    table = tabulate([extent], lambda at: at[0], "positions")
+    return elementwise(lambda position: load(table, [position]), index)
+
+
+def _rows(index: Tensor, axis: int) -> _Updates:
+    return _Updates(
+        shape_of(index),
+        lambda at, k: replaced(at, axis, *k),
+        lambda at, k: {axis: load(index, k)},
+        [axis],
+    )
 
 
 def _scales_by_frequency(out: Result, *arguments: Any) -> str | None:
@@ -37,11 +109,89 @@ def _scales_by_frequency(out: Result, *arguments: Any) -> str | None:
 def _embedding_backward(
     out: Result, dy: Tensor, ids: Tensor, rows: int, padding: int, by_frequency: bool
 ) -> Tensor:
-    def row(at: Point) -> Scalar:
-        given = integer(load(ids, at))
+    def row(given: Scalar) -> Scalar:
+        given = integer(given)
         return given if padding == -1 else where(given.equals(padding), -1, given)
 
-    dy, places = widen(dy), tabulate(shape_of(ids), row, "rows")
-    return _reduced(
-        "add", out.shape, shape_of(ids), lambda at, k: (load(dy, [*k, at[1]]), {0: load(places, k)})
+    return _rows(elementwise(row, ids), 0).totals(out.shape, widen(dy))
+
+
+def _along(x: Tensor, dim: int, index: Tensor) -> _Updates:
+    """For `index_add` and `index_copy`."""
+    dim %= x.ndim
+    return _rows(_checked(at_least_1d(index), shape_of(x)[dim]), dim)
+
+
+def _has_other_rank(out: Result, x: Any, dim: int, index: Any, source: Any, **_: Any) -> str | None:
+    return None if x.ndim == source.ndim > 0 else "it scatters a 0-d tensor"
+
+
+@lowers(aten.index_add.default, kind=Kind.REDUCTION, unless=_has_other_rank)
+def _index_add(
+    out: Result, x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any
+) -> Tensor:
+    if alpha != 1:
+        scale = number(alpha, out.dtype).to(_running(out.dtype))
+        source = elementwise(lambda term: term.to(scale.dtype) * scale, source)
+    return _along(x, dim, index).added(x, source)
+
+
+@lowers(aten.index_copy.default, kind=Kind.REDUCTION, unless=_has_other_rank)
+def _index_copy(out: Result, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    return _along(x, dim, index).written(x, source)
+
+
+@lowers(
+    aten.index_put.default, aten._unsafe_index_put.default, kind=Kind.REDUCTION, unless=has_mask
+)
+def _index_put(
+    out: Result, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool
+) -> Tensor:
+    given = Subscripts.of(x, indices)
+    positions = {axis: _checked(p, out.shape[axis]) for axis, p in given.positions.items()}
+    updates = _Updates(
+        given.shape,
+        given.in_result,
+        lambda at, k: {axis: load(p, k) for axis, p in positions.items()},
+        positions,
     )
+    shape = given.in_result(out.shape, given.shape)
+    values = broadcast(reshape(values, shape_of(values)[max(values.ndim - len(shape), 0) :]), shape)
+    return (updates.added if accumulate else updates.written)(x, values)
+
+
+def _elements(x: Tensor, dim: int, index: Tensor, source: Tensor) -> tuple[_Updates, Tensor]:
+    """For `scatter`, whose index may be shorter than the other tensors along any axis."""
+    index, source, dim = at_least_1d(index), at_least_1d(source), dim % x.ndim
+    own = shape_of(index)
+    shape = replaced(shape_of(x), dim, own[dim])
+
+    def extended(tensor: Tensor, rest: int) -> Tensor:
+        def element(at: Point) -> Scalar:
+            inside = functools.reduce(operator.and_, map(operator.lt, at, own))
+            return where(inside, load(tensor, at), rest)
+
+        return tabulate(shape, element, "extended")
+
+    places = extended(_checked(index, shape_of(x)[dim]), -1)
+    updates = _Updates(
+        [own[dim]],
+        lambda at, k: replaced(at, dim, *k),
+        lambda at, k: {dim: load(places, replaced(at, dim, *k))},
+        range(x.ndim),
+    )
+    return updates, extended(source, 0)
+
+
+@lowers(aten.scatter_add.default, kind=Kind.REDUCTION)
+def _scatter_add(out: Result, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    updates, terms = _elements(x := at_least_1d(x), dim, index, source)
+    return reshape(updates.added(x, terms), out.shape)
+
+
+@lowers(aten.scatter.src, aten.scatter.value, kind=Kind.REDUCTION)
+def _scatter(out: Result, x: Tensor, dim: int, index: Tensor, source: Any) -> Tensor:
+    if not is_tensor(value := source):
+        source = tabulate(shape_of(index), lambda at: number(value, out.dtype), "value")
+    updates, new = _elements(x := at_least_1d(x), dim, index, source)
+    return reshape(updates.written(x, new), out.shape)

@@ -1,0 +1,205 @@
+"""Max pooling. Backward reads a byte for each window, which says where in it the maximum was.
+
+The byte is the distances from the window's start along each axis, as the digits of one number.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import fx
+
+from te_ops._frontend.values import dtype_of, shape_of
+from te_ops.torch._backend.lowerings.positions import Point, integer, load, tabulate
+from te_ops.torch._backend.lowerings.scalar import Scalar, number, where
+from te_ops.torch._backend.lowerings.stages import elementwise, widen
+from te_ops.torch._backend.lowerings.table import (
+    Kind,
+    Result,
+    aten,
+    decomposes,
+    lowers,
+    primitive,
+)
+from te_ops.torch._backend.lowerings.windows import (
+    Sliding,
+    combinations,
+    joined,
+    sliding,
+    why_not_written_out,
+)
+from te_ops.torch._core.tensor_checks import present_value
+
+if TYPE_CHECKING:
+    from tvm.te import Tensor
+
+_FORWARD = {2: aten.max_pool2d_with_indices.default, 3: aten.max_pool3d_with_indices.default}
+_BACKWARD = {
+    2: aten.max_pool2d_with_indices_backward.default,
+    3: aten.max_pool3d_with_indices_backward.default,
+}
+_WINDOW = "int[] size, int[] stride, int[] padding, int[] dilation, bool ceil_mode"
+
+
+def _windows(geometry: Sequence[Any]) -> list[Sliding]:
+    return sliding(len(geometry[0]), *geometry[:4])
+
+
+def _base(window: Sliding) -> int:
+    """More than any distance that `holders` gives, so that none is mistaken for another."""
+    return window.overlap * window.stride
+
+
+def _encoded(windows: Sequence[Sliding], distances: Sequence[Any]) -> Any:
+    code = 0
+    for window, distance in zip(windows, distances, strict=True):
+        code = code * _base(window) + distance
+    return code
+
+
+def _decoded(windows: Sequence[Sliding], code: Any, at: Sequence[Any], shape: Sequence[int]) -> Any:
+    """ATen's index, which counts the elements of a plane. For `Scalar`s and PyTorch's tensors."""
+    index, step = 0, 1
+    for axis in range(-1, -1 - len(windows), -1):
+        window = windows[axis]
+        index = index + (window.start(at[axis]) + code % _base(window)) * step
+        code, step = code // _base(window), step * shape[axis]
+    return index
+
+
+def _grid(x: torch.Tensor, rank: int) -> list[torch.Tensor]:
+    ranges = (torch.arange(n, device=x.device) for n in x.shape[-rank:])
+    return [indices.view(-1, *[1] * (rank - 1 - axis)) for axis, indices in enumerate(ranges)]
+
+
+@primitive(f"max_pool(Tensor x, {_WINDOW}) -> (Tensor, Tensor)")
+def max_pool(x: torch.Tensor, *geometry: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    windows = _windows(geometry)
+    values, rest = _FORWARD[len(windows)](x, *geometry)
+    offsets, distances = torch.empty_like(rest, dtype=torch.uint8), []
+    for axis, at in reversed([*enumerate(_grid(rest, len(windows)), -len(windows))]):
+        distances.insert(0, rest % x.shape[axis] - windows[axis].start(at))
+        rest = rest // x.shape[axis]
+    return values, offsets.copy_(_encoded(windows, distances))
+
+
+@primitive(f"max_pool_indices(Tensor offsets, SymInt[] shape, {_WINDOW}) -> Tensor")
+def max_pool_indices(offsets: torch.Tensor, shape: Sequence[int], *geometry: Any) -> torch.Tensor:
+    windows, indices = _windows(geometry), offsets.long()
+    return indices.copy_(_decoded(windows, indices, _grid(offsets, len(windows)), shape))
+
+
+@primitive(
+    f"max_pool_backward(Tensor dy, bool channels_last, Tensor offsets, SymInt[] shape, {_WINDOW})"
+    " -> Tensor"
+)
+def max_pool_backward(
+    dy: torch.Tensor, channels_last: bool, offsets: torch.Tensor, shape: Any, *geometry: Any
+) -> torch.Tensor:
+    rank, indices = len(geometry[0]), max_pool_indices(offsets, shape, *geometry)
+    order = [*range(len(shape))]
+    if channels_last:
+        order.append(order.pop(-rank - 1))
+    x = torch.empty_permuted(shape, order, dtype=dy.dtype, device=dy.device)
+    return _BACKWARD[rank](dy, x, *geometry, indices)
+
+
+def _with_offsets(
+    rank: int,
+    x: torch.Tensor,
+    size: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+) -> Any:
+    windows = sliding(rank, size, stride, padding, dilation)
+    if (
+        not x.is_floating_point()
+        or why_not_written_out(windows)
+        or math.prod(map(_base, windows)) > 256
+        # Such a window may step over the whole axis, and then has no element to point to.
+        or any(1 < w.dilation > n for w, n in zip(windows, x.shape[-rank:], strict=True))
+    ):
+        return NotImplemented
+    geometry = *map(list, zip(*windows, strict=True)), ceil_mode
+    values, offsets = max_pool(x, *geometry)
+    return values, max_pool_indices(offsets, x.shape, *geometry)
+
+
+for _rank, _op in _FORWARD.items():
+    decomposes(_op)(functools.partial(_with_offsets, _rank))
+
+
+def read_offsets_in_backward(graph: fx.Graph) -> None:
+    """Let each pool's gradient skip the indices. ATen's op takes any, so their source counts."""
+    for rank, op in _BACKWARD.items():
+        for node in graph.find_nodes(op="call_function", target=op):
+            dy, _, *geometry, _, indices = node.args
+            while indices.target in (aten.alias.default, aten.detach.default):
+                indices = indices.args[0]
+            if indices.target is not max_pool_indices:
+                continue
+            if sliding(rank, *geometry) == _windows(indices.args[2:]):
+                channels_last = present_value(node.meta["val"].stride(-1)) != 1
+                node.target, node.args = max_pool_backward, (dy, channels_last, *indices.args)
+
+
+@lowers(max_pool, kind=Kind.REDUCTION)
+def _max_pool(outs: Sequence[Result], x: Tensor, *geometry: Any) -> tuple[Tensor, Tensor]:
+    """The first of equal maxima wins, and the last NaN. So the window is searched backwards."""
+    x, windows, shape = widen(x), _windows(geometry), outs[0].shape
+
+    def step(best: Tensor, offset: Tensor, distances: Sequence[int]) -> tuple[Tensor, Tensor]:
+        def tap(at: Point) -> tuple[Point, Scalar, Any]:
+            axes = range(-len(windows), 0)
+            return joined(at, [windows[a].tap(at[a], distances[a], shape_of(x)[a]) for a in axes])
+
+        def element(at: Point) -> Scalar:
+            point, exists, _ = tap(at)
+            return where(exists, load(x, point), -math.inf)
+
+        def is_better(at: Point) -> Scalar:
+            new, old = load(candidate, at), load(best, at)
+            return tap(at)[1] & old.equals(old) & ~(new < old)
+
+        candidate = tabulate(shape, element, "tap")
+        wins, code = tabulate(shape, is_better, "wins"), _encoded(windows, distances)
+        return elementwise(where, wins, candidate, best), elementwise(where, wins, code, offset)
+
+    best = tabulate(shape, lambda at: number(-math.inf, dtype_of(x)), "best")
+    offset = tabulate(shape, lambda at: number(0, "int32"), "offset")
+    for distances in itertools.product(*(window.distances[::-1] for window in windows)):
+        best, offset = step(best, offset, distances)
+    return best, offset
+
+
+@lowers(max_pool_indices)
+def _indices(out: Result, offsets: Tensor, shape: Sequence[int], *geometry: Any) -> Tensor:
+    def element(at: Point) -> Scalar:
+        return _decoded(_windows(geometry), integer(load(offsets, at)), at, shape)
+
+    return tabulate(out.shape, element, "indices")
+
+
+@lowers(max_pool_backward)
+def _gradient(
+    out: Result, dy: Tensor, channels_last: bool, offsets: Tensor, shape: Any, *geometry: Any
+) -> Tensor:
+    dy, windows = widen(dy), _windows(geometry)
+
+    def total(at: Point) -> Scalar:
+        last, terms = range(-len(windows), 0), []
+        axes = [windows[a].holders(at[a], out.shape[a], shape_of(dy)[a]) for a in last]
+        for point, exists, distances in combinations(at, axes):
+            is_maximum = load(offsets, point).equals(_encoded(windows, distances).to("uint8"))
+            terms.append(where(exists, where(is_maximum, load(dy, point), 0), 0))
+        return functools.reduce(operator.add, terms) + 0  # Eager's sum starts at +0.
+
+    return tabulate(out.shape, total, "max_pool_gradient")
