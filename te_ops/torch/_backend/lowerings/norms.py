@@ -14,7 +14,7 @@ import torch
 
 from te_ops._frontend.values import shape_of
 from te_ops._torch_internals import suggested_memory_format
-from te_ops.torch._backend.lowerings.reductions import average, squared_deviations, total
+from te_ops.torch._backend.lowerings.reductions import average, moments, total
 from te_ops.torch._backend.lowerings.scalar import Scalar
 from te_ops.torch._backend.lowerings.stages import elementwise, reshape, widen
 from te_ops.torch._backend.lowerings.table import Kind, Result, aten, decomposes, lowers, primitive
@@ -58,9 +58,7 @@ def statistics(x: torch.Tensor, rank: int, eps: float) -> Any:
 
 @lowers(statistics, kind=Kind.REDUCTION)
 def _statistics(out: Any, x: Tensor, rank: int, eps: float) -> Any:
-    axes = range(x.ndim - rank, x.ndim)
-    mean = average(x, axes)
-    variance = average(squared_deviations(x, mean), axes)
+    mean, variance = moments(x, range(x.ndim - rank, x.ndim))
     return mean, elementwise(lambda v: (v + eps).call("rsqrt"), variance)
 
 
