@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import types
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -141,6 +142,10 @@ eliminate_common_subexpressions: Callable[[fx.Graph], fx.Graph] = _at(
 min_cut_partition: Callable[..., Any] = _at(
     "torch._functorch.partitioners:min_cut_rematerialization_partition"
 )
+#: The part of it that chooses what to save.
+choose_saved_values: Callable[..., list[fx.Node]] = _at(
+    "torch._functorch.partitioners:choose_saved_values_set"
+)
 #: Makes a graph's code take a list of inputs and empty it, so that each is freed at its last use.
 BoxedCodeGen: Callable[[], Any] = _at("torch.fx.graph:_BoxedCodeGen")
 
@@ -152,6 +157,40 @@ def take_inputs_in_a_list(module: fx.GraphModule) -> Callable[..., Any]:
     function: Any = functools.partial(module.forward)
     function._boxed_call = True
     return function
+
+
+def partition_with(choose: Callable[..., list[fx.Node] | None]) -> Callable[..., Any]:
+    """`min_cut_partition`, which saves `choose(graph, forward nodes, memory budget)`.
+
+    If that is None, PyTorch chooses. Its search for common subexpressions is left out. This is a
+    copy of the function with other globals, so Inductor's is untouched.
+    """
+    original = _look_up("min_cut_partition")
+
+    def choose_saved_values_set(graph: fx.Graph, info: Any, memory_budget: float = 1) -> Any:
+        saved = choose(graph, info.required_fw_nodes, memory_budget)
+        if saved is None:
+            return _look_up("choose_saved_values")(graph, info, memory_budget)
+        return saved
+
+    names = {"choose_saved_values_set": choose_saved_values_set, "fx_graph_cse": lambda g: g}
+    copy = types.FunctionType(
+        original.__code__, original.__globals__ | names, argdefs=original.__defaults__
+    )
+    copy.__kwdefaults__ = original.__kwdefaults__
+    return copy
+
+
+def is_traced_in_backward(node: fx.Node) -> bool:
+    """Whether eager PyTorch would run this node of a joint graph in backward."""
+    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+
+
+def inputs_mutated_after(joint: fx.Graph) -> list[fx.Node]:
+    """The inputs that AOTAutograd overwrites with outputs, once the forward graph has run."""
+    outputs = joint.output_node().meta.get("desc") or ()
+    mutated = [output.mutated_input for output in outputs if hasattr(output, "mutated_input")]
+    return [node for node in joint.find_nodes(op="placeholder") if node.meta.get("desc") in mutated]
 
 
 def schema_of(op: Any) -> Any:

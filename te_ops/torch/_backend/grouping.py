@@ -10,7 +10,7 @@ from __future__ import annotations
 import graphlib
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from torch import fx
@@ -66,42 +66,46 @@ class Group:
 def schedule(graph: fx.Graph, support: Support) -> list[fx.Node | list[fx.Node]]:
     """PyTorch's nodes and each region's, in the order to run them. Views and constants are left
     out, for their readers to bring along."""
-    grouper = _Grouper(graph, support)
-    edges = sorted(grouper.edges(), key=lambda edge: -edge[0])
-    # One merge may remove the group that stood in the way of another.
-    while sum(grouper.merge(a, b) for _, a, b in edges):
-        pass
-    return grouper.place()
+    return _Grouper(list(graph.nodes), support).place()
+
+
+def groups_of(part: Sequence[fx.Node], support: Support) -> dict[fx.Node, Group]:
+    """The group of each computed node, if this part of a graph, with its output, ran alone."""
+    return _Grouper(part, support).groups
 
 
 class _Grouper:
-    def __init__(self, graph: fx.Graph, support: Support) -> None:
-        self._positions = {node: position for position, node in enumerate(graph.nodes)}
-        self._anchors = [node for node in graph.nodes if node not in support.kinds]
-        self._sources = {n: support.sources(n) for n in graph.nodes if not support.is_copied(n)}
+    def __init__(self, part: Sequence[fx.Node], support: Support) -> None:
+        self._positions = {node: position for position, node in enumerate(part)}
+        self._anchors = [node for node in part if node not in support.kinds]
+        self._sources = {n: support.sources(n) for n in part if not support.is_copied(n)}
         self._readers: dict[fx.Node, list[fx.Node]] = defaultdict(list)
         for node, sources in self._sources.items():
             for source in sources:
                 self._readers[source].append(node)
-        computed = filter(support.is_computed, graph.nodes)
-        self._groups = {node: Group([node], 0, len(self._anchors) - 1) for node in computed}
+        computed = filter(support.is_computed, part)
+        self.groups = {node: Group([node], 0, len(self._anchors) - 1) for node in computed}
         self._constrain()
-        for node in filter(nodes.is_item, self._groups):
-            self._unite(self._groups[node.all_input_nodes[0]], self._groups[node])
+        for node in filter(nodes.is_item, self.groups):
+            self._unite(self.groups[node.all_input_nodes[0]], self.groups[node])
+        edges = sorted(self._edges(), key=lambda edge: -edge[0])
+        # One merge may remove the group that stood in the way of another.
+        while sum(self._merge(a, b) for _, a, b in edges):
+            pass
 
     def _constrain(self) -> None:
         slots = {node: slot for slot, node in enumerate(self._anchors)}
         order = list(self._orderings())
         for before, after in order:
-            if before in self._groups and after in self._groups:
-                self._groups[before].consumers[self._groups[after]] = None
-                self._groups[after].producers[self._groups[before]] = None
+            if before in self.groups and after in self.groups:
+                self.groups[before].consumers[self.groups[after]] = None
+                self.groups[after].producers[self.groups[before]] = None
         for before, after in reversed(order):
-            if before in slots and after in self._groups:
-                self._groups[after].start_from(slots[before] + 1)
+            if before in slots and after in self.groups:
+                self.groups[after].start_from(slots[before] + 1)
         for before, after in order:
-            if before in self._groups and after in slots:
-                self._groups[before].end_by(slots[after])
+            if before in self.groups and after in slots:
+                self.groups[before].end_by(slots[after])
 
     def _orderings(self) -> Iterator[tuple[fx.Node, fx.Node]]:
         """Pairs of which the first must not run after the second."""
@@ -110,7 +114,7 @@ class _Grouper:
         since: list[fx.Node] = []
         for node, sources in self._sources.items():
             yield from ((source, node) for source in sources)
-            if node in self._groups:
+            if node in self.groups:
                 yield from ((write, node) for write in barrier)
                 since.append(node)
                 if nodes.mutates(node):
@@ -122,18 +126,18 @@ class _Grouper:
             for storage in set().union(*map(nodes.storages, sources)):
                 readers[storage].append(node)
 
-    def edges(self) -> Iterator[tuple[int, fx.Node, fx.Node]]:
+    def _edges(self) -> Iterator[tuple[int, fx.Node, fx.Node]]:
         """Pairs of nodes that gain by sharing a kernel, and the bytes that they then move less."""
         for source, readers in self._readers.items():
-            ours, size = [node for node in readers if node in self._groups], byte_count(source)
-            if source in self._groups and (len(ours) <= _WIDEST_FAN or size >= _SHARED_BYTES):
+            ours, size = [node for node in readers if node in self.groups], byte_count(source)
+            if source in self.groups and (len(ours) <= _WIDEST_FAN or size >= _SHARED_BYTES):
                 narrow = (node for node in ours if len(self._sources[node]) <= _WIDEST_FAN)
                 yield from ((2 * size, source, node) for node in narrow)
             if size >= _SHARED_BYTES:
                 yield from ((size, *pair) for pair in itertools.pairwise(ours))
 
-    def merge(self, first: fx.Node, second: fx.Node) -> bool:
-        a, b = self._groups[first], self._groups[second]
+    def _merge(self, first: fx.Node, second: fx.Node) -> bool:
+        a, b = self.groups[first], self.groups[second]
         if (
             a is b
             or max(a.first, b.first) > min(a.last, b.last)
@@ -160,11 +164,11 @@ class _Grouper:
             if consumer is not kept:
                 consumer.producers[kept] = kept.consumers[consumer] = None
         kept.nodes += gone.nodes
-        self._groups |= dict.fromkeys(gone.nodes, kept)
+        self.groups |= dict.fromkeys(gone.nodes, kept)
 
     def place(self) -> list[fx.Node | list[fx.Node]]:
         """A group runs early if that frees memory, and otherwise just before it is needed."""
-        sorter = graphlib.TopologicalSorter({g: g.producers for g in self._groups.values()})
+        sorter = graphlib.TopologicalSorter({g: g.producers for g in self.groups.values()})
         groups = list(sorter.static_order())
         for group in reversed(groups):
             group.end_by(group.first if self._frees_memory(group) else group.last)
@@ -175,7 +179,7 @@ class _Grouper:
 
     def _frees_memory(self, group: Group) -> bool:
         def is_outside(node: fx.Node) -> bool:
-            return self._groups.get(node) is not group
+            return self.groups.get(node) is not group
 
         read = {source for node in group.nodes for source in self._sources[node]}
         temporaries = (node for node in read if is_outside(node) and node.op == "call_function")

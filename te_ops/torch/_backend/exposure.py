@@ -1,0 +1,117 @@
+"""Keeps saved tensors out of memory that may be overwritten before backward runs.
+
+The graph overwrites some of its inputs, and the caller may overwrite any input or output. Autograd
+raises if that was saved, which would be our fault unless eager PyTorch saves it too.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from te_ops._dtypes import DTYPES
+from te_ops._torch_internals import hint_of, inputs_mutated_after, is_traced_in_backward, schema_of
+from te_ops.torch._backend import nodes
+from te_ops.torch._backend.nodes import byte_count, storages, value_of
+from te_ops.torch._core.tensor_checks import present_value
+
+aten = torch.ops.aten
+
+#: A larger tensor, such as a model's logits, is not copied only because the caller could change it.
+_MOST_COPIED_BYTES = 1 << 18
+
+
+class Exposure:
+    """Sets of storages, found in the joint graph as it was traced."""
+
+    def __init__(self, graph: fx.Graph, primals: Sequence[Any], outputs: int) -> None:
+        self._outputs = outputs
+        inputs = graph.find_nodes(op="placeholder")
+        pairs = zip(inputs, primals, strict=False)
+        self._parameters = _memory([node for node, x in pairs if isinstance(x, nn.Parameter)])
+        writes = list(filter(nodes.mutates, graph.nodes))
+        # What backward writes to has to be the caller's own tensor.
+        self._written_in_backward = _memory([w for w in writes if is_traced_in_backward(w)])
+        self._overwritten = _memory([x for w in writes for x in _written_by(w)])
+        self._overwritten |= _memory(inputs_mutated_after(graph))
+        readers = [n for n in graph.nodes if is_traced_in_backward(n) and nodes.tensors_in(value_of(n))]
+        saved_by_eager = _memory([x for node in readers for x in node.all_input_nodes])
+        results = list(nodes.leaves(graph.output_node().args))[:outputs]
+        self._seen = _memory([*inputs, *results]) - self._parameters - saved_by_eager
+
+    def is_parameter(self, node: fx.Node) -> bool:
+        return bool(_memory([node]) & self._parameters)
+
+    def is_seen(self, node: fx.Node) -> bool:
+        """Whether the caller has its memory, and could overwrite it under eager PyTorch."""
+        return bool(_memory([node]) & self._seen)
+
+    def needs_copy(self, node: fx.Node) -> bool:
+        memory = _memory([node]) - self._written_in_backward
+        if memory & self._overwritten:
+            return True
+        base = _base(node)
+        is_small = bool(memory & self._seen) and byte_count(base) <= _MOST_COPIED_BYTES
+        return is_small and _is_plain(value_of(base))
+
+    def protect(self, forward: fx.Graph) -> None:
+        """Make the forward graph save copies where it must."""
+        output = forward.output_node()
+        results = list(nodes.leaves(output.args))
+        for position, node in enumerate(results[self._outputs :], self._outputs):
+            if self.needs_copy(node):
+                results[position] = _copy(node)
+        output.args = (tuple(results),)
+
+
+def _memory(values: Sequence[Any]) -> set[int]:
+    return {key for x in values if isinstance(x, fx.Node) for key in storages(_base(x))}
+
+
+def _written_by(node: fx.Node) -> list[Any]:
+    if node.target.overloadpacket is aten.set_:  # The input takes the other's memory.
+        return node.all_input_nodes
+    pairs = zip(schema_of(node.target).arguments, node.args, strict=False)
+    return list(nodes.leaves([x for to, x in pairs if to.alias_info and to.alias_info.is_write]))
+
+
+def _is_view(node: fx.Node) -> bool:
+    if nodes.is_item(node):
+        return _is_view(node.all_input_nodes[0])
+    return getattr(node.target, "is_view", False) or node.target is aten._unsafe_view.default
+
+
+def _base(node: fx.Node) -> fx.Node:
+    while _is_view(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def _is_plain(x: Any) -> bool:
+    """Whether a clone has the same strides and offset."""
+    sizes = (*x.shape, *x.stride(), x.storage_offset())
+    if nodes.dtype_name(x) not in DTYPES or not all(map(_is_known, sizes)):
+        return False
+    return nodes.layout_of(x)[1] and present_value(x.storage_offset()) == 0
+
+
+def _is_known(size: Any) -> bool:
+    return isinstance(size, int) or hint_of(size) is not None
+
+
+def _copy(node: fx.Node) -> fx.Node:
+    """A node with the same values and strides, in memory of its own."""
+    graph, x = node.graph, value_of(node)
+    if _is_view(node):
+        base = node.all_input_nodes[0]
+        copied = _copy(base)
+        with graph.inserting_before(graph.output_node()):
+            return graph.node_copy(node, lambda operand: copied if operand is base else operand)
+    op, count = (aten.clone.default, 1) if _is_plain(x) else (aten.copy.default, 2)
+    is_input = node.op == "placeholder"
+    with graph.inserting_after(graph.find_nodes(op="placeholder")[-1] if is_input else node):
+        copy = graph.call_function(op, (node,) * count)
+    with x.fake_mode:
+        copy.meta["val"] = op(*(x,) * count)
+    return copy
