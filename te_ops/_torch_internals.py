@@ -193,6 +193,10 @@ def inputs_mutated_after(joint: fx.Graph) -> list[fx.Node]:
     return [node for node in joint.find_nodes(op="placeholder") if node.meta.get("desc") in mutated]
 
 
+#: The memory format that eager's kernels choose for a result like this tensor.
+suggested_memory_format: Callable[..., Any] = _at("torch._prims_common:suggest_memory_format")
+
+
 def schema_of(op: Any) -> Any:
     """An overload's `FunctionSchema`, or None for any other target of a node."""
     return getattr(op, "_schema", None)

@@ -4,10 +4,11 @@ import copy
 
 import pytest
 import torch
-from harness import check
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
+
+from tests.backend.harness import check
 
 
 def compiled(function, **options):
