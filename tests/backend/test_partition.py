@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch._functorch import config
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
@@ -26,7 +27,9 @@ def saved_by(function, *inputs, at_least=1):
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
         function(*inputs)
     given = {x.untyped_storage().data_ptr() for x in inputs}
-    return [x for x in saved if x.untyped_storage().data_ptr() not in given and x.numel() >= at_least]
+    return [
+        x for x in saved if x.untyped_storage().data_ptr() not in given and x.numel() >= at_least
+    ]
 
 
 class Counting(nn.Module):
@@ -48,7 +51,7 @@ def test_two_forward_passes_before_backward_see_their_own_buffers(budget):
     eager = Counting()
     ours = copy.deepcopy(eager)
     a, b = torch.randn(2, 8)
-    with torch._functorch.config.patch(activation_memory_budget=budget):
+    with config.patch(activation_memory_budget=budget):
         for model in (eager, compiled(ours)):
             (model(a) + model(b)).sum().backward()
     torch.testing.assert_close((ours.weight.grad, ours.count), (eager.weight.grad, eager.count))

@@ -35,7 +35,8 @@ class Exposure:
         self._written_in_backward = _memory([w for w in writes if is_traced_in_backward(w)])
         self._overwritten = _memory([x for w in writes for x in _written_by(w)])
         self._overwritten |= _memory(inputs_mutated_after(graph))
-        readers = [n for n in graph.nodes if is_traced_in_backward(n) and nodes.tensors_in(value_of(n))]
+        late = [n for n in graph.nodes if is_traced_in_backward(n) or nodes.is_checkpointed(n)]
+        readers = [node for node in late if nodes.tensors_in(value_of(node))]
         saved_by_eager = _memory([x for node in readers for x in node.all_input_nodes])
         results = list(nodes.leaves(graph.output_node().args))[:outputs]
         self._seen = _memory([*inputs, *results]) - self._parameters - saved_by_eager

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.utils.checkpoint import CheckpointPolicy
 
 from te_ops._runtime import arrays
 from te_ops._spec import ITEMSIZE, Spec
@@ -42,6 +43,12 @@ def is_item(node: fx.Node) -> bool:
 
 def mutates(node: fx.Node) -> bool:
     return bool((schema := schema_of(node.target)) and schema.is_mutable)
+
+
+def is_checkpointed(node: fx.Node) -> bool:
+    """Whether the user has asked that backward compute it again."""
+    policy = node.meta.get("recompute")
+    return policy in (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 
 
 def storages(node: fx.Node) -> set[int]:

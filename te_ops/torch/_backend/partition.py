@@ -5,14 +5,12 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils.checkpoint import CheckpointPolicy
 
 from te_ops._torch_internals import partition_with
 from te_ops.torch._backend import nodes, saving
 from te_ops.torch._backend.exposure import Exposure
 from te_ops.torch._backend.nodes import value_of
 
-_RECOMPUTED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 #: A key of `Node.meta`, which is copied to both graphs.
 _RAN = "te_ops_runs_in_forward"
 
@@ -46,7 +44,7 @@ def _is_ordinary(graph: fx.Graph, forward: Collection[fx.Node], gradients: set[A
     PyTorch knows how to pass it anything else, and what the user's checkpoints ask for.
     """
     for node in graph.nodes:
-        if node.meta.get("recompute") in _RECOMPUTED or (node in forward and node in gradients):
+        if nodes.is_checkpointed(node) or (node in forward and node in gradients):
             return False
         if node.target is torch.ops.higher_order.with_effects:
             return False
