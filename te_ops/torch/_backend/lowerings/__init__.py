@@ -4,6 +4,7 @@ from te_ops.torch._backend.lowerings import (  # noqa: F401
     average_pools,
     batch_norm,
     creation,
+    foreach,
     gathers,
     joins,
     losses,
@@ -18,6 +19,7 @@ from te_ops.torch._backend.lowerings import (  # noqa: F401
     softmax,
     view_scatters,
     views,
+    wrapped,
 )
 from te_ops.torch._backend.lowerings.table import DECOMPOSITIONS, LOWERINGS, Kind, Result
 
