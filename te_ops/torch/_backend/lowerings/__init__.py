@@ -1,6 +1,7 @@
 """The table from ATen ops to TE, one family to a file. Importing it loads no TVM."""
 
 from te_ops.torch._backend.lowerings import (  # noqa: F401
+    average_pools,
     batch_norm,
     activations,
     arithmetic,
@@ -11,6 +12,7 @@ from te_ops.torch._backend.lowerings import (  # noqa: F401
     gathers,
     joins,
     losses,
+    max_pools,
     norms,
     observers,
     pads,
