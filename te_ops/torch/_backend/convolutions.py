@@ -1,4 +1,4 @@
-"""What is known of PyTorch's convolutions: the layout that each is fastest in, and their padding."""
+"""How PyTorch's convolutions are best called: in which layout, and for which part of the work."""
 
 import math
 from typing import Any

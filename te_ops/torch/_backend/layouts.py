@@ -28,7 +28,7 @@ _INHERITED = ("recompute", "ac_graph_id")
 
 
 def choose_layouts(graph: fx.Graph, parameters: Mapping[int, Tensor]) -> None:
-    """`parameters` has the parameter of each output that is a gradient, by the output's position."""
+    """`parameters` has the parameter of each output that is a gradient, by its position."""
     layouts = _Layouts(graph, parameters)
     for node in list(graph.nodes):
         layouts.visit(node)
@@ -81,7 +81,7 @@ class _Layouts:
         for position, operand in enumerate(operands):
             node.update_arg(position, self._in_order(operand, order, node))
         self._chosen.add(node)
-        if any(value_of(new) is not self._traced[old] for new, old in zip(node.args, operands)):
+        if node.args[: len(operands)] != operands or any(map(self._has_changed, operands)):
             self._run_again(node)
 
     def _visit_view(self, node: fx.Node) -> None:
@@ -143,10 +143,9 @@ class _Layouts:
     def _order_offered(self, node: fx.Node, result: Tensor) -> Order | None:
         """The order of the first operand with a chosen layout that spans all the result's axes."""
         for operand in filter(self._chosen.__contains__, node.all_input_nodes):
-            x = value_of(operand)
-            if strides.is_plain(x) and x.ndim == result.ndim:
-                if strides.long_axes(result) <= strides.long_axes(x):
-                    return strides.order_of(x)
+            is_alike = strides.is_plain(x := value_of(operand)) and x.ndim == result.ndim
+            if is_alike and strides.long_axes(result) <= strides.long_axes(x):
+                return strides.order_of(x)
         return None
 
     def _choose(self, node: fx.Node, value: Any) -> None:
