@@ -10,12 +10,14 @@ from __future__ import annotations
 
 import functools
 import sys
+import types
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import torch
-    from torch import Tensor, nn
+    from torch import Tensor, fx, nn
     from torch.nn.modules.conv import _ConvNd
 
 
@@ -123,6 +125,107 @@ def cell_contents(context: Any, cell: Any) -> Any:
     """Dynamo's variable for what a `CellVariable` holds."""
     translator = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
     return translator.output.side_effects.load_cell(cell)
+
+
+# What a back end of torch.compile is made with.
+
+#: Makes a back end of compilers for the forward, backward and inference graphs of ATen ops.
+aot_autograd: Callable[..., Any] = _at("torch._dynamo.backends.common:aot_autograd")
+#: The decompositions into the core ATen ops, as a dictionary.
+core_decompositions: Callable[[], dict[Any, Any]] = _at(
+    "torch._decomp:_core_aten_decompositions_post_autograd"
+)
+#: Splits a joint graph into a forward and a backward module.
+min_cut_partition: Callable[..., Any] = _at(
+    "torch._functorch.partitioners:min_cut_rematerialization_partition"
+)
+#: The part of it that chooses what to save.
+choose_saved_values: Callable[..., list[fx.Node]] = _at(
+    "torch._functorch.partitioners:choose_saved_values_set"
+)
+#: Makes a graph's code take a list of inputs and empty it, so that each is freed at its last use.
+BoxedCodeGen: Callable[[], Any] = _at("torch.fx.graph:_BoxedCodeGen")
+
+
+def take_inputs_in_a_list(module: fx.GraphModule) -> Callable[..., Any]:
+    """The module as a function that AOTAutograd calls with a list."""
+    module.graph.set_codegen(_look_up("BoxedCodeGen")())
+    module.recompile()
+    function: Any = functools.partial(module.forward)
+    function._boxed_call = True
+    return function
+
+
+def partition_with(choose: Callable[..., list[fx.Node] | None]) -> Callable[..., Any]:
+    """`min_cut_partition`, which saves `choose(graph, forward nodes, memory budget)`.
+
+    If that is None, PyTorch chooses. Its search for common subexpressions is left out. This is a
+    copy of the function with other globals, so Inductor's is untouched.
+    """
+    original = _look_up("min_cut_partition")
+
+    def choose_saved_values_set(graph: fx.Graph, info: Any, memory_budget: float = 1) -> Any:
+        saved = choose(graph, info.required_fw_nodes, memory_budget)
+        if saved is None:
+            return _look_up("choose_saved_values")(graph, info, memory_budget)
+        return saved
+
+    names = {"choose_saved_values_set": choose_saved_values_set, "fx_graph_cse": lambda g: g}
+    copy = types.FunctionType(
+        original.__code__, original.__globals__ | names, argdefs=original.__defaults__
+    )
+    copy.__kwdefaults__ = original.__kwdefaults__
+    return copy
+
+
+def is_traced_in_backward(node: fx.Node) -> bool:
+    """Whether eager PyTorch would run this node of a joint graph in backward."""
+    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+
+
+def inputs_mutated_after(joint: fx.Graph) -> list[fx.Node]:
+    """The inputs that AOTAutograd overwrites with outputs, once the forward graph has run."""
+    outputs = joint.output_node().meta.get("desc") or ()
+    mutated = [output.mutated_input for output in outputs if hasattr(output, "mutated_input")]
+    return [node for node in joint.find_nodes(op="placeholder") if node.meta.get("desc") in mutated]
+
+
+#: The memory format that eager's kernels choose for a result like this tensor.
+suggested_memory_format: Callable[..., Any] = _at("torch._prims_common:suggest_memory_format")
+
+
+def schema_of(op: Any) -> Any:
+    """An overload's `FunctionSchema`, or None for any other target of a node."""
+    return getattr(op, "_schema", None)
+
+
+def storage_key(x: Tensor) -> int:
+    """The same number for two tensors that share a storage, real or fake."""
+    return x.untyped_storage()._cdata
+
+
+def make_no_guards(x: Any) -> AbstractContextManager[Any]:
+    """Meanwhile, ops on fake tensors like `x` decide by the sizes in the call being traced."""
+    environment = x.fake_mode.shape_env
+    return environment.suppress_guards() if environment else nullcontext()
+
+
+def view_base(x: Tensor) -> Tensor | None:
+    """The tensor that autograd takes it to be a view of."""
+    return x._base
+
+
+def formula_of(size: torch.SymInt) -> Any:
+    """Its SymPy expression, with all that the guards have shown to be equal replaced."""
+    return size.node.expr
+
+
+def value_of_formula(formula: Any, size: torch.SymInt) -> int:
+    """The value in the call that is being traced, of a formula in the same symbols as `size`."""
+    environment = size.node.shape_env
+    # PyTorch 2.11 renamed it.
+    values = getattr(environment, "backed_var_to_val", None) or environment.var_to_val
+    return int(formula.xreplace(values))
 
 
 # Modules. Dynamo traces some of the callers, so the accessors are plain functions.

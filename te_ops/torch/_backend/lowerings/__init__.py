@@ -1,0 +1,33 @@
+"""The table from ATen ops to TE, one family to a file. Importing it loads no TVM."""
+
+from te_ops.torch._backend.lowerings import (  # noqa: F401
+    average_pools,
+    batch_norm,
+<<<<<<< HEAD
+=======
+    activations,
+    arithmetic,
+>>>>>>> next
+    copies,
+    creation,
+    functions,
+    foreach,
+    gathers,
+    joins,
+    losses,
+    max_pools,
+    norms,
+    observers,
+    pads,
+    pointwise,
+    quantizers,
+    reductions,
+    scatters,
+    softmax,
+    view_scatters,
+    views,
+    wrapped,
+)
+from te_ops.torch._backend.lowerings.table import DECOMPOSITIONS, LOWERINGS, Kind, Result
+
+__all__ = ["DECOMPOSITIONS", "LOWERINGS", "Kind", "Result"]
