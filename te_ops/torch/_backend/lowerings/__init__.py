@@ -1,12 +1,21 @@
 """The table from ATen ops to TE, one family to a file. Importing it loads no TVM."""
 
 from te_ops.torch._backend.lowerings import (  # noqa: F401
+    average_pools,
     batch_norm,
+<<<<<<< HEAD
+=======
+    activations,
+    arithmetic,
+>>>>>>> next
+    copies,
     creation,
+    functions,
     foreach,
     gathers,
     joins,
     losses,
+    max_pools,
     norms,
     observers,
     pads,
