@@ -13,6 +13,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
+from te_ops._ir.expr import Node
 from te_ops._ir.index import Axis, Index, flatten, make_axes
 from te_ops._ir.nest import Nest
 from te_ops._symbolic.size import divides, gcd, hint
@@ -55,19 +56,27 @@ def _split_that_removes_a_quotient(nest: Nest) -> dict[Axis, list[int]]:
 def memory_order(nest: Nest) -> list[Axis]:
     """The axes from slowest to fastest in the order that most of the nest's bytes lie in."""
     # A scattered store costs more than a gathered load, so it counts double.
-    accesses = [(load.index, load.attr.itemsize) for load in nest.loads]
-    accesses += [(write.offset, 2 * write.buffers[0].itemsize) for write in nest.writes]
+    accesses = [(load.index, load.attr.itemsize, _row_axes(nest, load)) for load in nest.loads]
+    accesses += [(write.offset, 2 * write.buffers[0].itemsize, []) for write in nest.writes]
     votes: Counter[tuple[Axis, ...]] = Counter()
-    for offset, weight in accesses:
+    for offset, weight, rows in accesses:
         moving = sorted(
             (axis for axis in nest.axes if axis in offset.axes),
             key=lambda axis: -abs(hint(offset.stride(axis))) or -math.inf,
         )
-        votes[tuple(moving)] += weight * hint(nest.points(offset.axes))
+        votes[(*rows, *moving)] += weight * hint(nest.points(offset.axes.union(rows)))
     order: list[Axis] = []
     for ranked in [*(ranked for ranked, _ in votes.most_common()), nest.axes]:
         _insert_missing(order, ranked)
     return order
+
+
+def _row_axes(nest: Nest, load: Node) -> list[Axis]:
+    """If a load reads along rows that data picks, as an embedding does, the axes that pick them."""
+    picking = load.args[1].axes
+    if any(load.index.coefficient(axis) == 1 for axis in load.index.axes - picking):
+        return [axis for axis in nest.axes if axis in picking - load.index.axes]
+    return []
 
 
 def _insert_missing(order: list[Axis], ranked: Sequence[Axis]) -> None:

@@ -16,7 +16,7 @@ from te_ops.ops._core.common import Channels
 from te_ops.ops._norm.gradient_stages import RANKS, bn_grad3, dx_coefficients
 from te_ops.ops._norm.layer import affine, gradient_sums, vector
 from te_ops.ops._norm.moments import Moments, batch_moments, centered, running_moments
-from te_ops.torch._backend.lowerings.norms import can_split, saved, widened
+from te_ops.torch._backend.lowerings.norms import can_split, empty_statistics, saved, widened
 from te_ops.torch._backend.lowerings.stages import cast, elementwise, reshape, widen
 from te_ops.torch._backend.lowerings.table import Kind, Result, aten, decomposes, lowers, primitive
 
@@ -24,27 +24,44 @@ if TYPE_CHECKING:
     from tvm.te import Tensor
 
 
-@primitive("batch_moments(Tensor x) -> (Tensor, Tensor)")
+def _empty_result(x: torch.Tensor, *_: Any) -> torch.Tensor:
+    """The CPU's kernels write one of the named memory formats, and CUDA's follow x."""
+    layout = suggested_memory_format(x) if x.is_cpu else torch.preserve_format
+    return torch.empty_like(x, memory_format=layout)
+
+
+def _empty_gradients(dy: Any, x: torch.Tensor, weight: Any, *_: Any) -> Any:
+    model = x if weight is None else weight
+    return _empty_result(x), model.new_empty(x.shape[1]), model.new_empty(x.shape[1])
+
+
+def _within_ranks(x: Tensor) -> Tensor:
+    batch, channels, *rest = shape_of(x)
+    return reshape(x, (batch, channels, math.prod(rest))) if x.ndim > RANKS[1] else x
+
+
+@primitive(
+    "batch_moments(Tensor x) -> (Tensor, Tensor)", fake=lambda x: empty_statistics(x, x.shape[1:2])
+)
 def moments(x: torch.Tensor) -> Any:
     return torch.var_mean(widened(x), [0, *range(2, x.ndim)], correction=0)[::-1]
 
 
 @lowers(moments, kind=Kind.REDUCTION)
 def _moments(out: Any, x: Tensor) -> Moments:
-    if x.ndim > RANKS[1]:
-        batch, channels, *rest = shape_of(x)
-        x = reshape(x, (batch, channels, math.prod(rest)))
+    x = _within_ranks(x)
     return batch_moments(Channels.along(1, x=x), x)
 
 
 @primitive(
     "batch_normalise(Tensor x, Tensor? weight, Tensor? bias, Tensor mean, Tensor variance,"
-    " float eps) -> Tensor"
+    " float eps) -> Tensor",
+    fake=_empty_result,
 )
 def normalise(x: torch.Tensor, *vectors_and_eps: Any) -> torch.Tensor:
     *vectors, eps = vectors_and_eps
     y = aten._native_batch_norm_legit_no_training(x, *map(widened, vectors), 0.0, eps)[0]
-    return _laid_out_like(x, y)
+    return _empty_result(x).copy_(y)
 
 
 @lowers(normalise)
@@ -56,7 +73,8 @@ def _normalise(
 
 @primitive(
     "running_moments(Tensor old_mean, Tensor old_variance, Tensor mean, Tensor variance,"
-    " float momentum, SymInt count) -> (Tensor, Tensor)"
+    " float momentum, SymInt count) -> (Tensor, Tensor)",
+    fake=lambda mean, variance, *_: (torch.empty_like(mean), torch.empty_like(variance)),
 )
 def track(
     old_mean: Any, old_variance: Any, mean: Any, variance: Any, momentum: float, count: int
@@ -82,7 +100,8 @@ def _track(
 
 @primitive(
     "batch_norm_grad(Tensor dy, Tensor x, Tensor? weight, Tensor mean, Tensor rstd, bool training)"
-    " -> (Tensor, Tensor, Tensor)"
+    " -> (Tensor, Tensor, Tensor)",
+    fake=_empty_gradients,
 )
 def gradients(dy: Any, x: Any, weight: Any, mean: Any, rstd: Any, training: bool) -> Any:
     dtype = (x if weight is None else weight).dtype
@@ -91,16 +110,14 @@ def gradients(dy: Any, x: Any, weight: Any, mean: Any, rstd: Any, training: bool
     dx, *sums = aten.native_batch_norm_backward(
         dy, x, weight, *statistics, training, 0.0, [True] * 3
     )
-    return _laid_out_like(x, dx), *(total.to(dtype) for total in sums)
+    return _empty_result(x).copy_(dx), *(total.to(dtype) for total in sums)
 
 
 @lowers(gradients, kind=Kind.REDUCTION)
 def _gradients(
     out: Any, dy: Tensor, x: Tensor, weight: Any, mean: Tensor, rstd: Tensor, training: bool
 ) -> Any:
-    if x.ndim > RANKS[1]:
-        batch, size, *rest = shape_of(x)
-        dy, x = (reshape(tensor, (batch, size, math.prod(rest))) for tensor in (dy, x))
+    dy, x = _within_ranks(dy), _within_ranks(x)
     channels, mean, rstd = Channels.along(1, x=x), widen(mean), widen(rstd)
     dbias, dot = gradient_sums(channels, dy, x, mean)
     dweight, std = dot * rstd, elementwise(lambda r: 1 / r, rstd)
@@ -110,12 +127,6 @@ def _gradients(
     else:
         dx = widen(dy) * channels.spread(a)
     return reshape(cast(dx, out[0].dtype), out[0].shape), dweight, dbias
-
-
-def _laid_out_like(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-    """The CPU's kernels write one of the named memory formats, and CUDA's follow x."""
-    layout = suggested_memory_format(x) if x.is_cpu else torch.preserve_format
-    return torch.empty_like(x, memory_format=layout).copy_(y)
 
 
 @decomposes(aten._native_batch_norm_legit_functional.default)

@@ -1,13 +1,13 @@
-"""The negative log-likelihood. The other losses are PyTorch's decompositions."""
+"""The negative log-likelihood, and the losses that PyTorch's decompositions get wrong."""
 
 from __future__ import annotations
 
+import math
 import operator
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from te_ops._frontend.values import dtype_of, shape_of
-from te_ops.torch._backend.lowerings.reductions import total
+from te_ops.torch._backend.lowerings.reductions import average, total
 from te_ops.torch._backend.lowerings.scalar import Scalar, number, opmath, where
 from te_ops.torch._backend.lowerings.stages import compute, elementwise, reshape, widen
 from te_ops.torch._backend.lowerings.table import Kind, Result, aten, lowers
@@ -89,7 +89,7 @@ def _nll_loss_backward(
     per_label = elementwise(at_label, dy, target)
 
     def element(*at: Any) -> Scalar:
-        rest: Sequence[Any] = at[:axis] + at[axis + 1 :]
+        rest = at[:axis] + at[axis + 1 :]
         is_label = Scalar(target(*rest)).to("int64").equals(Scalar(at[axis]))
         return where(is_label, Scalar(per_label(*rest)), 0.0)
 
@@ -98,3 +98,42 @@ def _nll_loss_backward(
 
 def _weighted(value: Scalar, weight: Tensor | None, label: Scalar) -> Scalar:
     return value if weight is None else value * Scalar(weight(label.expr)).to(value.dtype)
+
+
+def _unless_unlike(out: Result, x: Any, target: Any, weight: Any, reduction: int) -> str | None:
+    is_alike = x.ndim == target.ndim and x.dtype == target.dtype and x.is_floating_point()
+    return None if is_alike else "its operands have unusual dtypes or shapes"
+
+
+@lowers(aten.binary_cross_entropy.default, kind=Kind.REDUCTION, unless=_unless_unlike)
+def _binary_cross_entropy(
+    out: Result, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int
+) -> Tensor:
+    """Eager refuses what is no probability. Here that is an index past a table's only element."""
+    floor = compute([1], lambda _: number(-100.0, opmath(out.dtype)), "least_logarithm")
+
+    def loss(p: Scalar, t: Scalar, w: Scalar | None) -> Scalar:
+        is_valid = (p >= 0) & (p <= 1) & (t >= 0) & (t <= 1)
+        least = Scalar(floor((~is_valid).to("int64").expr))
+        value = (t - 1) * (-p).call("log1p").maximum(least) - t * p.call("log").maximum(least)
+        return value if w is None else value * w.to(value.dtype)
+
+    losses = elementwise(loss, widen(x), widen(target), weight)
+    if reduction == _NONE:
+        return losses
+    return reshape((average if reduction == _MEAN else total)(losses, range(x.ndim)), ())
+
+
+@lowers(aten.smooth_l1_loss_backward.default)
+def _smooth_l1_backward(
+    out: Result, dy: Tensor, x: Tensor, target: Tensor, reduction: int, beta: float
+) -> Tensor:
+    """NaN passes through, where a formula with `sign` would give 0."""
+    count = math.prod(shape_of(x)) if reduction == _MEAN else 1
+
+    def gradient(*operands: Scalar) -> Scalar:
+        g, v, t = (operand.to(opmath(out.dtype)) for operand in operands)
+        d, g = v - t, g / count
+        return where(d <= -beta, -g, where(d >= beta, g, d * g / beta))
+
+    return elementwise(gradient, dy, x, target)

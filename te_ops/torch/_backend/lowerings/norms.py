@@ -30,6 +30,12 @@ def widened(x: Any) -> Any:
     return x.float() if x is not None and x.dtype in _HALVES else x
 
 
+def empty_statistics(x: torch.Tensor, shape: Sequence[int]) -> tuple[torch.Tensor, ...]:
+    """Two of them, for a primitive's fake results."""
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    return x.new_empty(shape, dtype=dtype), x.new_empty(shape, dtype=dtype)
+
+
 def can_split(x: torch.Tensor, *parameters: Any, shape: Sequence[int] = ()) -> bool:
     """Whether to decompose an op. Otherwise PyTorch runs it whole, or raises its own error."""
     given = [p for p in parameters if p is not None]
@@ -49,7 +55,10 @@ def saved(statistic: torch.Tensor, x: torch.Tensor, *parameters: Any) -> torch.T
     return statistic.to(model.dtype) if x.is_cpu else statistic
 
 
-@primitive("norm_statistics(Tensor x, int rank, float eps) -> (Tensor, Tensor)")
+@primitive(
+    "norm_statistics(Tensor x, int rank, float eps) -> (Tensor, Tensor)",
+    fake=lambda x, rank, eps: empty_statistics(x, [*x.shape[:-rank], *[1] * rank]),
+)
 def statistics(x: torch.Tensor, rank: int, eps: float) -> Any:
     """The mean and the inverse deviation over the last `rank` axes."""
     variance, mean = torch.var_mean(widened(x), [*range(-rank, 0)], correction=0, keepdim=True)
@@ -62,7 +71,10 @@ def _statistics(out: Any, x: Tensor, rank: int, eps: float) -> Any:
     return mean, elementwise(lambda v: (v + eps).call("rsqrt"), variance)
 
 
-@primitive("normalise(Tensor x, Tensor? mean, Tensor rstd, Tensor? weight, Tensor? bias) -> Tensor")
+@primitive(
+    "normalise(Tensor x, Tensor? mean, Tensor rstd, Tensor? weight, Tensor? bias) -> Tensor",
+    fake=lambda x, *_: torch.empty_like(x),
+)
 def normalise(x: torch.Tensor, *operands: Any) -> torch.Tensor:
     return torch.empty_like(x).copy_(_affine(widened(x), *operands))
 
@@ -102,7 +114,10 @@ def _rms_norm(x: torch.Tensor, shape: Sequence[int], weight: Any, eps: float | N
     wide = widened(x)
     square = (wide * wide).mean([*range(-len(shape), 0)], keepdim=True)
     rstd = (square + (torch.finfo(wide.dtype).eps if eps is None else eps)).rsqrt()
-    return normalise(x, None, rstd, weight, None).contiguous(), rstd.contiguous()
+    y = normalise(x, None, rstd, weight, None)
+    return y.contiguous(
+        memory_format=suggested_memory_format(x) if x.is_cpu else torch.contiguous_format
+    ), rstd.contiguous()
 
 
 @decomposes(aten.native_group_norm.default)

@@ -67,13 +67,16 @@ def _statistics(out: Any, x: Tensor, dim: int) -> Any:
     return peak, elementwise(lambda s: s.call("log"), sums)
 
 
-@primitive("log_probabilities(Tensor x, Tensor peak, Tensor log_sum) -> Tensor")
-def log_probabilities(x: torch.Tensor, peak: torch.Tensor, log_sum: torch.Tensor) -> torch.Tensor:
+@primitive(
+    "shift_logits(Tensor x, Tensor peak, Tensor log_sum) -> Tensor",
+    fake=lambda x, *_: x.new_empty(x.shape),
+)
+def shift_logits(x: torch.Tensor, peak: torch.Tensor, log_sum: torch.Tensor) -> torch.Tensor:
     return ((x - peak) - log_sum).to(x.dtype).contiguous()
 
 
-@lowers(log_probabilities)
-def _log_probabilities(out: Result, x: Tensor, peak: Tensor, log_sum: Tensor) -> Tensor:
+@lowers(shift_logits)
+def _shift_logits(out: Result, x: Tensor, peak: Tensor, log_sum: Tensor) -> Tensor:
     return elementwise(lambda v, top, rest: (v - top) - rest, widen(x), peak, log_sum)
 
 
@@ -83,7 +86,7 @@ def _log_softmax(x: torch.Tensor, dim: int, half_to_float: bool) -> Any:
     if not can_split(x):
         return NotImplemented
     x = widened(x) if half_to_float else x
-    return log_probabilities(x, *statistics(x, dim))
+    return shift_logits(x, *statistics(x, dim))
 
 
 @lowers(aten._log_softmax_backward_data.default, kind=Kind.REDUCTION)
