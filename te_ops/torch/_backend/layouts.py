@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from te_ops._torch_internals import make_no_guards
 from te_ops.torch._backend import aliases, convolutions, nodes, strides
+from te_ops.torch._backend.editing import add_copy, add_node, run_again
 from te_ops.torch._backend.lowerings.copies import restride
 from te_ops.torch._backend.nodes import tensors_in, value_of
 from te_ops.torch._backend.sizes import Sizes
@@ -23,8 +23,6 @@ aten = torch.ops.aten
 
 #: PyTorch's ops whose results are the same in every way for operands in any layout.
 _INDIFFERENT = (aten.sym_size.int, aten.sym_numel.default, aten.copy_.default)
-#: What a new node shares with its reader: whether it is checkpointed.
-_INHERITED = ("recompute", "ac_graph_id")
 
 
 def choose_layouts(graph: fx.Graph, parameters: Mapping[int, Tensor]) -> None:
@@ -32,19 +30,6 @@ def choose_layouts(graph: fx.Graph, parameters: Mapping[int, Tensor]) -> None:
     layouts = _Layouts(graph, parameters)
     for node in list(graph.nodes):
         layouts.visit(node)
-
-
-def add_node(reader: fx.Node, op: Any, args: Any, value: Any) -> fx.Node:
-    """Put a new call just before its first reader."""
-    with reader.graph.inserting_before(reader):
-        node = reader.graph.call_function(op, args)
-    node.meta = {key: reader.meta[key] for key in _INHERITED if key in reader.meta} | {"val": value}
-    return node
-
-
-def add_copy(reader: fx.Node, source: fx.Node, value: Tensor) -> fx.Node:
-    """A copy of `source` with the strides of `value`, which is dense."""
-    return add_node(reader, restride, (source, list(strides.order_of(value))), value)
 
 
 class _Layouts:
@@ -82,7 +67,7 @@ class _Layouts:
             node.update_arg(position, self._in_order(operand, order, node))
         self._chosen.add(node)
         if node.args[: len(operands)] != operands or any(map(self._has_changed, operands)):
-            self._run_again(node)
+            self._choose(node, run_again(node))
 
     def _visit_view(self, node: fx.Node) -> None:
         base = aliases.base_of(node)
@@ -95,7 +80,7 @@ class _Layouts:
         is_known = all(map(strides.is_plain, tensors_in(value)))
         is_reshape = node.target in aliases.RESHAPES
         if is_known and (not is_reshape or strides.can_view(value_of(base), value.shape)):
-            self._run_again(node)
+            self._choose(node, run_again(node))
         else:
             node.update_arg(0, self._as_traced(base, node))
 
@@ -154,13 +139,6 @@ class _Layouts:
 
     def _has_changed(self, node: fx.Node) -> bool:
         return value_of(node) is not self._traced.get(node, value_of(node))
-
-    def _run_again(self, node: fx.Node) -> None:
-        """The guards on sizes that the op needs were made when it was traced."""
-        args, kwargs = fx.map_arg((node.args, node.kwargs), value_of)
-        op: Any = node.target
-        with make_no_guards(args[0]), torch.autocast(args[0].device.type, enabled=False):
-            self._choose(node, op(*args, **kwargs))
 
     def _in_order(self, node: fx.Node, order: Order, reader: fx.Node) -> fx.Node:
         if strides.has_order(x := value_of(node), order):

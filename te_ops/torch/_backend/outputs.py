@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from te_ops._torch_internals import is_fake, storage_key, view_base
 from te_ops.torch._backend import aliases, nodes, strides
-from te_ops.torch._backend.layouts import add_copy
+from te_ops.torch._backend.editing import add_copy
 from te_ops.torch._backend.nodes import value_of
 
 

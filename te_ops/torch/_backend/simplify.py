@@ -2,7 +2,7 @@
 
 from torch import fx
 
-from te_ops.torch._backend import aliases, outputs
+from te_ops.torch._backend import aliases, convolutions, outputs, products
 from te_ops.torch._backend.layouts import choose_layouts
 from te_ops.torch._backend.lowerings.max_pools import read_offsets_in_backward
 from te_ops.torch._backend.outputs import Eager
@@ -17,5 +17,10 @@ def simplify(module: fx.GraphModule, eager: Eager) -> None:
     remove_redundancy(graph)
     # A write to a copy would not reach the original. AOTAutograd leaves writes only to inputs.
     if aliases.written(graph) <= aliases.given(graph):
+        convolutions.fold_pads(graph)
+        products.drop_needless_copies(graph)
+        graph.eliminate_dead_code()
         choose_layouts(graph, outputs.parameters_by_output(graph, eager))
+        convolutions.take_sums_from_gradients(graph)
+        products.copy_scattered_operands(graph)
     graph.eliminate_dead_code()

@@ -1,0 +1,35 @@
+"""Adds nodes to a graph, each with its fake tensor."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from te_ops._torch_internals import make_no_guards
+from te_ops.torch._backend import strides
+from te_ops.torch._backend.lowerings.copies import restride
+from te_ops.torch._backend.nodes import value_of
+
+#: What a new node shares with its reader: whether it is checkpointed.
+_INHERITED = ("recompute", "ac_graph_id")
+
+
+def add_node(reader: fx.Node, op: Any, args: Any, value: Any) -> fx.Node:
+    """Put a new call just before its first reader."""
+    with reader.graph.inserting_before(reader):
+        node = reader.graph.call_function(op, args)
+    node.meta = {key: reader.meta[key] for key in _INHERITED if key in reader.meta} | {"val": value}
+    return node
+
+
+def add_copy(reader: fx.Node, source: fx.Node, value: Tensor) -> fx.Node:
+    """A copy of `source` with the strides of `value`, which is dense."""
+    return add_node(reader, restride, (source, list(strides.order_of(value))), value)
+
+
+def run_again(node: fx.Node) -> Any:
+    """Its value for its operands' new strides. The trace has made the guards on their sizes."""
+    args, kwargs = fx.map_arg((node.args, node.kwargs), value_of)
+    op: Any = node.target
+    with make_no_guards(args[0]), torch.autocast(args[0].device.type, enabled=False):
+        return op(*args, **kwargs)

@@ -1,0 +1,94 @@
+"""Gives matrix products operands that they can read in place, and makes no copy beyond that."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from te_ops.torch._backend import aliases, nodes, strides
+from te_ops.torch._backend.editing import add_copy, run_again
+from te_ops.torch._backend.lowerings import LOWERINGS
+from te_ops.torch._backend.nodes import value_of
+
+aten = torch.ops.aten
+
+#: The positions of the matrices. Their strides have no effect on the result's.
+_MATRICES: dict[Any, tuple[int, ...]] = {
+    aten.mm.default: (0, 1),
+    aten.bmm.default: (0, 1),
+    aten.addmm.default: (1, 2),
+    aten.baddbmm.default: (1, 2),
+}
+#: The same for attention's keys and values, which must have contiguous rows.
+_ROWS: dict[Any, tuple[int, ...]] = {
+    aten._scaled_dot_product_flash_attention_for_cpu.default: (1, 2),
+    aten._scaled_dot_product_flash_attention_for_cpu_backward.default: (2, 3),
+}
+
+
+def drop_needless_copies(graph: fx.Graph) -> None:
+    """Remove each `contiguous()` that is a pass of its own, and that only products read."""
+    written = aliases.written(graph)
+    for copy in graph.find_nodes(op="call_function", target=aten.clone.default):
+        source = aliases.base_of(copy)
+        if (
+            copy.kwargs.get("memory_format") is torch.contiguous_format
+            and aliases.root_of(source).target not in LOWERINGS
+            and not nodes.storages(source) & written
+            and _is_matrix(x := value_of(source))
+            and _is_read_only_by_products(copy, _is_contiguous_along(x, -1))
+        ):
+            readers = copy.replace_all_uses_with(source)
+            while readers:
+                if _transposes(view := readers.pop()):
+                    view.meta["val"] = run_again(view)
+                    readers += view.users
+
+
+def copy_scattered_operands(graph: fx.Graph) -> None:
+    """PyTorch would copy these in each product. The region that computes one does so for free."""
+    copies: dict[fx.Node, fx.Node] = {}
+    for node in graph.nodes:
+        for position in _MATRICES.get(node.target, ()):
+            x = value_of(operand := node.args[position])
+            is_ours = aliases.root_of(operand).target in LOWERINGS
+            if is_ours and strides.is_plain(x) and _is_scattered(x):
+                if operand not in copies:
+                    dense = strides.in_order(x, tuple(range(x.ndim)))
+                    copies[operand] = add_copy(node, operand, dense)
+                node.update_arg(position, copies[operand])
+
+
+def _is_contiguous_along(x: Tensor, axis: int) -> bool:
+    return strides.formulas([x.stride(axis)]) == (1,)
+
+
+def _is_matrix(x: Any) -> bool:
+    """Whether BLAS takes its last two axes as they lie."""
+    if not strides.is_plain(x) or x.is_conj() or x.is_neg():
+        return False
+    is_flat = {x.ndim - 2, x.ndim - 1} <= strides.long_axes(x)
+    return is_flat and (_is_contiguous_along(x, -1) or _is_contiguous_along(x, -2))
+
+
+def _is_scattered(x: Tensor) -> bool:
+    return {x.ndim - 2, x.ndim - 1} <= strides.long_axes(x) and not _is_matrix(x)
+
+
+def _transposes(node: fx.Node) -> bool:
+    """Whether it swaps the last two axes."""
+    if node.target is aten.transpose.int:
+        rank = value_of(node).ndim
+        return {dim % rank for dim in node.args[1:]} == {rank - 2, rank - 1}
+    return node.target is aten.t.default
+
+
+def _is_read_only_by_products(node: fx.Node, has_rows: bool) -> bool:
+    def takes(user: fx.Node) -> bool:
+        if _transposes(user):
+            return _is_read_only_by_products(user, has_rows=False)
+        allowed = (_MATRICES | _ROWS if has_rows else _MATRICES).get(user.target, ())
+        positions = {position for position, x in enumerate(user.args) if x is node}
+        return bool(positions) and positions <= set(allowed) and node not in user.kwargs.values()
+
+    return all(map(takes, node.users))
