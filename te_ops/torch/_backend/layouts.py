@@ -13,7 +13,7 @@ from torch import Tensor, fx
 
 from te_ops.torch._backend import aliases, convolutions, nodes, strides
 from te_ops.torch._backend.editing import add_copy, add_node, run_again
-from te_ops.torch._backend.lowerings.copies import restride
+from te_ops.torch._backend.lowerings.layout import restride
 from te_ops.torch._backend.nodes import tensors_in, value_of
 from te_ops.torch._backend.sizes import Sizes
 from te_ops.torch._backend.strides import Order

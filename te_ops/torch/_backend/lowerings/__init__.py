@@ -12,6 +12,7 @@ from te_ops.torch._backend.lowerings import (  # noqa: F401
     functions,
     gathers,
     joins,
+    layout,
     losses,
     max_pools,
     norms,

@@ -1,15 +1,3 @@
-<<<<<<< HEAD
-"""The copy that the passes over a graph insert, to give a tensor other strides."""
-
-from __future__ import annotations
-
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
-
-import torch
-
-from te_ops.torch._backend.lowerings.table import Result, lowers, primitive
-=======
 """Copies and casts."""
 
 from __future__ import annotations
@@ -23,23 +11,11 @@ from te_ops.torch._backend.lowerings.creation import filled, strides_like
 from te_ops.torch._backend.lowerings.promotion import dtype_of, has_dtype
 from te_ops.torch._backend.lowerings.stages import broadcast, cast, elementwise
 from te_ops.torch._backend.lowerings.table import Kind, Result, aten, decomposes, lowers, primitive
->>>>>>> next
 
 if TYPE_CHECKING:
     from tvm.te import Tensor
 
 
-<<<<<<< HEAD
-@primitive("restride(Tensor x, int[] order) -> Tensor")
-def restride(x: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
-    """A dense copy. `order` lists its axes from the outermost in memory to the innermost."""
-    return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)
-
-
-@lowers(restride)
-def _restride(out: Result, x: Tensor, order: Sequence[int]) -> Tensor:
-    return x
-=======
 @primitive(
     "copy_strided(Tensor x, SymInt[] size, SymInt[] stride, *, ScalarType dtype) -> Tensor",
     fake=lambda x, size, stride, dtype: x.new_empty_strided(size, stride, dtype=dtype),
@@ -81,4 +57,3 @@ def _reinterpret(out: Result, x: Tensor, dtype: Any) -> Tensor:
         return x
     bits = cast(x, "uint8") if dtype_of(x) == "bool" else x
     return elementwise(lambda value: value.view(out.dtype), bits, name="view")
->>>>>>> next
