@@ -12,7 +12,6 @@ from te_ops.torch._backend.lowerings import (  # noqa: F401
     functions,
     gathers,
     joins,
-    layout,
     losses,
     max_pools,
     norms,
