@@ -113,3 +113,34 @@ def test_symbolic_sizes_compile_once(rank):
 def test_a_large_weight_on_small_planes_is_not_converted():
     graphs = check(functional.conv2d, leaf(2, 16, 4, 4), leaf(16, 16, 3, 3), **CLOSE)
     assert not any(graph.regions for graph in graphs)
+
+
+def fused_ops(graphs):
+    return [i.name for g in graphs for region, _ in g.regions for i in region.program.instructions]
+
+
+def test_pads_and_the_sums_of_gradients_leave_convolutions():
+    def function(x, wide, weight, bias):
+        x = functional.conv2d(functional.pad(x * 2, (1, 1, 2, 2)), wide, bias, (2, 1), 1, (1, 2), 4)
+        uneven = functional.conv2d(functional.pad(x, (0, 1, 0, 1)), weight)
+        return uneven, functional.conv2d(functional.pad(x, (1, 1, 1, 1), value=3), weight)
+
+    inputs = leaf(2, 4, 9, 10), leaf(4, 1, 4, 5), leaf(2, 4, 3, 3), leaf(4)
+    graphs = check(function, *inputs, rtol=1e-4, atol=1e-3)
+    calls = [node for graph in graphs for node in graph.module.graph.nodes]
+    paddings = [node.args[4] for node in calls if node.target is aten.convolution.default]
+    assert paddings == [[3, 2], [0, 0], [0, 0]]
+    masks = [node.args[-1] for node in calls if node.target is aten.convolution_backward.default]
+    assert masks[-1] == [True, False, False]
+
+
+def test_products_get_a_copy_only_of_an_operand_that_they_cannot_read_in_place():
+    def transposed(a, b):
+        return a.t().contiguous() @ b[:, 1:].contiguous()
+
+    def scattered(a, b):
+        return (a * 2)[:, ::2].t() @ b
+
+    a, b = leaf(4, 6), leaf(4, 5)
+    assert "aten.clone.default" not in fused_ops(check(transposed, a, b))
+    assert "te_ops.restride.default" in fused_ops(check(scattered, a.detach(), b.detach()))

@@ -83,8 +83,10 @@ def take_sums_from_gradients(graph: fx.Graph) -> None:
         if arguments := _slow_depthwise_arguments(node):
             calls[1] = depthwise_weight_gradient, arguments
         for position, call in calls.items():
-            if mask[position] and not why_not(ours := add_node(node, *call, values[position]), sizes):
-                for item in _items(node, position):
+            if not (items := _items(node, position)) or not mask[position]:
+                continue
+            if not why_not(ours := add_node(node, *call, values[position]), sizes):
+                for item in items:
                     item.replace_all_uses_with(ours)
                 mask[position], values[position] = False, None
         node.args, node.meta["val"] = (*node.args[:-1], mask), tuple(values)
