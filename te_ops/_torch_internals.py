@@ -9,6 +9,7 @@ reads it at once. PyTorch 2.10 to 2.16 have every name, unless its comment says 
 from __future__ import annotations
 
 import functools
+import importlib
 import sys
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
@@ -158,6 +159,17 @@ def take_inputs_in_a_list(module: fx.GraphModule) -> Callable[..., Any]:
 suggested_memory_format: Callable[..., Any] = _at("torch._prims_common:suggest_memory_format")
 
 
+def accept_new_shape(placeholder: fx.Node, x: Tensor) -> None:
+    """Tell Dynamo that a back end has resized an input, so that it guards on the new, fixed shape."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+    output = InstructionTranslator.current_tx().output
+    recorded = output.input_source_to_sizes_strides[placeholder._dynamo_source]  # type: ignore[attr-defined]
+    recorded.update(size=x.shape, stride=x.stride())
+    output.tracing_context.tensor_to_context[x].dynamic_sizes[:] = [DimDynamic.STATIC] * x.ndim
+
+
 def schema_of(op: Any) -> Any:
     """An overload's `FunctionSchema`, or None for any other target of a node."""
     return getattr(op, "_schema", None)
@@ -270,6 +282,11 @@ def learnable_fake_quantize_op(per_channel: bool, backward: bool) -> Callable[..
     kind, suffix = "channel" if per_channel else "tensor", "_backward" if backward else ""
     name = f"_fake_quantize_learnable_per_{kind}_affine{suffix}"
     return getattr(sys.modules["torch"].ops.aten, name)
+
+
+def quantized_decomposed_kernel(name: str) -> Callable[..., Any]:
+    """The Python function behind an op of `torch.ops.quantized_decomposed`, which this defines."""
+    return getattr(importlib.import_module("torch.ao.quantization.fx._decomposed"), name)
 
 
 #: The names declared with `_at`. Each is out of the module's globals until it is first read.

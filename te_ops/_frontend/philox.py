@@ -7,7 +7,7 @@ A block's four words go to four positions in a row, and the high 24 bits of a wo
 from collections.abc import Callable
 from typing import Any
 
-from tvm import tirx
+from te_ops._frontend.lazy_tvm import tirx
 
 ROUNDS = 10
 WORDS = 4

@@ -9,6 +9,8 @@ from te_ops._torch_internals import aot_autograd
 from te_ops.torch._backend import decompositions
 from te_ops.torch._backend.fusion import fuse
 from te_ops.torch._backend.partition import partition
+from te_ops.torch._backend.captured import prepare
+from te_ops.torch._backend.seeds import draw_seeds_together
 from te_ops.torch._backend.simplify import simplify
 
 
@@ -20,6 +22,7 @@ def compile_graph(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """AOTAutograd traces the graph and its gradient to ATen ops, and calls the passes below."""
+    prepare(module, inputs)
     return aot_autograd(
         decompositions=decompositions.table(),
         partition_fn=_split_training_graph,
@@ -32,11 +35,13 @@ def compile_graph(
 def _split_training_graph(
     joint: fx.GraphModule, inputs: Any, **options: Any
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
+    draw_seeds_together(joint.graph)
     simplify(joint)
     return partition(joint, inputs, **options)
 
 
 def _compile_inference_graph(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    draw_seeds_together(module.graph)
     simplify(module)
     return _compile(module, inputs)
 

@@ -10,12 +10,11 @@ from te_ops.lang import switch
 from te_ops.ops._quantize.affine_grid import Groups, Range
 from te_ops.ops._quantize.observer import SMALLEST_FUSED_SCALE, Observer
 from te_ops.torch._backend.lowerings.quantizers import (
-    decomposes_unless,
     value_and_mask,
     why_not_codes,
 )
 from te_ops.torch._backend.lowerings.stages import cast, reshape
-from te_ops.torch._backend.lowerings.table import Kind, Result, aten, lowers, primitive
+from te_ops.torch._backend.lowerings.table import Kind, Result, aten, decomposes_unless, lowers, primitive
 
 if TYPE_CHECKING:
     from tvm.te import Tensor

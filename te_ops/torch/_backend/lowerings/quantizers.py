@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from te_ops.ops._quantize.affine_grid import LARGEST_CODE, AffineGrid, Groups
+from te_ops.torch._backend.lowerings.checks import within
 from te_ops.torch._backend.lowerings.scalar import Scalar, where
 from te_ops.torch._backend.lowerings.stages import cast, compute, elementwise, reshape, widen
-from te_ops.torch._backend.lowerings.table import Result, aten, decomposes, lowers, primitive
+from te_ops.torch._backend.lowerings.table import Result, aten, decomposes_unless, lowers, primitive
 
 if TYPE_CHECKING:
     from tvm.te import Tensor
@@ -25,17 +26,6 @@ _OPERANDS = (
 )
 
 
-def decomposes_unless(op: Any, why_not: Callable[..., str | None]) -> Callable[..., Any]:
-    """`decomposes`, for a function of all the arguments. A call with a reason stays whole."""
-
-    def register(function: Callable[..., Any]) -> Callable[..., Any]:
-        decomposes(op)(lambda *args: NotImplemented if why_not(*args) else function(*args))
-        lowers(op, unless=lambda out, *args: why_not(*args) or "it was traced whole")(function)
-        return function
-
-    return register
-
-
 def why_not_codes(x: torch.Tensor, low: int, high: int) -> str | None:
     if x.dtype not in _FLOATS:
         return f"it quantises {x.dtype}"
@@ -44,7 +34,7 @@ def why_not_codes(x: torch.Tensor, low: int, high: int) -> str | None:
     return None
 
 
-def _why_not_grid(
+def why_not_grid(
     x: torch.Tensor, scale: torch.Tensor, zero_point: torch.Tensor, axis: int | None, dtype: Any
 ) -> str | None:
     if (scale.dtype, zero_point.dtype) != (torch.float32, dtype):
@@ -67,7 +57,7 @@ def _in_pytorch(x: Any, scale: Any, zero_point: Any, enabled: Any, axis: Any, *c
     )
 
 
-_value = primitive(f"fake_quantize({_OPERANDS}) -> Tensor", fake=lambda x, *_: torch.empty_like(x))(
+fake_quantize = primitive(f"fake_quantize({_OPERANDS}) -> Tensor", fake=lambda x, *_: torch.empty_like(x))(
     lambda *operands: _in_pytorch(*operands)[0]
 )
 _mask = primitive(
@@ -77,7 +67,7 @@ _mask = primitive(
 
 
 def value_and_mask(*operands: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    return _value(*operands), _mask(*operands)
+    return fake_quantize(*operands), _mask(*operands)
 
 
 def _grid(
@@ -99,7 +89,7 @@ def _if_enabled(enabled: Tensor | None, result: Tensor, otherwise: Any) -> Tenso
     return elementwise(where, cast(reshape(enabled, ()), "bool"), result, otherwise)
 
 
-@lowers(_value)
+@lowers(fake_quantize)
 def _lower_value(out: Result, x: Tensor, scale: Any, zero: Any, enabled: Any, *rest: Any) -> Tensor:
     grid = _grid(x, scale, zero, *rest)
 
@@ -134,35 +124,19 @@ def _by_numbers(x: torch.Tensor, scale: float, zero_point: int, *codes: int) -> 
 @decomposes_unless(
     aten._fake_quantize_per_tensor_affine_cachemask_tensor_qparams.default,
     lambda x, scale, zero_point, enabled, *codes: (
-        why_not_codes(x, *codes) or _why_not_grid(x, scale, zero_point, None, torch.int32)
+        why_not_codes(x, *codes) or why_not_grid(x, scale, zero_point, None, torch.int32)
     ),
 )
 def _by_tensor(x: Any, scale: Any, zero_point: Any, enabled: Any, *codes: int) -> Any:
     return value_and_mask(x, scale, zero_point, enabled, None, *codes)
 
 
-@primitive(
-    "checked_codes(Tensor codes, int low, int high) -> Tensor",
-    fake=lambda codes, *_: torch.empty_like(codes),
-)
-def _checked_codes(codes: torch.Tensor, low: int, high: int) -> torch.Tensor:
-    ones = torch.ones_like(codes, dtype=torch.float32)
-    torch.fake_quantize_per_channel_affine(ones, ones, codes, 0, low, high)  # Only to raise.
-    return codes.clone()
-
-
-@lowers(_checked_codes)
-def _lower_checked_codes(out: Result, codes: Tensor, low: int, high: int) -> Tensor:
-    """They are looked up among all the codes, and a kernel checks each index."""
-    every = compute([high - low + 1], lambda position: Scalar(position) + low)
-    return compute(out.shape, lambda at: every((Scalar(codes(at)).to("int64") - low).expr))
-
-
 @decomposes_unless(
     aten.fake_quantize_per_channel_affine_cachemask.default,
     lambda x, scale, zero_point, axis, *codes: (
-        why_not_codes(x, *codes) or _why_not_grid(x, scale, zero_point, axis, torch.int32)
+        why_not_codes(x, *codes) or why_not_grid(x, scale, zero_point, axis, torch.int32)
     ),
 )
 def _by_channel(x: Any, scale: Any, zero_point: Any, axis: int, *codes: int) -> Any:
-    return value_and_mask(x, scale, _checked_codes(zero_point, *codes), None, axis, *codes)
+    complaint = "`zero_point` must be between `quant_min` and `quant_max`."
+    return value_and_mask(x, scale, within(zero_point, *codes, complaint), None, axis, *codes)

@@ -68,6 +68,24 @@ def decomposes(*ops: Any) -> Callable[[_Function], _Function]:
     return register
 
 
+def decomposes_unless(
+    op: Any, why_not: Callable[..., str | None]
+) -> Callable[[_Function], _Function]:
+    """`decomposes`, but a call for whose arguments there is a reason is left whole, to PyTorch."""
+
+    def unless(out: Any, *args: Any, **kwargs: Any) -> str:
+        return why_not(*args, **kwargs) or "it was traced whole"
+
+    def register(function: _Function) -> _Function:
+        def traced(*args: Any, **kwargs: Any) -> Any:
+            return NotImplemented if why_not(*args, **kwargs) else function(*args, **kwargs)
+
+        decomposes(op)(traced)
+        return lowers(op, unless=unless)(function)
+
+    return register
+
+
 def primitive(
     schema: str, *, fake: Callable[..., Any] | None = None
 ) -> Callable[[Callable[..., Any]], Any]:

@@ -1,0 +1,93 @@
+"""Changes to Dynamo's graph and its inputs, where AOTAutograd would trace other than eager runs."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from te_ops._torch_internals import accept_new_shape
+
+aten = torch.ops.aten
+
+#: Each call's parameters, as far as they matter here, and their defaults.
+_DROPOUTS: dict[Any, dict[str, Any]] = {
+    torch.nn.functional.dropout: {"input": None, "p": 0.5, "training": True, "inplace": False},
+    **{
+        op: {"input": None, "p": None, "train": None}
+        for op in (torch.dropout, aten.dropout, aten.dropout.default)
+    },
+}
+_OBSERVERS = {
+    spelling
+    for name in ("fused_moving_avg_obs_fake_quant", "_fused_moving_avg_obs_fq_helper")
+    for spelling in (getattr(torch, name), getattr(aten, name), getattr(aten, name).default)
+}
+_OBSERVER_PARAMETERS = dict.fromkeys(
+    "input observer_on fake_quant_on running_min running_max scale zero_point averaging_const"
+    " quant_min quant_max ch_axis per_row_fake_quant symmetric_quant".split()
+)
+
+
+def prepare(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
+    _prepare(module, dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True)), {})
+
+
+def _prepare(module: fx.GraphModule, inputs: dict[Any, Any], outer: dict[Any, Any]) -> None:
+    """`outer` has the outermost graph's node for each input of a subgraph."""
+    is_changed = False
+    for node in [node for node in module.graph.nodes if node.op == "call_function"]:
+        if node.target in _OBSERVERS:
+            _size_observer(_arguments(node, _OBSERVER_PARAMETERS), inputs, outer)
+        elif node.target in _DROPOUTS:
+            is_changed |= _spell_out_dropout(node, *_arguments(node, _DROPOUTS[node.target]))
+        elif node.args and getattr(node.args[0], "op", None) == "get_attr":
+            _prepare_subgraph(module, node, inputs, outer)
+    if is_changed:
+        module.recompile()
+
+
+def _prepare_subgraph(module: Any, call: Any, inputs: dict[Any, Any], outer: dict[Any, Any]) -> None:
+    """Such as a checkpoint's, which takes the call's other arguments."""
+    if isinstance(body := getattr(module, call.args[0].target, None), fx.GraphModule):
+        pairs = zip(body.graph.find_nodes(op="placeholder"), call.args[1:], strict=False)
+        passed = {ours: outer.get(x, x) for ours, x in pairs if isinstance(x, fx.Node)}
+        _prepare(body, inputs, passed)
+
+
+def _arguments(node: fx.Node, parameters: dict[str, Any]) -> list[Any]:
+    given = parameters | dict(zip(parameters, node.args, strict=False)) | node.kwargs
+    return [given[name] for name in parameters]
+
+
+def _size_observer(arguments: list[Any], inputs: dict[Any, Any], outer: dict[Any, Any]) -> None:
+    """An observer by channel resizes its buffers in its first call, which compiled code cannot do.
+
+    That call is about to be made, so they get their size now, and the graph is compiled once.
+    """
+    x, _, _, *buffers, _, _, _, axis, by_channel, _ = arguments
+    buffers = [outer.get(node, node) for node in buffers]
+    if not by_channel or not all(node in inputs for node in buffers) or inputs[buffers[0]].numel():
+        return
+    channels = int(x.meta["example_value"].shape[axis])
+    for node, start in zip(buffers, (math.inf, -math.inf, 1, 0), strict=True):
+        buffer: Tensor = inputs[node]
+        with torch.inference_mode(buffer.is_inference()), torch.no_grad():
+            buffer.resize_(channels).fill_(start)
+        accept_new_shape(node, buffer)
+
+
+def _spell_out_dropout(node: fx.Node, x: Any, p: Any, trains: Any, in_place: Any = False) -> bool:
+    """PyTorch would trace it as CUDA's `native_dropout`, whose factor is rounded otherwise."""
+    example = x.meta["example_value"]
+    is_plain = example.is_cpu and example.is_floating_point() and not example.is_nested
+    if not (is_plain and trains is True and not in_place and type(p) is float and 0 < p < 1):
+        return False
+    factor = torch.ones((), dtype=example.dtype, device="cpu").div_(1 - p).item()
+    with node.graph.inserting_before(node):
+        blank = node.graph.call_function(torch.empty_like, (x,))
+        kept = node.graph.call_method("bernoulli_", (blank, 1 - p))
+        noise = node.graph.call_function(torch.mul, (kept, factor))
+    node.target, node.args, node.kwargs = torch.mul, (x, noise), {}
+    return True

@@ -1,0 +1,45 @@
+"""Draws all of a graph's seeds in one call.
+
+Each reaches its region as a tensor of its own, so that layers still share their kernels.
+"""
+
+import operator
+from collections import defaultdict
+
+import torch
+from torch import Tensor, fx
+
+from te_ops.torch._backend.lowerings.random import random_seeds, uniform
+from te_ops.torch._backend.lowerings.table import lowers, primitive
+from te_ops.torch._backend.nodes import value_of
+
+
+@primitive("draw_seeds(int count, Device device) -> Tensor[]")
+def _draw_seeds(count: int, device: torch.device) -> list[Tensor]:
+    return list(torch.unbind_copy(random_seeds([count], device)))
+
+
+lowers(_draw_seeds, unless=lambda *_: "seeds come from PyTorch's generator")(_draw_seeds)
+
+
+def draw_seeds_together(graph: fx.Graph) -> None:
+    by_device = defaultdict(list)
+    for draw in graph.find_nodes(op="call_function", target=uniform):
+        seed = draw.all_input_nodes[0]
+        if seed.meta.get("partitioner_tag") != "is_backward":  # Those are new in each backward.
+            by_device[value_of(seed).device].append(seed)
+    for device, seeds in by_device.items():
+        with graph.inserting_before(seeds[0]):
+            together = graph.call_function(_draw_seeds, (len(seeds), device))
+        together.meta = _never_recomputed(seeds[0]) | {"val": [*map(value_of, seeds)]}
+        for position, seed in enumerate(seeds):
+            with graph.inserting_before(seed):
+                item = graph.call_function(operator.getitem, (together, position))
+            item.meta = _never_recomputed(seed)
+            seed.replace_all_uses_with(item)
+            graph.erase_node(seed)
+
+
+def _never_recomputed(seed: fx.Node) -> dict[str, object]:
+    """Its `meta`, without the mark of a checkpoint."""
+    return {name: x for name, x in seed.meta.items() if name not in ("recompute", "ac_graph_id")}
