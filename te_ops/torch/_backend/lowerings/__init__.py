@@ -3,6 +3,7 @@
 from te_ops.torch._backend.lowerings import (  # noqa: F401
     batch_norm,
     creation,
+    foreach,
     gathers,
     joins,
     losses,
@@ -19,6 +20,7 @@ from te_ops.torch._backend.lowerings import (  # noqa: F401
     softmax,
     view_scatters,
     views,
+    wrapped,
 )
 from te_ops.torch._backend.lowerings.table import DECOMPOSITIONS, LOWERINGS, Kind, Result
 
