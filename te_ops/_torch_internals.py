@@ -167,7 +167,9 @@ def accept_new_shape(placeholder: fx.Node, x: Tensor) -> None:
     output = InstructionTranslator.current_tx().output
     recorded = output.input_source_to_sizes_strides[placeholder._dynamo_source]  # type: ignore[attr-defined]
     recorded.update(size=x.shape, stride=x.stride())
-    output.tracing_context.tensor_to_context[x].dynamic_sizes[:] = [DimDynamic.STATIC] * x.ndim
+    context = output.tracing_context.tensor_to_context[x]
+    context.dynamic_sizes[:] = [DimDynamic.STATIC] * x.ndim
+    context.shape_env_to_source_to_symbol_cache.clear()
 
 
 def schema_of(op: Any) -> Any:

@@ -4,14 +4,15 @@ import copy
 import math
 
 import pytest
+import torch
 
-torch = pytest.importorskip("torch")
 
-from harness import PRODUCTS, check
+from tests.backend.harness import PRODUCTS, check
 from torch import nn
-from torch.ao import quantization
 
 from te_ops.torch._backend.fusion import watching
+
+pt2e = pytest.importorskip("torchao.quantization.pt2e")
 
 
 def spread(*shape, dtype=torch.float32):
@@ -73,8 +74,8 @@ def test_the_ops_of_a_converted_model():
 class Observed(nn.Module):
     def __init__(self):
         super().__init__()
-        self.activation = quantization.default_fused_act_fake_quant()
-        self.weight = quantization.default_fused_per_channel_wt_fake_quant()
+        self.activation = pt2e.fake_quantize.default_fused_act_fake_quant()
+        self.weight = pt2e.fake_quantize.default_fused_per_channel_wt_fake_quant()
 
     def forward(self, x, w):
         return self.activation(x.relu()), self.weight(w)
@@ -86,10 +87,10 @@ def test_observers_compile_once_and_read_their_flags_as_they_run(dynamic):
     eager = Observed()
     model = copy.deepcopy(eager)
     run = torch.compile(model, backend="te_ops", fullgraph=True, dynamic=dynamic)
-    switches = (quantization.enable_observer,) * 2 + (
-        quantization.disable_observer,
-        quantization.disable_fake_quant,
-        quantization.enable_observer,
+    switches = (pt2e.fake_quantize.enable_observer,) * 2 + (
+        pt2e.fake_quantize.disable_observer,
+        pt2e.fake_quantize.disable_fake_quant,
+        pt2e.fake_quantize.enable_observer,
     )
     with watching() as graphs:
         for step, switch in enumerate(switches, 1):
@@ -104,8 +105,6 @@ def test_observers_compile_once_and_read_their_flags_as_they_run(dynamic):
 
 
 def test_a_pt2e_model_trains_and_converts():
-    pytest.importorskip("torchao")
-    from torchao.quantization import pt2e
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_qat_pt2e
     from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
 
@@ -131,7 +130,6 @@ def test_a_pt2e_model_trains_and_converts():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_torchaos_fake_quantisers(dtype):
-    pytest.importorskip("torchao")
     from torchao.quantization.qat import FakeQuantizerBase, fake_quantize_config as configs
 
     quantizers = [

@@ -1,10 +1,10 @@
 """Dropout and other draws under the back end."""
 
 import pytest
+import torch
 
-torch = pytest.importorskip("torch")
 
-from harness import strides
+from tests.backend.harness import strides
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
@@ -38,10 +38,10 @@ def test_dropout_keeps_eagers_bits_and_backward_has_its_mask(dynamic):
     half = x.detach().bfloat16().requires_grad_()
     run = compiled(draws, dynamic=dynamic)
     with watching() as graphs:
-        results = run(x, half)
-        for y, eager, leaf in zip(results, draws(x, half), (x, x, half, half, x), strict=True):
-            dy = torch.rand_like(y) + 1
-            dx, due = (torch.autograd.grad(z, leaf, dy, retain_graph=True)[0] for z in (y, eager))
+        for position, leaf in enumerate((x, x, half, half, x)):
+            results, eager = run(x, half), draws(x, half)[position]
+            y, dy = results[position], torch.rand_like(leaf) + 1
+            dx, due = (torch.autograd.grad(z, leaf, dy)[0] for z in (y, eager))
             both = (y != 0) & (eager != 0)
             assert torch.equal(y[both], eager[both]) and torch.equal(dx[both], due[both])
             assert torch.equal(dx != 0, y != 0) and strides(y) == strides(eager)

@@ -130,11 +130,12 @@ def _why_not_dropout(x: torch.Tensor, p: Any, train: bool | None) -> str | None:
 @decomposes_unless(aten.native_dropout.default, _why_not_dropout)
 def _dropout(x: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tensor, torch.Tensor]:
     kept, chance = _uniform_like(x) < 1 - p, 1 - p
-    if x.is_cuda and x.dtype is not torch.float64:  # PyTorch's kernel rounds it first.
-        chance = float(np.float32(chance))
-    return _scale_kept(x, kept, chance and 1 / chance), kept
+    if x.is_cuda:  # PyTorch's kernels differ in what they round.
+        chance = chance if x.dtype is torch.float64 else float(np.float32(chance))
+        return _scale_kept(x, kept, chance and 1 / chance), kept
+    return _scale_kept(x, kept, x.new_full((), chance and 1 / chance)), kept
 
 
 @decomposes(aten.native_dropout_backward.default)
-def _scale_kept(x: torch.Tensor, kept: torch.Tensor, scale: float) -> torch.Tensor:
+def _scale_kept(x: torch.Tensor, kept: torch.Tensor, scale: Any) -> torch.Tensor:
     return x * kept * scale
