@@ -11,7 +11,9 @@ from __future__ import annotations
 import functools
 import importlib
 import sys
+import types
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -134,13 +136,13 @@ aot_autograd: Callable[..., Any] = _at("torch._dynamo.backends.common:aot_autogr
 core_decompositions: Callable[[], dict[Any, Any]] = _at(
     "torch._decomp:_core_aten_decompositions_post_autograd"
 )
-#: A copy of a graph in which equal calls are one, unless that would make outputs share memory.
-eliminate_common_subexpressions: Callable[[fx.Graph], fx.Graph] = _at(
-    "torch._functorch.compile_utils:fx_graph_cse"
-)
 #: Splits a joint graph into a forward and a backward module.
 min_cut_partition: Callable[..., Any] = _at(
     "torch._functorch.partitioners:min_cut_rematerialization_partition"
+)
+#: The part of it that chooses what to save.
+choose_saved_values: Callable[..., list[fx.Node]] = _at(
+    "torch._functorch.partitioners:choose_saved_values_set"
 )
 #: Makes a graph's code take a list of inputs and empty it, so that each is freed at its last use.
 BoxedCodeGen: Callable[[], Any] = _at("torch.fx.graph:_BoxedCodeGen")
@@ -153,6 +155,40 @@ def take_inputs_in_a_list(module: fx.GraphModule) -> Callable[..., Any]:
     function: Any = functools.partial(module.forward)
     function._boxed_call = True
     return function
+
+
+def partition_with(choose: Callable[..., list[fx.Node] | None]) -> Callable[..., Any]:
+    """`min_cut_partition`, which saves `choose(graph, forward nodes, memory budget)`.
+
+    If that is None, PyTorch chooses. Its search for common subexpressions is left out. This is a
+    copy of the function with other globals, so Inductor's is untouched.
+    """
+    original = _look_up("min_cut_partition")
+
+    def choose_saved_values_set(graph: fx.Graph, info: Any, memory_budget: float = 1) -> Any:
+        saved = choose(graph, info.required_fw_nodes, memory_budget)
+        if saved is None:
+            return _look_up("choose_saved_values")(graph, info, memory_budget)
+        return saved
+
+    names = {"choose_saved_values_set": choose_saved_values_set, "fx_graph_cse": lambda g: g}
+    copy = types.FunctionType(
+        original.__code__, original.__globals__ | names, argdefs=original.__defaults__
+    )
+    copy.__kwdefaults__ = original.__kwdefaults__
+    return copy
+
+
+def is_traced_in_backward(node: fx.Node) -> bool:
+    """Whether eager PyTorch would run this node of a joint graph in backward."""
+    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+
+
+def inputs_mutated_after(joint: fx.Graph) -> list[fx.Node]:
+    """The inputs that AOTAutograd overwrites with outputs, once the forward graph has run."""
+    outputs = joint.output_node().meta.get("desc") or ()
+    mutated = [output.mutated_input for output in outputs if hasattr(output, "mutated_input")]
+    return [node for node in joint.find_nodes(op="placeholder") if node.meta.get("desc") in mutated]
 
 
 #: The memory format that eager's kernels choose for a result like this tensor.
@@ -180,6 +216,17 @@ def schema_of(op: Any) -> Any:
 def storage_key(x: Tensor) -> int:
     """The same number for two tensors that share a storage, real or fake."""
     return x.untyped_storage()._cdata
+
+
+def make_no_guards(x: Any) -> AbstractContextManager[Any]:
+    """Meanwhile, ops on fake tensors like `x` decide by the sizes in the call being traced."""
+    environment = x.fake_mode.shape_env
+    return environment.suppress_guards() if environment else nullcontext()
+
+
+def view_base(x: Tensor) -> Tensor | None:
+    """The tensor that autograd takes it to be a view of."""
+    return x._base
 
 
 def formula_of(size: torch.SymInt) -> Any:

@@ -8,10 +8,14 @@ from collections import defaultdict
 
 import torch
 from torch import Tensor, fx
+from torch.utils.checkpoint import CheckpointPolicy
 
 from te_ops.torch._backend.lowerings.random import random_seeds, uniform
 from te_ops.torch._backend.lowerings.table import lowers, primitive
 from te_ops.torch._backend.nodes import value_of
+
+#: It overrides the mark of a checkpoint.
+_NEVER_RECOMPUTED = {"recompute": CheckpointPolicy.MUST_SAVE}
 
 
 @primitive("draw_seeds(int count, Device device) -> Tensor[]")
@@ -31,15 +35,10 @@ def draw_seeds_together(graph: fx.Graph) -> None:
     for device, seeds in by_device.items():
         with graph.inserting_before(seeds[0]):
             together = graph.call_function(_draw_seeds, (len(seeds), device))
-        together.meta = _never_recomputed(seeds[0]) | {"val": [*map(value_of, seeds)]}
+        together.meta = seeds[0].meta | _NEVER_RECOMPUTED | {"val": [*map(value_of, seeds)]}
         for position, seed in enumerate(seeds):
             with graph.inserting_before(seed):
                 item = graph.call_function(operator.getitem, (together, position))
-            item.meta = _never_recomputed(seed)
+            item.meta = seed.meta | _NEVER_RECOMPUTED
             seed.replace_all_uses_with(item)
             graph.erase_node(seed)
-
-
-def _never_recomputed(seed: fx.Node) -> dict[str, object]:
-    """Its `meta`, without the mark of a checkpoint."""
-    return {name: x for name, x in seed.meta.items() if name not in ("recompute", "ac_graph_id")}
