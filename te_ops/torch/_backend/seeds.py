@@ -28,9 +28,9 @@ lowers(_draw_seeds, unless=lambda *_: "seeds come from PyTorch's generator")(_dr
 
 def draw_seeds_together(graph: fx.Graph) -> None:
     by_device = defaultdict(list)
-    for draw in graph.find_nodes(op="call_function", target=uniform):
-        seed = draw.all_input_nodes[0]
-        if seed.meta.get("partitioner_tag") != "is_backward":  # Those are new in each backward.
+    for seed in graph.find_nodes(op="call_function", target=torch.ops.aten.randint.low):
+        is_late = seed.meta.get("partitioner_tag") == "is_backward"  # Each backward draws anew.
+        if not is_late and [user.target for user in seed.users] == [uniform]:
             by_device[value_of(seed).device].append(seed)
     for device, seeds in by_device.items():
         with graph.inserting_before(seeds[0]):
