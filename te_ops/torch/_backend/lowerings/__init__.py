@@ -21,6 +21,7 @@ from te_ops.torch._backend.lowerings import (  # noqa: F401
     reductions,
     scatters,
     softmax,
+    varying_floats,
     view_scatters,
     views,
     wrapped,

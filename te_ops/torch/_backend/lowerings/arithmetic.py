@@ -57,9 +57,7 @@ def _is_lone(x: Any, out: Result) -> bool:
 
 
 def _why_not_sum(out: Result, a: Any, b: Any, alpha: Any = 1) -> str | None:
-    if type(alpha) is (bool if out.dtype != "bool" else float) or (
-        type(alpha) is float and not is_float(out.dtype)
-    ):
+    if not {bool: out.dtype == "bool", float: is_float(out.dtype)}.get(type(alpha), True):
         return f"its alpha is no {out.dtype}"
     return why_not_dtypes(ALL, a, b) or why_not_numbers(out.dtype, alpha)
 

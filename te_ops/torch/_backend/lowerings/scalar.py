@@ -66,7 +66,7 @@ class Scalar:
         raise TypeError("an element has no value while tracing; use `where`")
 
     def to(self, dtype: str) -> Scalar:
-        """PyTorch's cast, which reaches a 16-bit float through float32, and a byte through int64."""
+        """As in PyTorch, a 16-bit float is reached through float32, and a byte through int64."""
         if dtype == self.dtype:
             return self
         through = "int64" if (self.dtype, dtype) == ("float64", "uint8") else opmath(dtype)
