@@ -24,6 +24,7 @@ from te_ops.torch._backend.lowerings import (  # noqa: F401
     reductions,
     scatters,
     softmax,
+    varying_floats,
     view_scatters,
     views,
     wrapped,
