@@ -7,11 +7,13 @@ from te_ops.torch._backend.layouts import choose_layouts
 from te_ops.torch._backend.lowerings.max_pools import read_offsets_in_backward
 from te_ops.torch._backend.outputs import Eager
 from te_ops.torch._backend.redundancy import remove_redundancy
+from te_ops.torch._backend.seeds import draw_seeds_together
 
 
 def simplify(module: fx.GraphModule, eager: Eager) -> None:
     graph = module.graph
     read_offsets_in_backward(graph)
+    draw_seeds_together(graph)
     graph.eliminate_dead_code()
     outputs.copy_unlike_outputs(graph, eager)
     remove_redundancy(graph)
