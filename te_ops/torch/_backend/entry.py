@@ -8,6 +8,7 @@ from torch import fx
 
 from te_ops._torch_internals import aot_autograd
 from te_ops.torch._backend import decompositions
+from te_ops.torch._backend.captured import prepare
 from te_ops.torch._backend.fusion import fuse
 from te_ops.torch._backend.outputs import Eager
 from te_ops.torch._backend.partition import partition
@@ -22,6 +23,7 @@ def compile_graph(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """AOTAutograd traces the graph and its gradient to ATen ops, and calls the passes below."""
+    prepare(module, inputs)
     eager = Eager.of(module, inputs)
     return aot_autograd(
         decompositions=decompositions.table(),

@@ -2,20 +2,27 @@
 
 from torch import fx
 
-from te_ops.torch._backend import aliases, outputs
+from te_ops.torch._backend import aliases, convolutions, outputs, products
 from te_ops.torch._backend.layouts import choose_layouts
 from te_ops.torch._backend.lowerings.max_pools import read_offsets_in_backward
 from te_ops.torch._backend.outputs import Eager
 from te_ops.torch._backend.redundancy import remove_redundancy
+from te_ops.torch._backend.seeds import draw_seeds_together
 
 
 def simplify(module: fx.GraphModule, eager: Eager) -> None:
     graph = module.graph
     read_offsets_in_backward(graph)
+    draw_seeds_together(graph)
     graph.eliminate_dead_code()
     outputs.copy_unlike_outputs(graph, eager)
     remove_redundancy(graph)
     # A write to a copy would not reach the original. AOTAutograd leaves writes only to inputs.
     if aliases.written(graph) <= aliases.given(graph):
+        convolutions.fold_pads(graph)
+        products.drop_needless_copies(graph)
+        graph.eliminate_dead_code()
         choose_layouts(graph, outputs.parameters_by_output(graph, eager))
+        convolutions.take_sums_from_gradients(graph)
+        products.copy_scattered_operands(graph)
     graph.eliminate_dead_code()
