@@ -34,6 +34,8 @@ _BLOCK = -3
 _MAX_BLOCK_BYTES, _MAX_OVERLAP_BYTES = 8 << 20, 2 << 20
 # Shorter contiguous runs do not reach full bandwidth.
 _MIN_RUN_BYTES = 4 << 10
+# Partial results limit the tasks of separate passes too, so with them fewer blocks will do.
+_FEWEST_BLOCKS = CORES // 4
 
 
 @dataclass(frozen=True)
@@ -216,6 +218,8 @@ def _slices_per_block(chain: Chain, block_bytes: int) -> int | str:
     least = math.ceil(max(for_runs, for_partials))
     total = hint(chain.slices)
     most = min(fitting, total, max(total // CORES, block_bytes // chain.slice_bytes))
+    if least > most and for_partials > for_runs:
+        most = min(fitting, total // _FEWEST_BLOCKS)
     if least > most:
         need = f"a block needs {least} slice(s) to outweigh its partial results"
         if for_runs >= for_partials:
