@@ -9,7 +9,10 @@ from te_ops.schedules.step import Step
 
 
 def in_place_pairs(graph: Graph, steps: Sequence[Step]) -> frozenset[tuple[int, int]]:
-    """The (output, input) pairs in which no element is read after it is overwritten."""
+    """The (output, input) pairs in which no element is read after it is overwritten.
+
+    The two have one dtype and size, and may differ in shape.
+    """
     if graph.faults:
         # A call that fails must leave its inputs whole.
         return frozenset()
@@ -18,7 +21,8 @@ def in_place_pairs(graph: Graph, steps: Sequence[Step]) -> frozenset[tuple[int, 
         (o, i)
         for o, output in enumerate(outputs)
         for i, source in enumerate(inputs)
-        if graph.outputs[o] == graph.inputs[i] and _may_overwrite(output, source, steps)
+        if (output.dtype, output.size) == (source.dtype, source.size)
+        and _may_overwrite(output, source, steps)
     )
 
 

@@ -93,6 +93,10 @@ def hint_of(size: torch.SymInt) -> int | None:
 empty_strided_cpu: Callable[..., Tensor] = _at("torch._C:_dynamo.guards._empty_strided_cpu")
 #: The same on the current GPU.
 empty_strided_cuda: Callable[..., Tensor] = _at("torch._C:_dynamo.guards._empty_strided_cuda")
+#: `(x, shape, strides, further offset)` to a tensor on x's storage, with its own version counter.
+reinterpret: Callable[..., Tensor] = _at("torch._C:_dynamo.guards._reinterpret_tensor")
+#: A context that shows under the given name in the profiler.
+profiled_as: Callable[[str], Any] = _at("torch._C:_profiler._RecordFunctionFast")
 #: Made from tensors. Its `check` says whether others match them in all but their addresses.
 TensorGuards: Callable[..., Any] = _at("torch._C:_dynamo.guards.TensorGuards")
 #: The current GPU's index. Only builds with CUDA have it.
@@ -141,17 +145,34 @@ eliminate_common_subexpressions: Callable[[fx.Graph], fx.Graph] = _at(
 min_cut_partition: Callable[..., Any] = _at(
     "torch._functorch.partitioners:min_cut_rematerialization_partition"
 )
-#: Makes a graph's code take a list of inputs and empty it, so that each is freed at its last use.
-BoxedCodeGen: Callable[[], Any] = _at("torch.fx.graph:_BoxedCodeGen")
 
 
-def take_inputs_in_a_list(module: fx.GraphModule) -> Callable[..., Any]:
-    """The module as a function that AOTAutograd calls with a list."""
-    module.graph.set_codegen(_look_up("BoxedCodeGen")())
-    module.recompile()
-    function: Any = functools.partial(module.forward)
+def take_inputs_in_a_list(function: Any) -> None:
+    """Have AOTAutograd call it with a list to empty, so that each input is freed at its last use."""
     function._boxed_call = True
-    return function
+
+
+def donate_no_saved_tensors() -> None:
+    """Say so of the graph that is being compiled, or its backward pass refuses `retain_graph`."""
+    context = sys.modules["torch._guards"].TracingContext.try_get()
+    if context and context.fw_metadata:
+        context.fw_metadata.bw_donated_idxs = []
+
+
+def native_function(op: Any) -> Callable[..., Any]:
+    """What an overload's `__call__` calls, unless it is one that also looks at its arguments."""
+    return op._op if type(op).__call__ is sys.modules["torch._ops"].OpOverload.__call__ else op
+
+
+def is_profiling() -> bool:
+    return sys.modules["torch.autograd.profiler"]._is_profiler_enabled
+
+
+def storage_users(storage: torch.UntypedStorage) -> tuple[int, int]:
+    """The references to a storage, in C++ and in Python. Each tensor on it is one of the first."""
+    return sys.modules[EXTENSION_MODULE]._storage_Use_Count(storage._cdata), sys.getrefcount(
+        storage
+    )
 
 
 #: The memory format that eager's kernels choose for a result like this tensor.

@@ -151,5 +151,6 @@ def in_place_pairs(graph: Graph, steps: Sequence[Step]) -> frozenset[tuple[int, 
     return frozenset(
         (o, i)
         for o, i in aliasing.in_place_pairs(graph, apart)
-        if all(rule.may_overwrite(outputs[o], graph.arguments[i]) for rule in rules)
+        if graph.outputs[o] == graph.inputs[i]
+        and all(rule.may_overwrite(outputs[o], graph.arguments[i]) for rule in rules)
     )

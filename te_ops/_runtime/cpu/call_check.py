@@ -27,6 +27,8 @@ class Slot(NamedTuple):
     dtype: np.dtype
     role: Literal["input", "fresh", "given"]
     may_be: Collection[int] = ()
+    #: The extent and the stride of each axis, if the array is not the spec but spans its memory.
+    axes: Sequence[tuple[int, int]] | None = None
 
 
 class CallCheck:
@@ -52,9 +54,9 @@ class CallCheck:
         dtype = _dtype_word(slot.dtype) if for_numpy else _dlpack_dtype(spec.dtype)
         flags = _WRITEABLE if for_numpy and slot.role == "given" else 0
         unit = itemsize if for_numpy else 1
-        steps = zip(spec.shape, dense_strides(spec.shape, spec.order), strict=True)
-        axes = self._table([(extent, step * unit) for extent, step in steps])
-        return dtype, flags, itemsize - 1, len(spec.shape), axes
+        dense = zip(spec.shape, dense_strides(spec.shape, spec.order), strict=True)
+        axes = [(n, step * unit) for n, step in (dense if slot.axes is None else slot.axes)]
+        return dtype, flags, itemsize - 1, len(axes), self._table(axes)
 
     def _table(self, rows: Sequence[object]) -> int:
         self._tables.append(np.array(rows, np.int64))

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import fx
 
-from te_ops._torch_internals import aot_autograd
+from te_ops._torch_internals import aot_autograd, donate_no_saved_tensors
 from te_ops.torch._backend import decompositions
 from te_ops.torch._backend.fusion import fuse
 from te_ops.torch._backend.partition import partition
@@ -42,4 +42,5 @@ def _compile_inference_graph(module: fx.GraphModule, inputs: Sequence[Any]) -> C
 
 
 def _compile(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-    return fuse(module).start()
+    donate_no_saved_tensors()
+    return fuse(module)

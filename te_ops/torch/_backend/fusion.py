@@ -1,17 +1,21 @@
 """Rewrites a graph of ATen ops as one that calls regions, and PyTorch for the rest."""
 
 import contextlib
+import functools
 import operator
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from torch import fx
+import torch
+from torch import Tensor, fx
 
 from te_ops._runtime.arrays import tensor_strides
 from te_ops._runtime.domain import Extents
-from te_ops._torch_internals import take_inputs_in_a_list
-from te_ops.torch._backend import grouping, nodes
+from te_ops._torch_internals import is_profiling, take_inputs_in_a_list
+from te_ops.torch._backend import aliases, grouping, nodes, script
+from te_ops.torch._backend.lowerings import Kind
 from te_ops.torch._backend.nodes import value_of
 from te_ops.torch._backend.outline import outline
 from te_ops.torch._backend.region import Region
@@ -24,29 +28,52 @@ _watchers: list[list["FusedGraph"]] = []
 
 @dataclass
 class FusedGraph:
-    module: fx.GraphModule
-    #: Each with its run-time extents in the call that was traced.
-    regions: list[tuple[Region, Extents]] = field(default_factory=list)
-    #: The name of each op that is left to PyTorch, and the reason.
-    left: list[tuple[str, str]] = field(default_factory=list)
+    """It is called with a list of its inputs, which it empties. It can be pickled."""
 
-    def start(self) -> Callable[..., Any]:
-        """Begin to build the kernels, and return the function that runs the graph."""
-        for region, extents in self.regions:
-            region.start(extents)
-        for seen in _watchers:
-            seen.append(self)
-        return take_inputs_in_a_list(self.module)
+    script: script.Script
+    #: Each with its run-time extents in the call that was traced.
+    regions: list[tuple[Region, Extents]]
+    #: The name of each op that is left to PyTorch, and the reason.
+    left: list[tuple[str, str]]
+    #: What the script was written from, for those who were watching.
+    module: fx.GraphModule | None = None
+
+    def __post_init__(self) -> None:
+        take_inputs_in_a_list(self)
+        self._run: Callable[[list[Any]], Any] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FusedGraph, (self.script, self.regions, self.left)
+
+    def start(self) -> Callable[[list[Any]], Any]:
+        """Begin to build the kernels side by side, as the first call otherwise does."""
+        if self._run is None:
+            for region, extents in self.regions:
+                region.start(extents)
+            self._run = self.script.function()
+        return self._run
+
+    def __call__(self, inputs: list[Any]) -> Any:
+        run = self._run or self.start()
+        return self._run_profiled(inputs) if is_profiling() else run(inputs)
+
+    @functools.cached_property
+    def _run_profiled(self) -> Callable[[list[Any]], Any]:
+        return self.script.function(profiled=True)
 
 
 @contextlib.contextmanager
 def watching() -> Iterator[list[FusedGraph]]:
-    """Collects the graphs that any thread compiles meanwhile."""
+    """Collects the graphs that any thread compiles meanwhile. None comes from the cache."""
     _watchers.append(seen := [])
     try:
         yield seen
     finally:
         _watchers[:] = [other for other in _watchers if other is not seen]
+
+
+def is_watched() -> bool:
+    return bool(_watchers)
 
 
 def fuse(module: fx.GraphModule) -> FusedGraph:
@@ -60,41 +87,96 @@ def fuse(module: fx.GraphModule) -> FusedGraph:
             writer.call_region(step)
         else:
             writer.copy(step)
+    regions = writer.finish()
     left = [(str(node.target), why) for node, why in reversed(support.reasons.items())]
-    return FusedGraph(fx.GraphModule(module, writer.graph), writer.regions, left)
+    fused = FusedGraph(script.write(writer.graph, module), regions, left)
+    for seen in _watchers:
+        fused.module = fused.module or fx.GraphModule(module, writer.graph)
+        seen.append(fused)
+    return fused
 
 
 class _Writer:
     def __init__(self, source: fx.Graph, support: Support) -> None:
         self.graph = fx.Graph()
-        self.regions: list[tuple[Region, Extents]] = []
         self._support = support
         inputs = source.find_nodes(op="placeholder")
         self._copies = {node: self.graph.node_copy(node) for node in inputs}
         self._sizes = Sizes(self.graph)
+        self._calls: dict[fx.Node, Extents] = {}
+        seen = [*inputs, *source.output_node().all_input_nodes]
+        #: For each storage, how many of the graph's inputs and outputs lie in it.
+        self._exposed = Counter(storage for node in seen for storage in nodes.storages(node))
 
     def copy(self, node: fx.Node) -> fx.Node:
         """The node in the new graph. A view or a constant is added when PyTorch first needs it."""
         if node not in self._copies:
-            self._copies[node] = self.graph.node_copy(node, self.copy)
+            if node.op == "output":
+                operand = self._returned
+            else:
+                operand = self._read if aliases.only_reads(node) else self.copy
+            self._copies[node] = self.graph.node_copy(node, operand)
         return self._copies[node]
 
     def call_region(self, group: Sequence[fx.Node]) -> None:
         program, inputs, outputs, rulers, extents = outline(group, self._support)
         region = Region(program, value_of(outputs[0]).device, len(rulers))
-        self.regions.append((region, extents))
         arguments = (*map(self.copy, inputs), *map(self._sizes.node_for, rulers))
         call = self.graph.call_function(region, arguments)
+        self._calls[call] = extents
         for position, node in enumerate(outputs):
             result = self.graph.call_function(operator.getitem, (call, position))
             result.meta = node.meta
             self._copies[node] = result if nodes.mutates(node) else self._as_eager(result)
 
+    def finish(self) -> list[tuple[Region, Extents]]:
+        """Hand each region the inputs that die in it, as objects that nothing else holds."""
+        positions = {node: position for position, node in enumerate(self.graph.nodes)}
+        dying = {call: aliases.dying_inputs(call, positions) for call in self._calls}
+        regions = []
+        for call, extents in self._calls.items():
+            region: Any = call.target
+            call.target = region = region.taking(dying[call])
+            regions.append((region, extents))
+            with self.graph.inserting_before(call):
+                for position in region.dying:
+                    call.update_arg(
+                        position, self.graph.call_method("detach", (call.args[position],))
+                    )
+        return regions
+
+    def _read(self, node: fx.Node) -> fx.Node:
+        """The operand of an op that only reads it."""
+        base = node
+        # The offset of `as_strided` is from the storage's start, and that is not traced.
+        while self._is_view(base) and base.target is not torch.ops.aten.as_strided.default:
+            base = base.all_input_nodes[0]
+        if base is node or not aliases.is_window_of(node, base):
+            return self.copy(node)
+        x, y = value_of(base), value_of(node)
+        sizes = x.stride(), y.shape, y.stride(), [y.storage_offset() - x.storage_offset()]
+        if not all(self._sizes.can_compute(n) for some in sizes for n in some):
+            return self.copy(node)
+        *layout, (offset,) = (tuple(map(self._sizes.node_for, some)) for some in sizes)
+        return self.graph.call_function(aliases.window, (self.copy(base), *layout, offset))
+
+    def _returned(self, node: fx.Node) -> fx.Node:
+        """A view must share its version counter only if the caller can reach its memory otherwise."""
+        is_alone = all(self._exposed[storage] == 1 for storage in nodes.storages(node))
+        if is_alone and node not in self._copies:
+            self._copies[node] = self._read(node)
+        return self.copy(node)
+
+    def _is_view(self, node: fx.Node) -> bool:
+        return self._support.kinds.get(node) is Kind.VIEW
+
     def _as_eager(self, result: fx.Node) -> fx.Node:
         """Give axes of length 1 eager's strides, from which PyTorch's ops choose a layout."""
-        x = value_of(result)
+        x: Tensor = value_of(result)
         spec, is_dense = nodes.layout_of(x)
         if not is_dense or tensor_strides(spec) == tuple(map(present_value, x.stride())):
             return result
         shape, strides = ([*map(self._sizes.node_for, sizes)] for sizes in (x.shape, x.stride()))
-        return self.graph.call_method("as_strided_", (result, shape, strides))
+        restrided = self.graph.call_method("as_strided_", (result, shape, strides))
+        restrided.meta = result.meta
+        return restrided

@@ -3,37 +3,58 @@
 import contextlib
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from te_ops._errors import Error
+from te_ops._errors import Error, OutOfMemory
 from te_ops._frontend.definition import Definition
-from te_ops._jit import dynamic
+from te_ops._jit import dynamic, memory_cache
+from te_ops._jit.guards.check import Guards
 from te_ops._jit.op import Op
-from te_ops._runtime.arrays import tensor_strides
+from te_ops._runtime.arguments import read
+from te_ops._runtime.arrays import Array, tensor_strides
 from te_ops._runtime.domain import Extents
 from te_ops._spec import Spec, Specs, is_fixed, specs_at, with_extents
-from te_ops._symbolic.size import evaluate
+from te_ops._symbolic.size import as_symbol, evaluate
+from te_ops.torch._backend.direct import direct_call
 from te_ops.torch._backend.program import Input, Program
 from te_ops.torch._bridge.library import request_for
 
 _ops: "weakref.WeakValueDictionary[str, Op]" = weakref.WeakValueDictionary()
+_unbuilt: "weakref.WeakSet[Op]" = weakref.WeakSet()
+_warned_of: "weakref.WeakSet[Op]" = weakref.WeakSet()
 
 
 class Region:
-    """A node of the fused graph. It takes the program's tensors, then the length of each ruler."""
+    """A node of the fused graph. It takes the program's tensors, then the length of each ruler.
 
-    def __init__(self, program: Program, device: torch.device, rulers: int) -> None:
-        self.program, self.device = program, device
+    Nothing but the call holds the tensors at the positions `dying`, though their memory may be
+    another's too.
+    """
+
+    def __init__(
+        self, program: Program, device: torch.device, rulers: int, dying: tuple[int, ...] = ()
+    ) -> None:
+        self.program, self.device, self.dying = program, device, dying
         self.op = _op_for(program)
         self.__name__ = program.name
-        self._tensors = len(program.inputs) - rulers
-        self._is_direct = not rulers and all(x.strides is None for x in program.inputs)
-        targets = [output.target for output in program.outputs]
-        self._targets = targets if any(target is not None for target in targets) else None
+        self._tensors, self._rulers = len(program.inputs) - rulers, rulers
+        self._is_dense = not rulers and all(x.strides is None for x in program.inputs)
+        self._targets = [output.target for output in program.outputs]
+        self._updates = any(target is not None for target in self._targets)
+        self._measured = _measured(program.inputs[: self._tensors])
+        # Direct calls lie among the op's fast paths, so that whatever drops those drops them too.
+        self._memory, self._key = memory_cache.of(self.op._definition), f"dying {dying}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Region, (self.program, self.device, self._rulers, self.dying)
+
+    def taking(self, dying: tuple[int, ...]) -> "Region":
+        dying = tuple(position for position in dying if position not in self._targets)
+        return Region(self.program, self.device, self._rulers, dying) if dying else self
 
     def start(self, extents: Extents) -> None:
         """Begin to build the kernel, beside the graph's others."""
@@ -42,18 +63,65 @@ class Region:
             dynamic.start(request_for(self.op, specs, self.device))
 
     def __call__(self, *values: Any) -> Sequence[Tensor]:
-        arguments = values if self._is_direct else self._arguments(values)
-        out = self._targets and [None if i is None else values[i] for i in self._targets]
+        key: Hashable = self._key
+        tensors = values
+        if self._measured or self._rulers:
+            tensors = values[: self._tensors]
+            key = key, *[values[i].shape for i in self._measured], *values[self._tensors :]
         try:
-            if not self._is_direct:
-                self._check_strides(values, arguments)
-            return self.op(*arguments, out=out)
+            calls: Any = self._memory.fast_paths.get(key, ())
+            for hold, call in calls:
+                if (not hold or hold()) and (results := call(tensors)) is not None:
+                    return results
+            if self.op not in _unbuilt:
+                return self._run_kernel(values, key)
+            failure = None
+        except OutOfMemory:
+            raise
         except Error as error:
-            failure = error
+            failure = str(error)
         # If the fault is the caller's, such as a bad index, PyTorch now raises its own error.
-        results = self._run_in_pytorch(values, arguments)
-        warnings.warn(f"a region runs in PyTorch: {failure}", RuntimeWarning, stacklevel=2)
+        results = self._run_in_pytorch(values)
+        if failure and self.op not in _warned_of:
+            _warned_of.add(self.op)
+            warnings.warn(f"a region runs in PyTorch: {failure}", RuntimeWarning, stacklevel=2)
         return results
+
+    def _run_kernel(self, values: Sequence[Any], key: Hashable) -> Sequence[Tensor]:
+        arguments = values if self._is_dense else self._arguments(values)
+        if not self._is_dense:
+            self._check_strides(values, arguments)
+        if self.device.type == "cpu" and (results := self._call_directly(values, arguments, key)):
+            return results
+        out = [None if i is None else values[i] for i in self._targets] if self._updates else None
+        try:
+            return self.op(*arguments, out=out)
+        except Error:
+            self._find_kernel(_read(arguments))
+            raise
+
+    def _call_directly(
+        self, values: Sequence[Any], arguments: Sequence[Tensor], key: Hashable
+    ) -> Sequence[Tensor] | None:
+        """Make a direct call for tensors like these, unless one of them needs a copy."""
+        inputs, tensors = _read(arguments), values[: self._tensors]
+        executable, guards = self._find_kernel(inputs)
+        if not all(map(Array.lies_as, inputs, executable.signature.inputs)):
+            return None
+        call: Any = direct_call(executable, tensors, self._targets, self.dying)
+        del inputs  # They are views of the tensors' memory.
+        if results := call(tensors):
+            self._memory.add_fast_path(key, call, guards)
+        return results
+
+    def _find_kernel(self, inputs: Sequence[Array]) -> tuple[Any, Guards]:
+        """If it cannot be built, later calls do not try again."""
+        try:
+            return dynamic.find(request_for(self.op, tuple(x.spec for x in inputs), self.device))
+        except Error as error:
+            if not isinstance(error, OutOfMemory):
+                _unbuilt.add(self.op)
+            raise
 
     def _arguments(self, values: Sequence[Any]) -> list[Tensor]:
         tensors = map(_span, values[: self._tensors], self.program.inputs)
@@ -69,8 +137,8 @@ class Region:
                 if any(n > 1 and step != evaluate(due, extents) for n, step, due in axes):
                     raise Error(f"an input has the strides {x.stride()}, and not {given.strides}")
 
-    def _run_in_pytorch(self, values: Sequence[Any], arguments: Sequence[Tensor]) -> list[Tensor]:
-        extents = self.program.extents([x.shape for x in arguments])
+    def _run_in_pytorch(self, values: Sequence[Any]) -> list[Tensor]:
+        extents = self.program.extents([x.shape for x in self._arguments(values)])
         outputs = self.program.outputs
         results = [
             _copy_as(with_extents(output.spec, extents), result)
@@ -80,6 +148,21 @@ class Region:
             result if output.target is None else values[output.target].copy_(result)
             for output, result in zip(outputs, results, strict=True)
         ]
+
+
+def _measured(inputs: Sequence[Input]) -> list[int]:
+    """Inputs whose shapes, between them, show each run-time extent."""
+    firsts = {
+        found.name: position
+        for position, x in reversed([*enumerate(inputs)])
+        for n in x.spec.shape
+        if (found := as_symbol(n))
+    }
+    return sorted({*firsts.values()})
+
+
+def _read(arguments: Sequence[Tensor]) -> list[Array]:
+    return [read(f"input {position}", x) for position, x in enumerate(arguments)]
 
 
 def _span(x: Tensor, given: Input) -> Tensor:
