@@ -1,72 +1,69 @@
-"""Cheap views for PyTorch's ops to read, and the inputs whose memory a region may take."""
+"""Which nodes of a graph share memory, and whose memory matters besides its values."""
+
+from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
-from te_ops._torch_internals import reinterpret, schema_of
+from te_ops._torch_internals import schema_of
 from te_ops.torch._backend import nodes
-from te_ops.torch._backend.nodes import value_of
+from te_ops.torch._backend.lowerings import LOWERINGS, Kind
 
 aten = torch.ops.aten
 
-#: Writing over a smaller input saves less than it costs to find out that it is safe.
-_WORTH_REUSING_BYTES = 1 << 16
-#: The names of inputs that the graph's caller still holds.
-_BORROWED = ("primals", "tangents", "arg")
-_PLAIN = (Tensor, torch.nn.Parameter)
+RESHAPES = (aten.view.default, aten._unsafe_view.default)
+_OWN_NAMESPACES = ("aten", "prims", "te_ops")
+#: An op with such a word in its name may give other values for other strides.
+_MEMORY_WORDS = ("strided", "sym_stride", "storage", "is_contiguous", "resize", "set.", "set_.")
 
 
-def only_reads(node: fx.Node) -> bool:
-    """Whether it is an op of PyTorch's whose results share no memory with its operands."""
-    schema = schema_of(node.target)
-    if not (schema and schema.name.startswith("aten::")) or schema.is_mutable:
+def reads_memory(node: fx.Node) -> bool:
+    """Whether its result may depend on where its operands lie, as a custom op's may."""
+    op: Any = node.target
+    if node.op != "call_function" or nodes.is_item(node):
         return False
-    shared = nodes.storages(node) & set().union(*map(nodes.storages, node.all_input_nodes))
-    return not shared and not any(x.alias_info for x in schema.returns)
+    if schema_of(op) is None or op.namespace not in _OWN_NAMESPACES or op is aten.view.dtype:
+        return True
+    return any(word in op.__name__ for word in _MEMORY_WORDS)
 
 
-def is_window_of(view: fx.Node, base: fx.Node) -> bool:
-    """Whether `window` can make the one from the other."""
-    x, y = value_of(base), value_of(view)
-    if not (isinstance(x, Tensor) and isinstance(y, Tensor) and x.dtype == y.dtype):
-        return False
-    return nodes.storages(view) == nodes.storages(base) and nodes.layout_of(x)[1]
+def is_view(node: fx.Node) -> bool:
+    """Whether it picks elements of its first operand by their indices, whatever the strides."""
+    if nodes.is_item(node):
+        return is_view(base_of(node))
+    lowering = LOWERINGS.get(node.target)
+    return bool(lowering and lowering.kind is Kind.VIEW) and not reads_memory(node)
 
 
-def window(
-    x: Tensor, due: tuple[int, ...], shape: tuple[int, ...], strides: tuple[int, ...], offset: int
-) -> Tensor:
-    """A chain of views in one step, to be read at once: it has its own version counter.
-
-    x should have the strides `due`, but a fake tensor's are not always those that its op gives.
-    """
-    if x.stride() != due and any(
-        n > 1 and a != b for n, a, b in zip(x.shape, x.stride(), due, strict=True)
-    ):
-        x = x.new_empty_strided(x.shape, due).copy_(x)
-    if type(x) in _PLAIN:
-        try:
-            return reinterpret(x, shape, strides, offset)
-        except RuntimeError:  # vmap's tensors have no storage.
-            pass
-    return x.as_strided(shape, strides, x.storage_offset() + offset)
+def base_of(view: fx.Node) -> fx.Node:
+    return view.all_input_nodes[0]
 
 
-def dying_inputs(call: fx.Node, positions: dict[fx.Node, int]) -> tuple[int, ...]:
-    """The inputs that a region is the last to read, and that are the size of one of its outputs."""
-    sizes = {_size(result) for result in call.users}
-    return tuple(
-        position
-        for position, node in enumerate(call.args)
-        if isinstance(node, fx.Node)
-        and isinstance(x := value_of(node), Tensor)
-        and x.is_cpu
-        and _size(node) in sizes
-        and nodes.byte_count(node) >= _WORTH_REUSING_BYTES
-        and not (node.op == "placeholder" and node.name.startswith(_BORROWED))
-        and max(node.users, key=positions.__getitem__) is call
-    )
+def root_of(node: fx.Node) -> fx.Node:
+    """The node at the start of a chain of views."""
+    while is_view(node):
+        node = base_of(node)
+    return node
 
 
-def _size(node: fx.Node) -> tuple[torch.dtype, int]:
-    return value_of(node).dtype, nodes.byte_count(node)
+def written(graph: fx.Graph) -> set[int]:
+    """The storages that the graph writes to."""
+    found: set[int] = set()
+    for node in filter(nodes.mutates, graph.nodes):
+        for position, argument in enumerate(schema_of(node.target).arguments):
+            if argument.alias_info and argument.alias_info.is_write:
+                given = node.args[position : position + 1] or node.kwargs.get(argument.name)
+                fx.map_arg(given, lambda operand: found.update(nodes.storages(operand)))
+    return found
+
+
+def given(graph: fx.Graph) -> set[int]:
+    """The storages of the graph's inputs and constants."""
+    sources = (node for node in graph.nodes if node.op in ("placeholder", "get_attr"))
+    return set().union(*map(nodes.storages, sources))
+
+
+def exposed(graph: fx.Graph) -> set[int]:
+    """The storages that the caller gets, or that an op reads as memory."""
+    readers = (node for node in graph.nodes if node.op == "output" or reads_memory(node))
+    return set().union(*(nodes.storages(x) for node in readers for x in node.all_input_nodes))

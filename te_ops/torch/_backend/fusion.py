@@ -14,7 +14,7 @@ from torch import Tensor, fx
 from te_ops._runtime.arrays import tensor_strides
 from te_ops._runtime.domain import Extents
 from te_ops._torch_internals import is_profiling, take_inputs_in_a_list
-from te_ops.torch._backend import aliases, grouping, nodes, script
+from te_ops.torch._backend import grouping, nodes, script, sharing
 from te_ops.torch._backend.lowerings import Kind
 from te_ops.torch._backend.nodes import value_of
 from te_ops.torch._backend.outline import outline
@@ -114,7 +114,7 @@ class _Writer:
             if node.op == "output":
                 operand = self._returned
             else:
-                operand = self._read if aliases.only_reads(node) else self.copy
+                operand = self._read if sharing.only_reads(node) else self.copy
             self._copies[node] = self.graph.node_copy(node, operand)
         return self._copies[node]
 
@@ -132,7 +132,7 @@ class _Writer:
     def finish(self) -> list[tuple[Region, Extents]]:
         """Hand each region the inputs that die in it, as objects that nothing else holds."""
         positions = {node: position for position, node in enumerate(self.graph.nodes)}
-        dying = {call: aliases.dying_inputs(call, positions) for call in self._calls}
+        dying = {call: sharing.dying_inputs(call, positions) for call in self._calls}
         regions = []
         for call, extents in self._calls.items():
             region: Any = call.target
@@ -151,17 +151,17 @@ class _Writer:
         # The offset of `as_strided` is from the storage's start, and that is not traced.
         while self._is_view(base) and base.target is not torch.ops.aten.as_strided.default:
             base = base.all_input_nodes[0]
-        if base is node or not aliases.is_window_of(node, base):
+        if base is node or not sharing.is_window_of(node, base):
             return self.copy(node)
         x, y = value_of(base), value_of(node)
         sizes = x.stride(), y.shape, y.stride(), [y.storage_offset() - x.storage_offset()]
         if not all(self._sizes.can_compute(n) for some in sizes for n in some):
             return self.copy(node)
         *layout, (offset,) = (tuple(map(self._sizes.node_for, some)) for some in sizes)
-        return self.graph.call_function(aliases.window, (self.copy(base), *layout, offset))
+        return self.graph.call_function(sharing.window, (self.copy(base), *layout, offset))
 
     def _returned(self, node: fx.Node) -> fx.Node:
-        """A view must share its version counter only if the caller can reach its memory otherwise."""
+        """A view needs its base's version counter only if the caller has both."""
         is_alone = all(self._exposed[storage] == 1 for storage in nodes.storages(node))
         if is_alone and node not in self._copies:
             self._copies[node] = self._read(node)
