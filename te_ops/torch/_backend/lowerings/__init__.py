@@ -1,17 +1,14 @@
 """The table from ATen ops to TE, one family to a file. Importing it loads no TVM."""
 
 from te_ops.torch._backend.lowerings import (  # noqa: F401
-    average_pools,
-    batch_norm,
-<<<<<<< HEAD
-=======
     activations,
     arithmetic,
->>>>>>> next
+    average_pools,
+    batch_norm,
     copies,
     creation,
-    functions,
     foreach,
+    functions,
     gathers,
     joins,
     losses,
