@@ -1,14 +1,17 @@
 """The table from ATen ops to TE, one family to a file. Importing it loads no TVM."""
 
 from te_ops.torch._backend.lowerings import (  # noqa: F401
-    activations,
-    arithmetic,
     average_pools,
     batch_norm,
+<<<<<<< HEAD
+=======
+    activations,
+    arithmetic,
+>>>>>>> next
     copies,
     creation,
-    foreach,
     functions,
+    foreach,
     gathers,
     joins,
     losses,
