@@ -27,6 +27,7 @@ CUBIN = "cubin"
 GROUPS = "groups"
 DOMAINS = "domains"
 SPLIT = "split"
+GRAPH = "graph"
 
 _DEFAULT_MEGABYTES = 1024
 _DIGEST_SIZE = 32
@@ -36,7 +37,8 @@ _FEW_FILES = 64
 #: Pruning frees one part in so many, of the cap or of the entries, so that it is seldom needed.
 _SPARE_PARTS = 16
 # The folder may be one that holds the user's own files, so only names like ours are ever removed.
-_ENTRY = re.compile(rf"[0-9a-f]{{64}}\.({KERNEL}|{GLUE}|{CUBIN}|{GROUPS}|{DOMAINS}|{SPLIT})")
+_KINDS = KERNEL, GLUE, CUBIN, GROUPS, DOMAINS, SPLIT, GRAPH
+_ENTRY = re.compile(rf"[0-9a-f]{{64}}\.({'|'.join(_KINDS)})")
 
 _warned: set[Path] = set()
 

@@ -1,17 +1,29 @@
 """What `torch.compile(model, backend="te_ops")` calls with each graph that Dynamo captures."""
 
 import functools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torch import fx
+from torch import Tensor, fx
 
+from te_ops._errors import BadValue
 from te_ops._torch_internals import aot_autograd, donate_no_saved_tensors
-from te_ops.torch._backend import decompositions
-from te_ops.torch._backend.fusion import fuse
+from te_ops.torch._backend import decompositions, graph_cache
+from te_ops.torch._backend.fusion import FusedGraph, fuse
 from te_ops.torch._backend.outputs import Eager
 from te_ops.torch._backend.partition import partition
 from te_ops.torch._backend.simplify import simplify
+
+_NO_CUDA_GRAPHS = "te-ops does not capture CUDA graphs: it launches each kernel"
+_NO_TUNING = "te-ops does not tune while it compiles: give a step to `te_ops.tune`, once"
+#: What each mode asks for that the back end does not do.
+_MODES = {
+    "default": (),
+    "reduce-overhead": (_NO_CUDA_GRAPHS,),
+    "max-autotune": (_NO_CUDA_GRAPHS, _NO_TUNING),
+    "max-autotune-no-cudagraphs": (_NO_TUNING,),
+}
 
 
 def compile_graph(
@@ -22,14 +34,33 @@ def compile_graph(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """AOTAutograd traces the graph and its gradient to ATen ops, and calls the passes below."""
+    _check_request(mode, options, inputs)
     eager = Eager.of(module, inputs)
-    return aot_autograd(
+    compiler = aot_autograd(
         decompositions=decompositions.table(),
         partition_fn=functools.partial(_split_training_graph, eager),
-        fw_compiler=_compile,
+        fw_compiler=_compile_and_start,
+        bw_compiler=_compile,
         inference_compiler=functools.partial(_compile_inference_graph, eager),
         keep_inference_input_mutations=True,
-    )(module, inputs)
+    )
+    with graph_cache.serving(module, inputs):
+        return compiler(module, inputs)
+
+
+def _check_request(
+    mode: str | None, options: Mapping[str, Any] | None, inputs: Sequence[Any]
+) -> None:
+    if options:
+        raise BadValue(
+            f"the te_ops back end takes no `options`, got {', '.join(map(repr, options))}"
+        )
+    if (asked := _MODES.get(mode or "default")) is None:
+        raise BadValue(f"`mode` must be one of {', '.join(map(repr, _MODES))}, got {mode!r}")
+    on_gpu = any(isinstance(x, Tensor) and x.is_cuda for x in inputs)
+    for lack in asked:
+        if on_gpu or lack is not _NO_CUDA_GRAPHS:
+            warnings.warn(f"with mode={mode!r}, {lack}", UserWarning, stacklevel=2)
 
 
 def _split_training_graph(
@@ -43,9 +74,16 @@ def _compile_inference_graph(
     eager: Eager, module: fx.GraphModule, inputs: Sequence[Any]
 ) -> Callable[..., Any]:
     simplify(module, eager)
-    return _compile(module, inputs)
+    return _compile_and_start(module, inputs)
 
 
-def _compile(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+def _compile_and_start(module: fx.GraphModule, inputs: Sequence[Any]) -> FusedGraph:
+    """LLVM then works while Dynamo finishes. A backward graph waits, as it may never run."""
+    fused = _compile(module, inputs)
+    fused.start()
+    return fused
+
+
+def _compile(module: fx.GraphModule, inputs: Sequence[Any]) -> FusedGraph:
     donate_no_saved_tensors()
     return fuse(module)

@@ -5,7 +5,6 @@ import functools
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,12 +12,13 @@ from torch import Tensor, fx
 
 from te_ops._runtime.arrays import tensor_strides
 from te_ops._runtime.domain import Extents
-from te_ops._torch_internals import is_profiling, take_inputs_in_a_list
+from te_ops._torch_internals import OutputCode, is_profiling, take_inputs_in_a_list
 from te_ops.torch._backend import grouping, nodes, script, sharing
 from te_ops.torch._backend.lowerings import Kind
 from te_ops.torch._backend.nodes import value_of
 from te_ops.torch._backend.outline import outline
 from te_ops.torch._backend.region import Region
+from te_ops.torch._backend.script import Script
 from te_ops.torch._backend.sizes import Sizes
 from te_ops.torch._backend.support import Support
 from te_ops.torch._core.tensor_checks import present_value
@@ -26,19 +26,19 @@ from te_ops.torch._core.tensor_checks import present_value
 _watchers: list[list["FusedGraph"]] = []
 
 
-@dataclass
-class FusedGraph:
+class FusedGraph(OutputCode):
     """It is called with a list of its inputs, which it empties. It can be pickled."""
 
-    script: script.Script
-    #: Each with its run-time extents in the call that was traced.
-    regions: list[tuple[Region, Extents]]
-    #: The name of each op that is left to PyTorch, and the reason.
-    left: list[tuple[str, str]]
-    #: What the script was written from, for those who were watching.
-    module: fx.GraphModule | None = None
-
-    def __post_init__(self) -> None:
+    def __init__(
+        self, code: Script, regions: list[tuple[Region, Extents]], left: list[tuple[str, str]]
+    ) -> None:
+        self.script = code
+        #: Each with its run-time extents in the call that was traced.
+        self.regions = regions
+        #: The name of each op that is left to PyTorch, and the reason.
+        self.left = left
+        #: What the script was written from, for those who were watching.
+        self.module: fx.GraphModule | None = None
         take_inputs_in_a_list(self)
         self._run: Callable[[list[Any]], Any] | None = None
 
@@ -56,6 +56,9 @@ class FusedGraph:
     def __call__(self, inputs: list[Any]) -> Any:
         run = self._run or self.start()
         return self._run_profiled(inputs) if is_profiling() else run(inputs)
+
+    def post_compile(self, *_: Any) -> None:
+        """AOTAutograd calls this on a graph from the cache, which needs nothing more."""
 
     @functools.cached_property
     def _run_profiled(self) -> Callable[[list[Any]], Any]:
