@@ -172,10 +172,13 @@ def is_profiling() -> bool:
     return sys.modules["torch.autograd.profiler"]._is_profiler_enabled
 
 
-def storage_users(storage: torch.UntypedStorage) -> tuple[int, int]:
-    """The references to a storage, in C++ and in Python. Each tensor on it is one of the first."""
-    native = sys.modules[EXTENSION_MODULE]._storage_Use_Count(storage._cdata)
-    return native, sys.getrefcount(storage)
+def storage_users(x: Tensor) -> tuple[int, int]:
+    """The references to x's storage, in C++ and in Python. Each tensor on it is one of the first.
+
+    The storage goes through no variable, which a debugger or Dynamo might hold as well.
+    """
+    native = sys.modules[EXTENSION_MODULE]._storage_Use_Count(x.untyped_storage()._cdata)
+    return native, sys.getrefcount(x.untyped_storage())
 
 
 def partition_with(choose: Callable[..., list[fx.Node] | None]) -> Callable[..., Any]:

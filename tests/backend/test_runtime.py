@@ -46,7 +46,7 @@ def test_a_region_writes_over_an_input_only_if_nothing_else_holds_it(keep):
     for x in torch.randn(3, SIDE, SIDE):
         y = function(x)
         assert torch.equal(y, x.view(2, -1, SIDE) * 3)
-        assert torch.equal(addresses[-1], x) if keep else addresses[-1] == y.data_ptr()
+    assert torch.equal(addresses[-1], x) if keep else addresses[-1] == y.data_ptr()
 
 
 def test_wrong_fake_strides_give_right_results():

@@ -19,6 +19,7 @@ from te_ops._torch_internals import increment_version, is_zero_tensor, reinterpr
 DirectCall = Callable[[Sequence[Tensor]], Sequence[Tensor] | None]
 
 _is_negated = Tensor.is_neg
+_ONE_USER = storage_users(allocate.torch_allocator(Spec([1], "uint8"))())
 
 
 def direct_call(
@@ -113,19 +114,10 @@ def _is_only_user(x: Tensor, size: int) -> bool:
     A retained graph, a hook or a view would hold the storage. Memory that is NumPy's, a file's or
     another process's cannot be resized.
     """
-    if type(x) is not Tensor:
-        return False
     try:
-        storage = x.untyped_storage()
-    except RuntimeError:  # vmap's tensors have none.
+        if type(x) is not Tensor or storage_users(x) != _ONE_USER:
+            return False
+    except RuntimeError:  # vmap's tensors have no storage.
         return False
-    return storage_users(storage) == _ONE_USER and storage.resizable() and storage.nbytes() == size
-
-
-def _count_for_one_user() -> tuple[int, int]:
-    x = allocate.torch_allocator(Spec([1], "uint8"))()
     storage = x.untyped_storage()
-    return storage_users(storage)
-
-
-_ONE_USER = _count_for_one_user()
+    return storage.resizable() and storage.nbytes() == size
