@@ -11,6 +11,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import importlib
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
@@ -219,6 +220,19 @@ def inputs_mutated_after(joint: fx.Graph) -> list[fx.Node]:
 suggested_memory_format: Callable[..., Any] = _at("torch._prims_common:suggest_memory_format")
 
 
+def accept_new_shape(placeholder: fx.Node, x: Tensor) -> None:
+    """Tell Dynamo that a back end has resized an input, so that it guards on the new, fixed shape."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+    output = InstructionTranslator.current_tx().output
+    recorded = output.input_source_to_sizes_strides[placeholder._dynamo_source]  # type: ignore[attr-defined]
+    recorded.update(size=x.shape, stride=x.stride())
+    context = output.tracing_context.tensor_to_context[x]
+    context.dynamic_sizes[:] = [DimDynamic.STATIC] * x.ndim
+    context.shape_env_to_source_to_symbol_cache.clear()
+
+
 def schema_of(op: Any) -> Any:
     """An overload's `FunctionSchema`, or None for any other target of a node."""
     return getattr(op, "_schema", None)
@@ -270,9 +284,17 @@ def namespace_of(op: Any) -> str | None:
     return None
 
 
-def has_traced_value(fake: Any) -> bool:
-    """Whether tracing may read the number that a fake tensor holds."""
-    return fake.constant is not None or fake.item_memo is not None
+def _values_are_guarded(fakes: Iterable[Any]) -> bool:
+    """Whether tracing has relied on the number that one of these tensors holds."""
+    for fake in fakes:
+        if getattr(fake, "constant", None) is not None:
+            return True
+        if (node := getattr(getattr(fake, "item_memo", None), "node", None)) and (
+            node.expr != node._expr
+            or any(node._expr in guard.expr.free_symbols for guard in node.shape_env.guards)
+        ):
+            return True
+    return False
 
 
 def tracing_settings() -> tuple[Any, ...]:
@@ -305,11 +327,12 @@ def caching_graphs_in(store: Any) -> Iterator[None]:
     from unittest.mock import patch
 
     module, config = sys.modules[_GRAPH_CACHE], sys.modules["torch._functorch.config"]
-    theirs, keys = module.AOTAutogradCache, set[str]()
+    theirs, keys = module.AOTAutogradCache, dict[str, Any]()
     their_save = theirs.save
 
     def key(graph: Any, fakes: Any, aot_config: Any, *_: Any, **__: Any) -> tuple[str, list[str]]:
-        keys.add(made := store.key([*fakes, aot_config.static_input_indices]))
+        made = store.key([*fakes, aot_config.static_input_indices])
+        keys[made] = list(fakes)
         return made, []
 
     def look_up(key: str, local: bool, remote: bool, fakes: Any, *_: Any, **__: Any) -> Any:
@@ -319,11 +342,11 @@ def caching_graphs_in(store: Any) -> Iterator[None]:
     def save(key: str, entry: Any, *args: Any, **kwargs: Any) -> None:
         if key not in keys:
             their_save(key, entry, *args, **kwargs)
-            return
-        entry = copy.copy(entry)
-        entry.aot_joint_graph_str = entry.aot_forward_graph_str = None
-        entry.aot_backward_graph_str = None
-        store.store(key, entry, entry.guards_expr)
+        elif not _values_are_guarded(keys[key]):  # An entry keeps only the guards on sizes.
+            entry = copy.copy(entry)
+            entry.aot_joint_graph_str = None
+            entry.aot_forward_graph_str = entry.aot_backward_graph_str = None
+            store.store(key, entry, entry.guards_expr)
 
     with (
         patch.object(module, "autograd_cache_key", key),
@@ -431,6 +454,11 @@ def learnable_fake_quantize_op(per_channel: bool, backward: bool) -> Callable[..
     kind, suffix = "channel" if per_channel else "tensor", "_backward" if backward else ""
     name = f"_fake_quantize_learnable_per_{kind}_affine{suffix}"
     return getattr(sys.modules["torch"].ops.aten, name)
+
+
+def quantized_decomposed_kernel(name: str) -> Callable[..., Any]:
+    """The Python function behind an op of `torch.ops.quantized_decomposed`, which this defines."""
+    return getattr(importlib.import_module("torch.ao.quantization.fx._decomposed"), name)
 
 
 #: The names declared with `_at`. Each is out of the module's globals until it is first read.

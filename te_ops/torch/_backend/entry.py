@@ -10,6 +10,7 @@ from torch import Tensor, fx
 from te_ops._errors import BadValue
 from te_ops._torch_internals import aot_autograd, donate_no_saved_tensors
 from te_ops.torch._backend import decompositions, graph_cache
+from te_ops.torch._backend.captured import prepare
 from te_ops.torch._backend.fusion import FusedGraph, fuse
 from te_ops.torch._backend.outputs import Eager
 from te_ops.torch._backend.partition import partition
@@ -35,17 +36,17 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """AOTAutograd traces the graph and its gradient to ATen ops, and calls the passes below."""
     _check_request(mode, options, inputs)
-    eager = Eager.of(module, inputs)
-    compiler = aot_autograd(
-        decompositions=decompositions.table(),
-        partition_fn=functools.partial(_split_training_graph, eager),
-        fw_compiler=_compile_and_start,
-        bw_compiler=_compile,
-        inference_compiler=functools.partial(_compile_inference_graph, eager),
-        keep_inference_input_mutations=True,
-    )
     with graph_cache.serving(module, inputs):
-        return compiler(module, inputs)
+        prepare(module, inputs)
+        eager = Eager.of(module, inputs)
+        return aot_autograd(
+            decompositions=decompositions.table(),
+            partition_fn=functools.partial(_split_training_graph, eager),
+            fw_compiler=_compile_and_start,
+            bw_compiler=_compile,
+            inference_compiler=functools.partial(_compile_inference_graph, eager),
+            keep_inference_input_mutations=True,
+        )(module, inputs)
 
 
 def _check_request(

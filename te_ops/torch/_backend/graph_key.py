@@ -38,8 +38,6 @@ def of_fakes(values: Sequence[Any]) -> str:
     # Only guards on integers are stored with a graph.
     if len({*map(storage_key, tensors)}) < len(tensors):
         raise Uncacheable("inputs share memory")
-    if any(map(_torch_internals.has_traced_value, tensors)):
-        raise Uncacheable("an input's value is traced")
     if any(isinstance(x, torch.SymInt) and hint_of(x) is None for x in values):
         raise Uncacheable("a size depends on data")
     return repr([_tensor(x) if isinstance(x, Tensor) else x for x in values])
