@@ -136,11 +136,11 @@ def test_pads_and_the_sums_of_gradients_leave_convolutions():
 
 def test_products_get_a_copy_only_of_an_operand_that_they_cannot_read_in_place():
     def transposed(a, b):
-        return a.t().contiguous() @ b[:, 1:].contiguous()
+        return (a @ a.t()).t().contiguous() @ (a @ a.t() @ b)[:, 1:].contiguous()
 
     def scattered(a, b):
         return (a * 2)[:, ::2].t() @ b
 
     a, b = leaf(4, 6), leaf(4, 5)
-    assert "aten.clone.default" not in fused_ops(check(transposed, a, b))
+    assert "aten.clone.default" not in fused_ops(check(transposed, a, b, **CLOSE))
     assert "te_ops.restride.default" in fused_ops(check(scattered, a.detach(), b.detach()))

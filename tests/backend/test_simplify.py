@@ -33,6 +33,19 @@ def test_equal_values_are_computed_once_through_views_and_no_ops():
     assert count(graphs, "aten.sum.dim_IntList") == count(graphs, "aten.mm.default") == 1
 
 
+def test_work_after_equal_outputs_is_shared_and_the_caller_may_write_to_them():
+    def function(x, w):
+        scales = [x.amax(1).view(4, 1) for _ in range(2)]
+        return *scales, x * 2, sum((x / s) @ w for s in scales), (x * 2).sin()
+
+    x, w = torch.rand(4, 6), torch.rand(6, 6)
+    assert count(check(function, x, w), "aten.mm.default") == 1
+    first, second, doubled, _, sine = compiled(function)(x.requires_grad_(), w)
+    assert first.data_ptr() != second.data_ptr()
+    doubled.zero_()
+    torch.testing.assert_close(torch.autograd.grad(sine.sum(), x)[0], 2 * (x * 2).cos())
+
+
 def test_random_ops_and_values_from_before_a_write_stay_apart():
     def function(a, b):
         old = a.clone()

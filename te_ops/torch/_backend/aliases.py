@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from te_ops._torch_internals import schema_of
+from te_ops._torch_internals import is_traced_in_backward, schema_of
 from te_ops.torch._backend import nodes
 from te_ops.torch._backend.lowerings import LOWERINGS, Kind
 
@@ -44,6 +44,11 @@ def root_of(node: fx.Node) -> fx.Node:
     while is_view(node):
         node = base_of(node)
     return node
+
+
+def may_run_in_backward(node: fx.Node) -> bool:
+    """If so, the caller may have written to the graph's inputs and outputs by then."""
+    return is_traced_in_backward(node) or nodes.is_checkpointed(node)
 
 
 def written(graph: fx.Graph) -> set[int]:

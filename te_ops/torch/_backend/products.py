@@ -28,13 +28,15 @@ _ROWS: dict[Any, tuple[int, ...]] = {
 
 def drop_needless_copies(graph: fx.Graph) -> None:
     """Remove each `contiguous()` that is a pass of its own, and that only products read."""
-    written = aliases.written(graph)
+    fixed = aliases.written(graph)
+    if any(map(aliases.may_run_in_backward, graph.nodes)):
+        fixed |= aliases.given(graph) | aliases.exposed(graph)
     for copy in graph.find_nodes(op="call_function", target=aten.clone.default):
         source = aliases.base_of(copy)
         if (
             copy.kwargs.get("memory_format") is torch.contiguous_format
             and aliases.root_of(source).target not in LOWERINGS
-            and not nodes.storages(source) & written
+            and not nodes.storages(source) & fixed
             and _is_matrix(x := value_of(source))
             and _is_read_only_by_products(copy, _is_contiguous_along(x, -1))
         ):

@@ -23,30 +23,67 @@ _COPIES: dict[Any, Callable[..., bool]] = {
 
 
 def remove_redundancy(graph: fx.Graph) -> None:
-    written, given = aliases.written(graph), aliases.given(graph)
-    kept = written | aliases.exposed(graph)
-    seen: dict[Hashable, fx.Node] = {}
-    writes = 0
+    twins = _Twins(graph)
     for node in list(graph.nodes):
-        writes += nodes.mutates(node)
         if aliases.is_view(node):
             _shorten_chain(node)
-        elif strides.is_plain(value_of(node)):
-            seen[_view_key(node)] = node
-        if not _is_pure(node) or nodes.storages(node) & kept:
+        if (twin := twins.find(node)) is node:
             continue
-        # The caller may write to an input or an output before the backward pass reads its copy.
-        if _is_plain_copy(node) and not nodes.storages(aliases.base_of(node)) & (kept | given):
-            twin = aliases.base_of(node)
-        elif aliases.is_view(node) and strides.is_plain(value_of(node)):
-            twin = seen.setdefault(_view_key(node), node)
+        is_twin_exposed = bool(nodes.storages(twin) & twins.exposed)
+        if is_twin_exposed or nodes.storages(node) & twins.exposed:
+            # The node stays, as memory of its own, for the readers that could tell them apart.
+            for user in [*filter(_reads_only_values, node.users)]:
+                if not (is_twin_exposed and aliases.may_run_in_backward(user)):
+                    user.replace_input_with(node, twin)
         else:
-            is_stable = not any(nodes.storages(x) & written for x in node.all_input_nodes)
-            arguments = _key(node.args), _key(sorted(node.kwargs.items()))
-            twin = seen.setdefault((node.target, arguments, is_stable or str(writes)), node)
-        if twin is not node:
             node.replace_all_uses_with(twin)
             graph.erase_node(node)
+
+
+class _Twins:
+    """Numbers the values of a graph, whose nodes it must be shown in order."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self.exposed = aliases.exposed(graph)
+        self._written = aliases.written(graph)
+        #: The caller may write to these before the backward pass, which must then read a copy.
+        self._shared = self.exposed | self._written | aliases.given(graph)
+        self._writes = 0
+        self._first: dict[Hashable, fx.Node] = {}
+        self._twins: dict[fx.Node, fx.Node] = {}
+
+    def find(self, node: fx.Node) -> fx.Node:
+        """The first node with the same value, dtype and strides."""
+        self._writes += nodes.mutates(node)
+        twin = node
+        if _is_pure(node) and not nodes.storages(node) & self._written:
+            twin = self._twins[node] = self._look_up(node)
+        if twin is node and not aliases.is_view(node) and strides.is_plain(value_of(node)):
+            self._first[self._view_key(node)] = node
+        return twin
+
+    def _look_up(self, node: fx.Node) -> fx.Node:
+        if _is_plain_copy(node):
+            source = aliases.base_of(node)
+            if not (nodes.storages(source) | nodes.storages(node)) & self._shared:
+                return source
+        if aliases.is_view(node) and strides.is_plain(value_of(node)):
+            return self._first.setdefault(self._view_key(node), node)
+        may_change = any(nodes.storages(x) & self._written for x in node.all_input_nodes)
+        arguments = _key(node.args), _key(sorted(node.kwargs.items()))
+        return self._first.setdefault((node.target, arguments, may_change * self._writes), node)
+
+    def _view_key(self, node: fx.Node) -> Hashable:
+        """The same for views of the same elements, by whatever chain."""
+        root = aliases.root_of(node)
+        return self._twins.get(root, root), strides.geometry(value_of(node))
+
+
+def _reads_only_values(node: fx.Node) -> bool:
+    """Whether it neither passes its operands' memory on, nor depends on where that is."""
+    if node.op == "output" or nodes.is_item(node) or aliases.reads_memory(node):
+        return False
+    return nodes.storages(node).isdisjoint(set().union(*map(nodes.storages, node.all_input_nodes)))
 
 
 def _is_pure(node: fx.Node) -> bool:
@@ -69,11 +106,6 @@ def _is_plain_copy(node: fx.Node) -> bool:
         return False
     is_alike = x.device == y.device and strides.geometry(x) == strides.geometry(y)
     return is_alike and not node.kwargs.get("pin_memory")
-
-
-def _view_key(node: fx.Node) -> Hashable:
-    """The same for views of the same elements, by whatever chain."""
-    return aliases.root_of(node), strides.geometry(value_of(node))
 
 
 def _key(argument: Any) -> Hashable:
