@@ -125,7 +125,7 @@ def under_qat_config(model: Any, batch: tuple[Any, Any]) -> Any:
     from torchao.quantization.qat import IntxFakeQuantizeConfig, QATConfig
 
     tokens = IntxFakeQuantizeConfig(torch.int8, "per_token", is_symmetric=False)
-    groups = IntxFakeQuantizeConfig(torch.int4, group_size=32)
+    groups = IntxFakeQuantizeConfig(torch.int4, group_size=32)  # type: ignore[attr-defined]
     quantize_(model, QATConfig(activation_config=tokens, weight_config=groups, step="prepare"))
     return model
 
@@ -173,7 +173,7 @@ class Case:
         """A model in training mode that returns its loss, and its arguments. Alike in each call."""
         entry = (MODELS | HELD_OUT)[self.name]
         torch.manual_seed(0)
-        model = Loss(entry.network()).train()
+        model: Any = Loss(entry.network()).train()
         if not self.dropout:
             _remove_dropout(model)
         if len(entry.shape) == 2:

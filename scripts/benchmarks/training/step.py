@@ -3,7 +3,7 @@
 import itertools
 import resource
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -64,7 +64,7 @@ class Step:
         return profiler.key_averages().table(sort_by="self_cpu_time_total", row_limit=rows)
 
 
-def interleave(steps: Mapping[str, Step], rounds: int) -> dict[str, Timing]:
+def interleave(steps: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, Timing]:
     """Time one step of each in every round, however slow it is."""
     timings = {name: Timing() for name in steps}
     for name in rotations(list(steps), rounds):
