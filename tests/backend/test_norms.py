@@ -23,7 +23,7 @@ def batch_norms(x, weight, bias, mean, variance):
     return (
         F.batch_norm(x, mean.clone(), variance.clone(), weight, bias),
         F.batch_norm(x, mean, variance, weight, bias, training=True, momentum=0.3).relu(),
-        F.batch_norm(x[:, :, 0].transpose(0, 2), None, None, training=True),
+        F.batch_norm(x[:, :, 0].transpose(0, 2), None, None, training=True).flatten(),
         F.instance_norm(x, weight=weight, bias=bias),
     )
 

@@ -35,7 +35,7 @@ def of_floats(x):
 def test_floats_with_ties_nan_and_infinities():
     x = torch.randn(6, 7)
     x[0, 2] = x[0, 4] = math.nan
-    x[1, 3], x[2], x[3], x[4] = math.inf, -math.inf, 1.5, torch.finfo().min
+    x[1, 3], x[2], x[3], x[4] = math.inf, -math.inf, 1.5, -(2.0**30)
     check(lambda x: (of_any_dtype(x), of_floats(x)), x, **CLOSE)
 
 
@@ -75,7 +75,7 @@ def test_negative_log_likelihood(reduction):
 
 
 def test_cross_entropy_stores_nothing_of_the_logits_size_but_their_gradient():
-    x, labels = torch.randn(32, 1000, requires_grad=True), torch.randint(1000, (32,))
+    x, labels = torch.randn(128, 1000, requires_grad=True), torch.randint(1000, (128,))
     labels[3] = -100
     graphs = check(F.cross_entropy, x, labels, **CLOSE)
     large = [

@@ -10,9 +10,10 @@ import torch
 
 from te_ops._frontend.lazy_tvm import te
 from te_ops._spec import is_float
+from te_ops.torch._backend.lowerings.functions import EXP2_SERIES, ROUNDER, polynomial, power_of_two
 from te_ops.torch._backend.lowerings.norms import can_split, widened
 from te_ops.torch._backend.lowerings.reductions import total
-from te_ops.torch._backend.lowerings.scalar import where
+from te_ops.torch._backend.lowerings.scalar import Scalar, where
 from te_ops.torch._backend.lowerings.stages import axes_of, cast, elementwise, reduce, widen
 from te_ops.torch._backend.lowerings.table import Kind, Result, aten, decomposes, lowers, primitive
 
@@ -20,11 +21,23 @@ if TYPE_CHECKING:
     from tvm.te import Tensor
 
 
-def _exponentials(x: Tensor, dim: int) -> tuple[Tensor, Tensor, Tensor]:
+def _exp(x: Scalar) -> Scalar:
+    return x.call("exp")
+
+
+def _exp_for_sum(x: Scalar) -> Scalar:
+    """Of a float32 up to 0, for a sum of at least 1. That hides underflow, which halves the work."""
+    x = where(x < -80, -80, x)
+    shifted = x.times_plus(1 / math.log(2), ROUNDER)
+    fraction = x.times_plus(1 / math.log(2), ROUNDER - shifted)
+    return polynomial(fraction, EXP2_SERIES) * power_of_two(shifted)
+
+
+def _exponentials(x: Tensor, dim: int, exp: Any = _exp) -> tuple[Tensor, Tensor, Tensor]:
     """Each row's maximum, the exponentials of what is left after taking it off, and their sum."""
     x, axes = widen(x), axes_of(x, dim)
     peak = reduce(te.max, x, axes)
-    terms = elementwise(lambda v, top: (v - top).call("exp"), x, peak, name="exp")
+    terms = elementwise(lambda v, top: exp(v - top), x, peak, name="exp")
     return peak, terms, total(terms, axes)
 
 
@@ -63,7 +76,8 @@ def statistics(x: torch.Tensor, dim: int) -> Any:
 
 @lowers(statistics, kind=Kind.REDUCTION)
 def _statistics(out: Any, x: Tensor, dim: int) -> Any:
-    peak, _, sums = _exponentials(x, dim)
+    is_cheaper = out[0].device == "cpu" and out[0].dtype == "float32"
+    peak, _, sums = _exponentials(x, dim, _exp_for_sum if is_cheaper else _exp)
     return peak, elementwise(lambda s: s.call("log"), sums)
 
 
