@@ -29,6 +29,14 @@ def is_consecutive(offsets: Offsets) -> bool:
     return len(offsets) > 1 and _first(offsets) is not None
 
 
+def span(offsets: Offsets) -> range | None:
+    """The offsets from the least to the greatest, if the lanes are near enough for a shuffle."""
+    used = [offset for offset in offsets if offset is not None]
+    if not are_constant(*used) or max(used) - min(used) >= SHUFFLE_REACH * len(offsets):
+        return None
+    return range(min(used), max(used) + 1)
+
+
 def can_mask(builder: Builder, buffer: Buffer) -> bool:
     """Without mask registers, only wide elements have a masked load."""
     return builder.machine.masks or buffer.itemsize >= 4
@@ -79,12 +87,11 @@ def load(
         ]
         return shuffle(pieces, range(width)), width
 
-    is_near = are_constant(*used)
-    if is_near:
+    if are_constant(*used):
         used.sort()
-    if is_near and len(span := range(used[0], used[-1] + 1)) <= SHUFFLE_REACH * width:
-        padded = [*span, *[None] * (-len(span) % width)]
-        sources, places = [load(builder, buffer, start, padded)[0]], list(span)
+    if near := span(offsets):
+        padded = [*near, *[None] * (-len(near) % width)]
+        sources, places = [load(builder, buffer, start, padded)[0]], list(near)
     else:
         sources, places = [element(offset) for offset in used], used
     return shuffle(sources, [0 if o is None else places.index(o) for o in offsets]), width

@@ -11,6 +11,7 @@ from te_ops._ir.index import Axis, Index
 from te_ops._ir.nest import Nest, Write
 from te_ops._symbolic.assumptions import may_specialise
 from te_ops._symbolic.size import Size, are_constant, ceil_div, count, fix, hint, maximum
+from te_ops.schedules.cpu import branches
 from te_ops.schedules.cpu.builder import Builder
 from te_ops.schedules.cpu.cache_policy import CachePolicy, dense_axes
 from te_ops.schedules.cpu.config import Config
@@ -169,8 +170,9 @@ class TileEmitter:
 
         moving = set(self._nest.axes) - origin.keys()
         tile = self._tile.vectors(origin, Index())
-        shared = self._shared.moved_to(tile[0]) if self._shared else Vector(self._builder, tile[0])
-        self._shared = shared
+        if not self._shared:
+            self._shared = Vector(self._builder, tile[0], branches.find(self._lowered(), tile[0]))
+        shared = self._shared = self._shared.moved_to(tile[0])
         shared.compute(fixed_despite(moving))
         self._prepared = [shared.moved_to(lanes) for lanes in tile]
         for vector in self._prepared:

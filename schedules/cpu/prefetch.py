@@ -9,11 +9,14 @@ from te_ops._ir.expr import Buffer
 from te_ops._ir.index import Axis, Index, flatten
 from te_ops._ir.nest import Nest
 from te_ops._symbolic.size import Size, count, floor_divide
-from te_ops.schedules.cpu import memory
+from te_ops.schedules.cpu import branches, memory
 from te_ops.schedules.cpu.builder import Builder
 from te_ops.schedules.cpu.cache_policy import CachePolicy, dense_axes
 from te_ops.schedules.cpu.machine import CACHE_LINE
 from te_ops.schedules.cpu.tiles import Lanes, count_points
+
+# The share of the vectors in which a masked load must read something to be prefetched.
+_DENSE = 0.75
 
 
 class Span(NamedTuple):
@@ -50,6 +53,10 @@ def prefetch(
             fetch(buffer, here + ahead, soon=True)
 
     streams = [s for s in nest.streams if s[1].coefficient(tile[0].axes[-1]) == 1]
+    # Where a part of a join is masked, its offsets point at data that is not wanted soon.
+    for load in nest.loads:
+        if branches.share(load.args[0], tile[0]) < _DENSE and (load.attr, load.index) in streams:
+            streams.remove((load.attr, load.index))
     for buffer, offset in streams:
         if buffer not in policy.nontemporal:
             fetch_stream(buffer, offset)

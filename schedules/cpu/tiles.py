@@ -18,7 +18,7 @@ import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from te_ops._ir.index import Axis, Index
+from te_ops._ir.index import Axis, Index, Quotient
 from te_ops._ir.nest import Nest
 from te_ops._symbolic.size import Size, are_constant, ceil_div, divides
 from te_ops.schedules.cpu.builder import Builder
@@ -50,13 +50,34 @@ class Lanes:
         return len(self.points)
 
     def offsets(self, index: Index) -> list[int | None]:
-        """What each lane adds to the index's value at the origin, ignoring quotients."""
+        """What each lane adds to the index's value at the origin, but for what `divides` finds."""
         steps = [index.coefficient(axis) for axis in self.axes]
-        return [None if p is None else sum(map(operator.mul, p, steps)) for p in self.points]
+        offsets = [None if p is None else sum(map(operator.mul, p, steps)) for p in self.points]
+        for atom, coefficient in index.terms:
+            if isinstance(atom, Quotient) and (rest := self._remainder(atom)) is not None:
+                offsets = [
+                    None
+                    if own is None
+                    else own + (rest + (more or 0)) // atom.divisor * coefficient
+                    for own, more in zip(offsets, self.offsets(atom.dividend), strict=True)
+                ]
+        return offsets
 
     def divides(self, index: Index) -> bool:
-        """Whether a quotient in the index differs from lane to lane."""
-        return any(q.dividend.axes.intersection(self.axes) for q in index.quotients())
+        """Whether a quotient in the index differs between lanes in a way that is not known."""
+        return any(
+            q.dividend.axes.intersection(self.axes) and self._remainder(q) is None
+            for q in index.quotients()
+        )
+
+    def _remainder(self, quotient: Quotient) -> int | None:
+        """At the origin, if that is known: (16·i + 1) // 2 goes up by 0, 1, 1, 2, 2, ..."""
+        dividend, divisor = quotient
+        numbers = (divisor, *(coefficient for _, coefficient in dividend.terms))
+        if not dividend.axes.intersection(self.axes) or not are_constant(*numbers):
+            return None
+        _, rest = dividend.substitute(self.origin).split(divisor)
+        return rest.constant if rest.is_constant and not self.divides(dividend) else None
 
     def only(self, live: Sequence[bool]) -> "Lanes":
         return replace(

@@ -1,6 +1,6 @@
 """Evaluates expressions on the lanes of a vector."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
@@ -21,7 +21,7 @@ from te_ops.schedules.builder import (
     shuffle,
     typed,
 )
-from te_ops.schedules.cpu import memory, philox
+from te_ops.schedules.cpu import branches, memory, philox
 from te_ops.schedules.cpu.builder import Builder
 from te_ops.schedules.cpu.tiles import Lanes, consecutive
 from te_ops.schedules.philox import to_float, uniform
@@ -54,15 +54,22 @@ class Register:
 class Vector:
     """Emits code for one vector's lanes. Each value is computed once."""
 
-    def __init__(self, builder: Builder, lanes: Lanes) -> None:
+    def __init__(
+        self, builder: Builder, lanes: Lanes, branching: Mapping[Node, list[Node]] | None = None
+    ) -> None:
+        """`branching` is what `branches.find` gives."""
         self._builder = builder
         self._lanes = lanes
         self._registers: dict[Node, Register] = {}
+        self._branching = branching or {}
+        #: The conditions that hold in every lane, within a branch.
+        self._known: frozenset[Node] = frozenset()
 
     def moved_to(self, lanes: Lanes) -> "Vector":
         """A vector for other lanes, which reuses all that this one has computed."""
-        moved = Vector(self._builder, lanes)
+        moved = Vector(self._builder, lanes, self._branching)
         moved._registers.update(self._registers)
+        moved._known = self._known
         return moved
 
     def compute(self, values: Sequence[Node]) -> list[Node]:
@@ -112,7 +119,9 @@ class Vector:
     @staticmethod
     def compute_interleaved(vectors: Sequence["Vector"], lowered: Sequence[Node]) -> None:
         """Emit each operation for all the vectors before the next, so that latencies overlap."""
-        for node in expr.walk(lowered, enter=lambda node: node not in vectors[0]._registers):
+        for node in expr.walk(lowered, enter=vectors[0]._needs_operands):
+            if node in vectors[0]._branching and node not in vectors[0]._registers:
+                Vector.compute_interleaved(vectors, vectors[0]._branching[node])
             if node.op == "random" and node not in vectors[0]._registers:
                 Vector._draw(vectors, node)
             for vector in vectors:
@@ -131,8 +140,11 @@ class Vector:
         for vector, value in zip(vectors, values, strict=True):
             vector._registers[random] = vector._register(value)
 
+    def _needs_operands(self, node: Node) -> bool:
+        return node not in self._registers and node not in self._branching
+
     def _register(self, root: Node) -> Register:
-        for node in expr.walk([root], enter=lambda node: node not in self._registers):
+        for node in expr.walk([root], enter=self._needs_operands):
             if node not in self._registers:
                 self._registers[node] = self._evaluate(node)
         return self._registers[root]
@@ -148,6 +160,8 @@ class Vector:
                 return self._registers[node]
             case "rarely":
                 return self._rarely(node)
+            case "select" if node in self._branching:
+                value, width = self._branch(node), self._lanes.width
             case "spread":
                 source = self._registers[node.args[0]]
                 width = self._lanes.width if source.width == 1 else source.width
@@ -184,6 +198,28 @@ class Vector:
         builder.emit(tirx.IfThenElse(anywhere, body[0], None))
         return Register(result, width)
 
+    def _branch(self, select: Node) -> Any:
+        """A select, of which each side is computed only if some lane may take it."""
+        builder, width, (condition, then, otherwise) = self._builder, self._lanes.width, select.args
+        for shared in self._branching[select]:
+            self._register(shared)
+        may_hold, may_fail, is_uniform = branches.outcomes(condition, self._lanes)
+
+        def side(value: Node, needed: Node, known: Node) -> Any:
+            result = builder.bind(Register(constant(0, value.dtype), 1).spread(width))
+            if needed is not expr.FALSE:
+                inside = self.moved_to(self._lanes)
+                inside._known |= set(expr.conjuncts(known) if is_uniform else ())
+                with builder.block() as body:
+                    builder.rebind(result, inside._register(value).spread(width))
+                builder.emit(tirx.IfThenElse(scalars(builder).tir(needed), body[0], None))
+            return result
+
+        sides = side(then, may_hold, condition), side(otherwise, may_fail, ~condition)
+        if is_uniform:
+            return tirx.Select(scalars(builder).tir(may_hold), *sides)
+        return tirx.Select(self._register(condition).spread(width), *sides)
+
     def _is_nonnegative(self, index: Index) -> tuple[Any, int]:
         lanes, dtype = self._lanes, _narrowest(index)
         offsets = (
@@ -204,6 +240,7 @@ class Vector:
         if not index.axes.intersection(lanes.axes) or lanes.width == 1:
             return tirx.Cast(dtype, self._builder.index(index.substitute(lanes.origin))), 1
         quotients = [(a, c) for a, c in index.terms if isinstance(a, Quotient)]
+        quotients = quotients if lanes.divides(index) else []
         linear = index - Index(tuple(quotients))
         start = tirx.Cast(dtype, self._builder.index(linear.substitute(lanes.origin)))
         offsets = [size(0 if offset is None else offset, dtype) for offset in lanes.offsets(linear)]
@@ -218,7 +255,7 @@ class Vector:
     def _load(self, node: Node) -> tuple[Any, int]:
         mask, shift = node.args
         lanes, unknown = self._lanes, expr.TRUE
-        for condition in expr.conjuncts(mask):
+        for condition in (part for part in expr.conjuncts(mask) if part not in self._known):
             start = condition.index.substitute(lanes.origin)
             if (
                 condition.op == "nonneg"
@@ -244,11 +281,26 @@ class Vector:
             if memory.is_consecutive(offsets):
                 loaded = self._masked_load(node.attr, start, offsets, unknown, lanes, is_row)
                 return loaded, lanes.width
+            if (span := memory.span(offsets)) and len(span) > 1:
+                return self._shuffled_load(node.attr, start, offsets, span), lanes.width
         # The general case: each lane has an address of its own, clamped in case it is masked.
         at = expr.index_value(node.index) + shift
         last = expr.index_value(Index((), node.attr.size - 1))
         address = self._register(expr.select(at > 0, expr.select(at < last, at, last), 0))
         return tirx.BufferLoad(self._builder.buffers[node.attr], [address.tir]), address.width
+
+    def _shuffled_load(
+        self, buffer: Buffer, start: Index, offsets: memory.Offsets, span: range
+    ) -> Any:
+        """Near lanes under a mask. A masked lane may hold anything, so only the bounds matter."""
+        axis = self._builder.new_axis(len(span))
+        points = (*((i,) for i in range(len(span))), *[None] * (-len(span) % len(offsets)))
+        at = start + span.start + Index.of(axis)
+        load = expr.load(buffer, at, expr.nonneg(at) & ~expr.nonneg(at - buffer.size))
+        whole = Vector(self._builder, Lanes({axis: Index()}, (axis,), points))._register(load)
+        return shuffle(
+            [whole.spread(len(points))], [span.index(o) if o is not None else 0 for o in offsets]
+        )
 
     def _is_shifted_row(self, load: Node, lanes: Lanes) -> bool:
         """Whether the lanes are neighbours that one shift moves, as in `table[ids[i], j]`."""
