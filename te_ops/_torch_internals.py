@@ -9,9 +9,11 @@ reads it at once. PyTorch 2.10 to 2.16 have every name, unless its comment says 
 from __future__ import annotations
 
 import functools
+import importlib
 import sys
 import types
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -134,10 +136,6 @@ aot_autograd: Callable[..., Any] = _at("torch._dynamo.backends.common:aot_autogr
 core_decompositions: Callable[[], dict[Any, Any]] = _at(
     "torch._decomp:_core_aten_decompositions_post_autograd"
 )
-#: A copy of a graph in which equal calls are one, unless that would make outputs share memory.
-eliminate_common_subexpressions: Callable[[fx.Graph], fx.Graph] = _at(
-    "torch._functorch.compile_utils:fx_graph_cse"
-)
 #: Splits a joint graph into a forward and a backward module.
 min_cut_partition: Callable[..., Any] = _at(
     "torch._functorch.partitioners:min_cut_rematerialization_partition"
@@ -197,6 +195,19 @@ def inputs_mutated_after(joint: fx.Graph) -> list[fx.Node]:
 suggested_memory_format: Callable[..., Any] = _at("torch._prims_common:suggest_memory_format")
 
 
+def accept_new_shape(placeholder: fx.Node, x: Tensor) -> None:
+    """Tell Dynamo that a back end has resized an input, so that it guards on the new, fixed shape."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+    output = InstructionTranslator.current_tx().output
+    recorded = output.input_source_to_sizes_strides[placeholder._dynamo_source]  # type: ignore[attr-defined]
+    recorded.update(size=x.shape, stride=x.stride())
+    context = output.tracing_context.tensor_to_context[x]
+    context.dynamic_sizes[:] = [DimDynamic.STATIC] * x.ndim
+    context.shape_env_to_source_to_symbol_cache.clear()
+
+
 def schema_of(op: Any) -> Any:
     """An overload's `FunctionSchema`, or None for any other target of a node."""
     return getattr(op, "_schema", None)
@@ -205,6 +216,17 @@ def schema_of(op: Any) -> Any:
 def storage_key(x: Tensor) -> int:
     """The same number for two tensors that share a storage, real or fake."""
     return x.untyped_storage()._cdata
+
+
+def make_no_guards(x: Any) -> AbstractContextManager[Any]:
+    """Meanwhile, ops on fake tensors like `x` decide by the sizes in the call being traced."""
+    environment = x.fake_mode.shape_env
+    return environment.suppress_guards() if environment else nullcontext()
+
+
+def view_base(x: Tensor) -> Tensor | None:
+    """The tensor that autograd takes it to be a view of."""
+    return x._base
 
 
 def formula_of(size: torch.SymInt) -> Any:
@@ -309,6 +331,11 @@ def learnable_fake_quantize_op(per_channel: bool, backward: bool) -> Callable[..
     kind, suffix = "channel" if per_channel else "tensor", "_backward" if backward else ""
     name = f"_fake_quantize_learnable_per_{kind}_affine{suffix}"
     return getattr(sys.modules["torch"].ops.aten, name)
+
+
+def quantized_decomposed_kernel(name: str) -> Callable[..., Any]:
+    """The Python function behind an op of `torch.ops.quantized_decomposed`, which this defines."""
+    return getattr(importlib.import_module("torch.ao.quantization.fx._decomposed"), name)
 
 
 #: The names declared with `_at`. Each is out of the module's globals until it is first read.
