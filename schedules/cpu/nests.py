@@ -9,7 +9,12 @@ from te_ops.schedules.cpu.config import DEFAULT, Config
 from te_ops.schedules.cpu.elementwise import Elementwise
 from te_ops.schedules.cpu.machine import Machine
 from te_ops.schedules.cpu.reduction import Reduction
-from te_ops.schedules.cpu.unroll_and_jam import remainder, unroll_and_jam, unroll_factor
+from te_ops.schedules.cpu.unroll_and_jam import (
+    remainder,
+    unroll_and_jam,
+    unroll_factor,
+    unroll_residues,
+)
 from te_ops.schedules.step import Step
 
 
@@ -23,18 +28,20 @@ def schedule_nest(
 ) -> list[Step]:
     """One step, or two for a split reduction."""
     policy = policy or CachePolicy.of([nest], machine, config)
-    factor = unroll_factor(nest, config)
+    body = unroll_residues(nest, policy)
+    factor = unroll_factor(body, config)
     if not nest.reduced:
         rule = Elementwise.default(
-            unroll_and_jam(nest, factor), machine, config, policy, parallel=parallel
+            unroll_and_jam(body, factor), machine, config, policy, parallel=parallel
         )
         return [Step((nest,), rule)]
     reduction = Reduction.default(
-        unroll_and_jam(nest, factor), machine, config, policy, parallel=parallel
+        unroll_and_jam(body, factor), machine, config, policy, parallel=parallel
     )
     if reduction.splits == 1:
-        return [Step((nest,), replace(reduction, remainder=remainder(nest, factor)))]
+        return [Step((nest,), replace(reduction, remainder=remainder(body, factor)))]
     partial, finish = with_partials(nest, reduction.split_axis)
-    jammed, rest = unroll_and_jam(partial, factor), remainder(partial, factor)
+    body = unroll_residues(partial, policy)
+    jammed, rest = unroll_and_jam(body, factor), remainder(body, factor)
     first = Step((partial,), replace(reduction, nest=jammed, remainder=rest))
     return [first, *schedule_nest(finish, machine, DEFAULT, parallel=False)]

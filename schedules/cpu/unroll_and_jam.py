@@ -8,16 +8,20 @@ The running sum and the table are then touched half as often, and more reads are
 A run-time extent may leave a few iterations over. A reduction adds those after the others.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from te_ops._ir.index import Axis, Index
 from te_ops._ir.nest import Nest, Write
-from te_ops._symbolic.size import Size, divides, hint
+from te_ops._symbolic.size import Size, are_constant, divides, hint
+from te_ops.schedules.cpu.cache_policy import CachePolicy
 from te_ops.schedules.cpu.config import Config
+from te_ops.schedules.cpu.nontemporal import MIN_RUN_BYTES
 
 _STREAMS = 4
 _MAX_NODES = 64
 _MIN_POINTS = 1 << 15
+_MAX_RESIDUES, _MAX_UNROLLED_NODES = 4, 400
 
 
 def unroll_factor(nest: Nest, config: Config) -> int:
@@ -81,6 +85,45 @@ def unroll_and_jam(nest: Nest, factor: int) -> Nest:
         )
         for i in range(factor)
     ]
+    return _jammed(copies)
+
+
+def unroll_residues(nest: Nest, policy: CachePolicy) -> Nest:
+    """Write out the short loops that indices divide by, as in the gradient of a strided window.
+
+    With p = 0 and p = 1 written out, (p + 1) // 2 is a number, and the copies share their loads.
+    """
+    if nest.size_hint < _MIN_POINTS:
+        return nest
+    quotients = (quotient for index in nest.indices for quotient in index.quotients())
+    divided = frozenset().union(*(quotient.dividend.axes for quotient in quotients))
+    copies = 1
+    for axis in nest.axes[-2::-1]:
+        if (
+            axis in divided
+            and are_constant(axis.extent)
+            and copies * axis.extent <= _MAX_RESIDUES
+            and len(nest.nodes) * axis.extent <= _MAX_UNROLLED_NODES
+            and (not nest.reduced or {axis} < nest.reduced)
+            and not _cuts_nontemporal_run(nest, axis, policy)
+        ):
+            others = {other: Index.of(other) for other in nest.axes if other != axis}
+            values = (others | {axis: Index((), i)} for i in range(axis.extent))
+            nest = _jammed([nest.reindexed([*others], mapping) for mapping in values])
+            copies *= axis.extent
+    return nest
+
+
+def _cuts_nontemporal_run(nest: Nest, axis: Axis, policy: CachePolicy) -> bool:
+    return any(
+        hint(write.offset.coefficient(axis)) * buffer.itemsize < MIN_RUN_BYTES
+        for write in nest.writes
+        for buffer in policy.nontemporal.intersection(write.buffers)
+        if not write.reducer
+    )
+
+
+def _jammed(copies: Sequence[Nest]) -> Nest:
     writes: list[Write] = []
     for alike in zip(*(copy.writes for copy in copies), strict=True):
         if reducer := alike[0].reducer:

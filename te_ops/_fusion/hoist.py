@@ -5,7 +5,7 @@ y[m, c] = x[m, c] * (gamma[c] / sqrt(v[c]))   ->   t[c] = gamma[c] / sqrt(v[c])
 """
 
 from te_ops._ir import axes, expr
-from te_ops._ir.expr import Buffer, Node
+from te_ops._ir.expr import NO_SHIFT, Buffer, Node
 from te_ops._ir.index import Axis, flatten
 from te_ops._ir.nest import Nest, Write
 from te_ops._symbolic.size import hint
@@ -26,6 +26,7 @@ def hoist(nest: Nest) -> list[Nest]:
         is_copy = node.op == "cast" and node.args[0].op == "load"
         return is_copy and hint(nest.points(node.axes)) > _MAX_CONVERTED
 
+    nest = nest.map_values(lambda values: expr.rewrite(values, _without_needless_mask))
     tables: dict[frozenset[Axis], list[Write]] = {}
     lookups: dict[Node, Node] = {}
     worthy = _worth_a_table(nest)
@@ -42,6 +43,14 @@ def hoist(nest: Nest) -> list[Nest]:
     ]
     rest = axes.collapse(nest.map_values(lambda values: expr.replace(values, lookups)))
     return [*(part for fill in fills for part in hoist(fill)), rest]
+
+
+def _without_needless_mask(old: Node, args: list[Node]) -> Node:
+    """A pad masks every load under it. That of gamma[c] would then vary with the pixel too."""
+    if old.op == "load" and args[1] is NO_SHIFT and not args[0].axes <= old.index.axes:
+        if old.index.within(old.attr.size):
+            return expr.load(old.attr, old.index)
+    return expr.with_args(old, args)
 
 
 def _worth_a_table(nest: Nest) -> set[Node]:

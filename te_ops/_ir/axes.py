@@ -62,13 +62,26 @@ def memory_order(nest: Nest) -> list[Axis]:
     for offset, weight, rows in accesses:
         moving = sorted(
             (axis for axis in nest.axes if axis in offset.axes),
-            key=lambda axis: -abs(hint(offset.stride(axis))) or -math.inf,
+            key=lambda axis: -abs(hint(offset.stride(axis)) or _slope(offset, axis)) or -math.inf,
         )
         votes[(*rows, *moving)] += weight * hint(nest.points(offset.axes.union(rows)))
     order: list[Axis] = []
     for ranked in [*(ranked for ranked, _ in votes.most_common()), nest.axes]:
         _insert_missing(order, ranked)
     return order
+
+
+def _slope(index: Index, axis: Axis) -> float:
+    """The average step. `i // 2` does not move in the first one, and may yet be the fastest."""
+    return sum(
+        hint(c)
+        * (
+            atom == axis
+            if isinstance(atom, Axis)
+            else _slope(atom.dividend, axis) / hint(atom.divisor)
+        )
+        for atom, c in index.terms
+    )
 
 
 def _row_axes(nest: Nest, load: Node) -> list[Axis]:

@@ -54,11 +54,7 @@ def _gradient(out: Result, dy: Tensor, windows: Sequence[Window], divisor: Divis
 
     def total(at: Point) -> Scalar:
         axes = [windows[a].holders(at[a], out.shape[a], shape_of(dy)[a]) for a in last]
-        terms = []
-        for point, exists, distances in combinations(at, axes):
-            reached = (integer(d) < w.size for d, w in zip(distances, windows, strict=True))
-            holds = functools.reduce(operator.and_, reached, exists)
-            terms.append(where(holds, load(shares, point), 0))
+        terms = (where(holds, load(shares, point), 0) for point, holds, _ in combinations(at, axes))
         return functools.reduce(operator.add, terms) + 0
 
     return tabulate(out.shape, total, "window_gradient")
@@ -141,7 +137,7 @@ def _unfold_backward(out: Result, dy: Tensor, shape: Any, dim: int, size: int, s
 
     def total(at: Point) -> Scalar:
         terms = (
-            where(exists & (place < size), load(dy, [*replaced(at, dim, window), place]), 0)
+            where(exists, load(dy, [*replaced(at, dim, window), place]), 0)
             for window, exists, place in Sliding(size, step).holders(at[dim], 0, shape_of(dy)[dim])
         )
         return functools.reduce(operator.add, terms)

@@ -51,15 +51,10 @@ def _windows(geometry: Sequence[Any]) -> list[Sliding]:
     return sliding(len(geometry[0]), *geometry[:4])
 
 
-def _base(window: Sliding) -> int:
-    """More than any distance that `holders` gives, so that none is mistaken for another."""
-    return window.overlap * window.stride
-
-
 def _encoded(windows: Sequence[Sliding], distances: Sequence[Any]) -> Any:
     code = 0
     for window, distance in zip(windows, distances, strict=True):
-        code = code * _base(window) + distance
+        code = code * window.reach + distance
     return code
 
 
@@ -68,8 +63,8 @@ def _decoded(windows: Sequence[Sliding], code: Any, at: Sequence[Any], shape: Se
     index, step = 0, 1
     for axis in range(-1, -1 - len(windows), -1):
         window = windows[axis]
-        index = index + (window.start(at[axis]) + code % _base(window)) * step
-        code, step = code // _base(window), step * shape[axis]
+        index = index + (window.start(at[axis]) + code % window.reach) * step
+        code, step = code // window.reach, step * shape[axis]
     return index
 
 
@@ -123,7 +118,7 @@ def _with_offsets(
     if (
         not x.is_floating_point()
         or why_not_written_out(windows)
-        or math.prod(map(_base, windows)) > 256
+        or math.prod(window.reach for window in windows) > 256
         # Such a window may step over the whole axis, and then has no element to point to.
         or any(1 < w.dilation > n for w, n in zip(windows, x.shape[-rank:], strict=True))
     ):

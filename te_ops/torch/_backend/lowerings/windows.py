@@ -36,13 +36,17 @@ class Sliding(NamedTuple):
     dilation: int = 1
 
     @property
+    def reach(self) -> int:
+        return (self.size - 1) * self.dilation + 1
+
+    @property
     def overlap(self) -> int:
         """The most windows that span an element."""
-        return ceil_div((self.size - 1) * self.dilation + 1, self.stride)
+        return ceil_div(self.reach, self.stride)
 
     @property
     def distances(self) -> range:
-        return range(0, self.size * self.dilation, self.dilation)
+        return range(0, self.reach, self.dilation)
 
     def start(self, window: Scalar) -> Scalar:
         return window * self.stride - self.padding
@@ -56,10 +60,16 @@ class Sliding(NamedTuple):
         return (self.tap(window, distance, length) for distance in self.distances)
 
     def holders(self, element: Scalar, length: int, count: int) -> Iterator[Tap]:
-        """Those that start near enough. The caller must compare the distance with the size."""
+        """The windows that span the element. A dilated one may step over it."""
         last, rest = (element + self.padding) // self.stride, (element + self.padding) % self.stride
         for back in reversed(range(self.overlap)):
-            yield Tap(last - back, within(last - back, count), rest + back * self.stride)
+            exists, distance = within(last - back, count), rest + back * self.stride
+            may_fall_short = (back + 1) * self.stride > self.reach
+            yield Tap(
+                last - back,
+                exists & (distance < self.reach) if may_fall_short else exists,
+                distance,
+            )
 
 
 class Adaptive(NamedTuple):
@@ -86,8 +96,8 @@ class Adaptive(NamedTuple):
             yield Tap(position, (position < end) & (position < length), distance)
 
     def holders(self, element: Scalar, length: int, count: int) -> Iterator[Tap]:
-        taps = Adaptive(self.overlap, self.size).elements(element, count, length)
-        return (tap._replace(distance=0) for tap in taps)
+        """The relation is symmetric. Their distances mean nothing."""
+        return Adaptive(self.overlap, self.size).elements(element, count, length)
 
 
 Window = Sliding | Adaptive
