@@ -157,5 +157,8 @@ def _lower(op: Any, args: Any, kwargs: Any, results: Any) -> Any:
 def _interpret(op: Any, args: Any, kwargs: Any, results: Any) -> Any:
     # A kernel's output may have other strides than eager's, and so not allow the same views.
     aten = torch.ops.aten
-    safe = {aten.copy_.default: aten.copy, aten.view.default: aten.reshape}
-    return safe.get(op, aten.reshape if op is aten._unsafe_view.default else op)(*args, **kwargs)
+    if op in (aten.view.default, aten._unsafe_view.default, aten.as_strided.default):
+        return args[0].reshape(results.shape)
+    if op is aten.as_strided_scatter.default:
+        return args[1].reshape(results.shape)
+    return (aten.copy if op is aten.copy_.default else op)(*args, **kwargs)

@@ -4,6 +4,7 @@ from torch import fx
 
 from te_ops.torch._backend import aliases, convolutions, outputs, products
 from te_ops.torch._backend.layouts import choose_layouts
+from te_ops.torch._backend.lowerings.as_strided import drop_known_offsets
 from te_ops.torch._backend.lowerings.max_pools import read_offsets_in_backward
 from te_ops.torch._backend.outputs import Eager
 from te_ops.torch._backend.redundancy import remove_redundancy
@@ -13,6 +14,7 @@ from te_ops.torch._backend.seeds import draw_seeds_together
 def simplify(module: fx.GraphModule, eager: Eager) -> None:
     graph = module.graph
     read_offsets_in_backward(graph)
+    drop_known_offsets(graph)
     draw_seeds_together(graph)
     graph.eliminate_dead_code()
     outputs.copy_unlike_outputs(graph, eager)

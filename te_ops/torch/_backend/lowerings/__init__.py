@@ -3,6 +3,7 @@
 from te_ops.torch._backend.lowerings import (  # noqa: F401
     activations,
     arithmetic,
+    as_strided,
     average_pools,
     batch_norm,
     copies,

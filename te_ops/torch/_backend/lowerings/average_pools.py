@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from te_ops._frontend.values import shape_of
 from te_ops._spec import is_float
+from te_ops.torch._backend.lowerings.measured import measures_its_input
 from te_ops.torch._backend.lowerings.positions import Point, integer, load, replaced, tabulate
 from te_ops.torch._backend.lowerings.scalar import Scalar, where
 from te_ops.torch._backend.lowerings.stages import reshape, widen
@@ -92,6 +93,7 @@ def _average_pool(rank: int, forward: Any, backward: Any) -> None:
     lowers(backward, unless=unless)(
         lambda out, dy, x, *arguments: _gradient(out, dy, *parts(x, arguments))
     )
+    measures_its_input(backward)
 
 
 def _adaptive_pool(rank: int, forward: Any, backward: Any) -> None:
@@ -115,6 +117,7 @@ def _adaptive_pool(rank: int, forward: Any, backward: Any) -> None:
     lowers(backward, unless=lambda out, dy, x: why_not(out, x.shape, dy.shape))(
         lambda out, dy, x: _gradient(out, dy, *parts(out.shape, shape_of(dy)))
     )
+    measures_its_input(backward)
 
 
 _average_pool(2, aten.avg_pool2d.default, aten.avg_pool2d_backward.default)

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from te_ops._frontend.values import dtype_of, shape_of
 from te_ops.torch._backend.lowerings.positions import Point, integer, load, tabulate
@@ -23,7 +24,7 @@ from te_ops.torch._backend.lowerings.table import (
     Kind,
     Result,
     aten,
-    decomposes,
+    decomposes_unless,
     lowers,
     primitive,
 )
@@ -73,7 +74,12 @@ def _grid(x: torch.Tensor, rank: int) -> list[torch.Tensor]:
     return [indices.view(-1, *[1] * (rank - 1 - axis)) for axis, indices in enumerate(ranges)]
 
 
-@primitive(f"max_pool(Tensor x, {_WINDOW}) -> (Tensor, Tensor)")
+def _fake_max_pool(x: torch.Tensor, *geometry: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    values, _ = _FORWARD[len(geometry[0])](x, *geometry)
+    return values, torch.empty_like(values, dtype=torch.uint8)
+
+
+@primitive(f"max_pool(Tensor x, {_WINDOW}) -> (Tensor, Tensor)", fake=_fake_max_pool)
 def max_pool(x: torch.Tensor, *geometry: Any) -> tuple[torch.Tensor, torch.Tensor]:
     windows = _windows(geometry)
     values, rest = _FORWARD[len(windows)](x, *geometry)
@@ -84,7 +90,10 @@ def max_pool(x: torch.Tensor, *geometry: Any) -> tuple[torch.Tensor, torch.Tenso
     return values, offsets.copy_(_encoded(windows, distances))
 
 
-@primitive(f"max_pool_indices(Tensor offsets, SymInt[] shape, {_WINDOW}) -> Tensor")
+@primitive(
+    f"max_pool_indices(Tensor offsets, SymInt[] shape, {_WINDOW}) -> Tensor",
+    fake=lambda offsets, *_: offsets.long(),
+)
 def max_pool_indices(offsets: torch.Tensor, shape: Sequence[int], *geometry: Any) -> torch.Tensor:
     windows, indices = _windows(geometry), offsets.long()
     return indices.copy_(_decoded(windows, indices, _grid(offsets, len(windows)), shape))
@@ -105,31 +114,39 @@ def max_pool_backward(
     return _BACKWARD[rank](dy, x, *geometry, indices)
 
 
-def _with_offsets(
-    rank: int,
-    x: torch.Tensor,
-    size: Any,
-    stride: Any = (),
-    padding: Any = 0,
-    dilation: Any = 1,
-    ceil_mode: bool = False,
-) -> Any:
-    windows = sliding(rank, size, stride, padding, dilation)
-    if (
-        not x.is_floating_point()
-        or why_not_written_out(windows)
-        or math.prod(window.reach for window in windows) > 256
-        # Such a window may step over the whole axis, and then has no element to point to.
-        or any(1 < w.dilation > n for w, n in zip(windows, x.shape[-rank:], strict=True))
-    ):
-        return NotImplemented
-    geometry = *map(list, zip(*windows, strict=True)), ceil_mode
-    values, offsets = max_pool(x, *geometry)
-    return values, max_pool_indices(offsets, x.shape, *geometry)
+def _max_pool_with_indices(rank: int) -> None:
+    def given(
+        size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False
+    ) -> tuple[list[Sliding], bool]:
+        return sliding(rank, size, stride, padding, dilation), ceil_mode
+
+    def why_not(x: torch.Tensor, *arguments: Any) -> str | None:
+        windows, _ = given(*arguments)
+        if not x.is_floating_point():
+            return "it pools integers"
+        if reason := why_not_written_out(windows):
+            return reason
+        if math.prod(window.reach for window in windows) > 256:
+            return "a place in its window does not fit a byte"
+        sizes = zip(windows, x.shape[-rank:], strict=True)
+        may_miss = any(
+            w.dilation > 1 and not statically_known_true(n >= w.dilation) for w, n in sizes
+        )
+        return "a window may step over all the elements" if may_miss else None
+
+    @decomposes_unless(_FORWARD[rank], why_not)
+    def with_offsets(x: torch.Tensor, *arguments: Any) -> Any:
+        windows, ceil_mode = given(*arguments)
+        geometry = *map(list, zip(*windows, strict=True)), ceil_mode
+        values, offsets = max_pool(x, *geometry)
+        return values, max_pool_indices(offsets, x.shape, *geometry)
+
+    # `read_offsets_in_backward` replaces each call that a region could hold.
+    decomposes_unless(_BACKWARD[rank], lambda *_: "its indices are PyTorch's")(_BACKWARD[rank])
 
 
-for _rank, _op in _FORWARD.items():
-    decomposes(_op)(functools.partial(_with_offsets, _rank))
+_max_pool_with_indices(2)
+_max_pool_with_indices(3)
 
 
 def read_offsets_in_backward(graph: fx.Graph) -> None:

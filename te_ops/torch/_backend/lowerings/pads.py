@@ -8,7 +8,9 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from te_ops._frontend.values import shape_of
+from te_ops.torch._backend.lowerings.measured import measures_its_input
 from te_ops.torch._backend.lowerings.positions import Point, load, replaced, tabulate, within
+from te_ops.torch._backend.lowerings.promotion import why_not_numbers
 from te_ops.torch._backend.lowerings.scalar import Scalar, where
 from te_ops.torch._backend.lowerings.stages import widen
 from te_ops.torch._backend.lowerings.table import Result, aten, lowers
@@ -25,7 +27,11 @@ def _before(x: Tensor, pad: Sequence[int]) -> dict[int, int]:
     return {x.ndim - 1 - place: amount for place, amount in enumerate(pad[::2])}
 
 
-@lowers(aten.constant_pad_nd.default)
+def _why_not_constant(out: Result, x: Any, pad: Any, value: Any) -> str | None:
+    return why_not_numbers(out.dtype, value)
+
+
+@lowers(aten.constant_pad_nd.default, unless=_why_not_constant)
 def _constant_pad(out: Result, x: Tensor, pad: Sequence[int], value: Any) -> Tensor:
     before, shape = _before(x, pad), shape_of(x)
 
@@ -107,4 +113,6 @@ for _rank in ("1d", "2d", "3d"):
         (f"replication_pad{_rank}", _REPLICATION, _has_many_replicas),
     ):
         lowers(getattr(aten, _name).default, unless=_crops)(_border.pad)
-        lowers(getattr(aten, f"{_name}_backward").default, unless=_unless)(_border.gradient)
+        _backward = getattr(aten, f"{_name}_backward").default
+        lowers(_backward, unless=_unless)(_border.gradient)
+        measures_its_input(_backward)

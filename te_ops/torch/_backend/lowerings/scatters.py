@@ -18,6 +18,7 @@ from te_ops.torch._backend.lowerings.positions import (
     replaced,
     tabulate,
 )
+from te_ops.torch._backend.lowerings.promotion import why_not_numbers
 from te_ops.torch._backend.lowerings.scalar import Scalar, number, opmath, where
 from te_ops.torch._backend.lowerings.stages import (
     broadcast,
@@ -189,7 +190,11 @@ def _scatter_add(out: Result, x: Tensor, dim: int, index: Tensor, source: Tensor
     return reshape(updates.added(x, terms), out.shape)
 
 
-@lowers(aten.scatter.src, aten.scatter.value, kind=Kind.REDUCTION)
+def _why_not_value(out: Result, x: Any, dim: int, index: Any, source: Any) -> str | None:
+    return why_not_numbers(out.dtype, source)
+
+
+@lowers(aten.scatter.src, aten.scatter.value, kind=Kind.REDUCTION, unless=_why_not_value)
 def _scatter(out: Result, x: Tensor, dim: int, index: Tensor, source: Any) -> Tensor:
     if not is_tensor(value := source):
         source = tabulate(shape_of(index), lambda at: number(value, out.dtype), "value")
