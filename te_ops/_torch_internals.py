@@ -143,6 +143,8 @@ min_cut_partition: Callable[..., Any] = _at(
 choose_saved_values: Callable[..., list[fx.Node]] = _at(
     "torch._functorch.partitioners:choose_saved_values_set"
 )
+#: The op `a * b + c`, as which Dynamo writes `addcmul_` and `addcdiv_`. Reading this defines it.
+multiply_add: Any = _at("torch._inductor.inductor_prims:fma")
 #: Makes a graph's code take a list of inputs and empty it, so that each is freed at its last use.
 BoxedCodeGen: Callable[[], Any] = _at("torch.fx.graph:_BoxedCodeGen")
 

@@ -16,7 +16,10 @@ aten = torch.ops.aten
 
 _LIBRARY_WORDS = ("mm", "conv", "attention", "matmul", "dot", "mv")
 #: All that a kernel does with float8, besides views.
-_MOVES = (aten._to_copy, aten.clone, aten.copy, aten.copy_, torch.ops.prims.convert_element_type)
+_MOVES = (
+    *(aten._to_copy, aten.clone, aten.copy, aten.copy_, torch.ops.te_ops.copy_strided),
+    torch.ops.prims.convert_element_type,
+)
 
 
 class Support:

@@ -23,6 +23,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from te_ops._dtypes import HALVES
 from te_ops._frontend.values import shape_of
 from te_ops._spec import is_float
+from te_ops._torch_internals import multiply_add
 from te_ops.torch._backend.lowerings.functions import exp2
 from te_ops.torch._backend.lowerings.promotion import (
     ALL,
@@ -89,6 +90,14 @@ def _mul(out: Result, a: Any, b: Any) -> Tensor:
     return elementwise(
         lambda x, y: _operand(x, out) * _operand(y, out, unrounded=lone), a, b, name="mul"
     )
+
+
+@lowers(multiply_add, unless=lambda out, *xs: why_not_dtypes(REALS, *xs))
+def _multiply_add(out: Result, *operands: Any) -> Tensor:
+    def element(*values: Any) -> Scalar:
+        return Scalar.times_plus(*(_operand(x, out, unrounded=True) for x in values))
+
+    return elementwise(element, *operands, name="fma")
 
 
 def _why_not_divisor(out: Result, a: Any, b: Any) -> str | None:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import SymFloat, Tensor
 
+from te_ops._torch_internals import multiply_add
 from te_ops.torch._backend.lowerings.copies import copy_strided
 from te_ops.torch._backend.lowerings.creation import dense_strides
 from te_ops.torch._backend.lowerings.promotion import ALL, FLOATS, common_dtype, dtype_of
@@ -79,6 +80,7 @@ _on_tensors([aten.sub.Tensor, aten.sub.Scalar], _sub, ALL, rounded_on=("cpu",))
 _on_tensors([aten.rsub.Tensor, aten.rsub.Scalar], _rsub, ALL, rounded_on=("cpu",))
 _on_tensors([aten.addcmul.default], lambda x, a, b, value: x.addcmul(a * value, b))
 _on_tensors([aten.addcdiv.default], lambda x, a, b, value: x.addcdiv(a * value, b))
+_on_tensors([multiply_add], multiply_add)
 _on_tensors([aten.lerp.Scalar], torch.lerp)
 for _op in (aten.clamp, aten.clamp_min, aten.clamp_max):
     _on_tensors([_op.default], _op.Tensor, _ROOMY, rounded_on=_BOTH)
