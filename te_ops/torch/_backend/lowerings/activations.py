@@ -6,6 +6,7 @@ import functools
 import math
 from typing import TYPE_CHECKING, Any
 
+from te_ops._dtypes import HALVES
 from te_ops.torch._backend.lowerings.functions import (
     EXP2_SERIES,
     IN_FLOAT64,
@@ -21,24 +22,25 @@ from te_ops.torch._backend.lowerings.promotion import (
     pointwise,
     why_not_dtypes,
 )
-from te_ops.torch._backend.lowerings.scalar import Scalar, where
+from te_ops.torch._backend.lowerings.scalar import Scalar, converted, where
 from te_ops.torch._backend.lowerings.stages import elementwise
 from te_ops.torch._backend.lowerings.table import Result, aten, lowers
 
 if TYPE_CHECKING:
     from tvm.te import Tensor
 
-#: Fits for a = |x|, weighted for the absolute error of Φ(x) + x·φ(x): log₂ Φ(−a), and φ(a)/Φ(−a).
+#: Minimax fits in a = |x| of log₂ Φ(−a) and of φ(a)/Φ(−a). They are weighted for the absolute error
+#: of Φ and of GELU's slope, which is about 1e-7 before rounding, like that of PyTorch's `1 + erf`.
 _LOG_TAIL = (
-    *(-1, -1.15110521, -0.459208196, -0.0524961811, 0.00706342511),
-    *(-0.000136941078, -0.000186177887, 3.93771022e-05, -2.834855e-06),
+    *(-1, -1.15111686, -0.459082737, -0.0529267384),
+    *(0.0077240441, -0.000647758136, 1.77552446e-05),
 )
 _HAZARD = (
-    *(0.797903999, 0.636369217, 0.110061434, -0.0211824515),
-    *(0.00193023867, 7.47904514e-05, -2.33326437e-05),
+    *(0.79788336, 0.636620084, 0.10905081, -0.0192893931),
+    *(7.308435e-05, 0.00105273661, -0.000283289326, 2.71995391e-05),
 )
 #: Here the first fit is −127, which `power_of_two` makes 0.
-_END_OF_TAIL = 9.9567
+_END_OF_TAIL = 12.2918
 #: GELU's approximation is x·sigmoid(x·(_LINEAR + _CUBIC·x²)), since 1 + tanh u = 2·sigmoid(2u).
 _LINEAR = 2 * math.sqrt(2 / math.pi)
 _CUBIC = _LINEAR * 0.044715
@@ -64,11 +66,20 @@ def _why_not_from_result(out: Result, dy: Any, x: Any, slope: Any, is_result: bo
     return "its result does not tell its input's sign" if is_result and slope < 0 else None
 
 
+def _why_not_threshold(out: Result, *args: Any) -> str | None:
+    is_inexact = any(type(x) in (int, float) and converted(x, out.dtype) != x for x in args)
+    if is_inexact and out.device == "cuda" and out.dtype in HALVES:
+        return f"its threshold may be rounded to {out.dtype}"
+    return None
+
+
+_threshold = functools.partial(_piecewise, takes=REALS, unless=_why_not_threshold)
+
 pointwise(aten.relu, lambda x: x.maximum(0), REALS)
 pointwise(aten.hardtanh, Scalar.clamp, FLOATS, numbers=Numbers.BOUNDS)
 _piecewise(aten.hardtanh_backward, lambda dy, x, low, high: where((x > low) & (x < high), dy, 0))
-_piecewise(aten.threshold, lambda x, edge, value: where(x <= edge, value, x), takes=REALS)
-_piecewise(aten.threshold_backward, lambda dy, x, edge: where(x <= edge, 0, dy), takes=REALS)
+_threshold(aten.threshold, lambda x, edge, value: where(x <= edge, value, x))
+_threshold(aten.threshold_backward, lambda dy, x, edge: where(x <= edge, 0, dy))
 _piecewise(aten.hardsigmoid, lambda x: _hard_gate(x) / 6)
 _piecewise(aten.hardsigmoid_backward, lambda dy, x: where(abs(x) < 3, dy * (1 / 6), 0))
 _piecewise(aten.hardswish, lambda x: x * _hard_gate(x) / 6)

@@ -114,16 +114,13 @@ def _why_not_divisor(out: Result, a: Any, b: Any) -> str | None:
 def _why_not_quotient(out: Result, a: Any, b: Any, rounding_mode: str | None = None) -> str | None:
     if reason := why_not_dtypes(REALS if rounding_mode else ALL, a, b):
         return reason
-    if rounding_mode and out.dtype in HALVES and has_dtype(b) and 0 in map(_constant, b.stride()):
+    is_expanded = has_dtype(b) and any(statically_known_true(step == 0) for step in b.stride())
+    if rounding_mode and is_expanded and out.dtype in HALVES:
         return "PyTorch's precision depends on the divisor's strides"
     if rounding_mode == "floor" and is_float(out.dtype) and out.device == "cuda":
         return None if has_dtype(b) else "PyTorch floors a product with the reciprocal"
     is_plain = rounding_mode is None or (rounding_mode == "trunc" and is_float(out.dtype))
     return None if is_plain else _why_not_divisor(out, a, b)
-
-
-def _constant(size: Any) -> int | None:
-    return size if type(size) is int else None
 
 
 @lowers(aten.div.Tensor, aten.div.Scalar, unless=_why_not_quotient)

@@ -25,7 +25,7 @@ from te_ops.torch._backend.lowerings.promotion import (
     pointwise,
     why_not_numbers,
 )
-from te_ops.torch._backend.lowerings.scalar import Scalar, where
+from te_ops.torch._backend.lowerings.scalar import Scalar, number, where
 from te_ops.torch._backend.lowerings.stages import compute, elementwise
 from te_ops.torch._backend.lowerings.table import Result, aten, lowers
 
@@ -33,9 +33,8 @@ if TYPE_CHECKING:
     from tvm.te import Tensor
 
 
-def _equals(value: float, *, size: bool = False) -> Callable[[Scalar], Scalar]:
-    """A test for an infinity, which no integer is."""
-    return lambda x: (abs(x) if size else x).equals(value) if is_float(x.dtype) else x.is_nan()
+def _of_floats(test: Callable[[Scalar], Scalar]) -> Callable[[Scalar], Scalar]:
+    return lambda x: test(x) if is_float(x.dtype) else number(False, "bool")
 
 
 def _signbit(x: Scalar) -> Scalar:
@@ -50,9 +49,9 @@ for _op, _test in {
     aten.eq: Scalar.equals,
     aten.ne: Scalar.differs,
     aten.isnan: Scalar.is_nan,
-    aten.isinf: _equals(math.inf, size=True),
-    aten.isposinf: _equals(math.inf),
-    aten.isneginf: _equals(-math.inf),
+    aten.isinf: _of_floats(lambda x: abs(x).equals(math.inf)),
+    aten.isposinf: _of_floats(lambda x: x.equals(math.inf)),
+    aten.isneginf: _of_floats(lambda x: x.equals(-math.inf)),
     aten.signbit: _signbit,
 }.items():
     pointwise(_op, _test, promotion=Promotion.COMMON)
@@ -133,7 +132,7 @@ def _where(out: Result, condition: Tensor, then: Any, otherwise: Any) -> Tensor:
     return elementwise(element, condition, then, otherwise, name="where")
 
 
-def why_not_filler(out: Result, value: Any) -> str | None:
+def _why_not_filler(out: Result, value: Any) -> str | None:
     """PyTorch takes a 0-d tensor for a number here, and checks that it fits."""
     if not has_dtype(value):
         return why_not_numbers(out.dtype, value)
@@ -143,7 +142,7 @@ def why_not_filler(out: Result, value: Any) -> str | None:
     return f"its {dtype_of(value)} may not fit {out.dtype}"
 
 
-@lowers(aten.masked_fill, unless=lambda out, x, mask, value: why_not_filler(out, value))
+@lowers(aten.masked_fill, unless=lambda out, x, mask, value: _why_not_filler(out, value))
 def _masked_fill(out: Result, x: Tensor, mask: Tensor, value: Any) -> Tensor:
     return _where(out, mask, value, x)
 
