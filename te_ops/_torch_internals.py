@@ -8,10 +8,13 @@ reads it at once. PyTorch 2.10 to 2.16 have every name, unless its comment says 
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import functools
+import importlib
 import sys
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
@@ -95,6 +98,10 @@ def hint_of(size: torch.SymInt) -> int | None:
 empty_strided_cpu: Callable[..., Tensor] = _at("torch._C:_dynamo.guards._empty_strided_cpu")
 #: The same on the current GPU.
 empty_strided_cuda: Callable[..., Tensor] = _at("torch._C:_dynamo.guards._empty_strided_cuda")
+#: `(x, shape, strides, further offset)` to a tensor on x's storage, with its own version counter.
+reinterpret: Callable[..., Tensor] = _at("torch._C:_dynamo.guards._reinterpret_tensor")
+#: A context that shows under the given name in the profiler.
+profiled_as: Callable[[str], Any] = _at("torch._C:_profiler._RecordFunctionFast")
 #: Made from tensors. Its `check` says whether others match them in all but their addresses.
 TensorGuards: Callable[..., Any] = _at("torch._C:_dynamo.guards.TensorGuards")
 #: The current GPU's index. Only builds with CUDA have it.
@@ -145,17 +152,36 @@ choose_saved_values: Callable[..., list[fx.Node]] = _at(
 )
 #: The op `a * b + c`, as which Dynamo writes `addcmul_` and `addcdiv_`. Reading this defines it.
 multiply_add: Any = _at("torch._inductor.inductor_prims:fma")
-#: Makes a graph's code take a list of inputs and empty it, so that each is freed at its last use.
-BoxedCodeGen: Callable[[], Any] = _at("torch.fx.graph:_BoxedCodeGen")
 
 
-def take_inputs_in_a_list(module: fx.GraphModule) -> Callable[..., Any]:
-    """The module as a function that AOTAutograd calls with a list."""
-    module.graph.set_codegen(_look_up("BoxedCodeGen")())
-    module.recompile()
-    function: Any = functools.partial(module.forward)
+def take_inputs_in_a_list(function: Any) -> None:
+    """Have AOTAutograd call it with a list to empty, so that inputs are freed early."""
     function._boxed_call = True
-    return function
+
+
+def donate_no_saved_tensors() -> None:
+    """Say so of the graph that is being compiled, or its backward pass refuses `retain_graph`."""
+    context = sys.modules["torch._guards"].TracingContext.try_get()
+    if context and context.fw_metadata:
+        context.fw_metadata.bw_donated_idxs = []
+
+
+def native_function(op: Any) -> Callable[..., Any]:
+    """What an overload's `__call__` calls, unless it is one that also looks at its arguments."""
+    return op._op if type(op).__call__ is sys.modules["torch._ops"].OpOverload.__call__ else op
+
+
+def is_profiling() -> bool:
+    return sys.modules["torch.autograd.profiler"]._is_profiler_enabled
+
+
+def storage_users(x: Tensor) -> tuple[int, int]:
+    """The references to x's storage, in C++ and in Python. Each tensor on it is one of the first.
+
+    The storage goes through no variable, which a debugger or Dynamo might hold as well.
+    """
+    native = sys.modules[EXTENSION_MODULE]._storage_Use_Count(x.untyped_storage()._cdata)
+    return native, sys.getrefcount(x.untyped_storage())
 
 
 def partition_with(choose: Callable[..., list[fx.Node] | None]) -> Callable[..., Any]:
@@ -196,6 +222,19 @@ def inputs_mutated_after(joint: fx.Graph) -> list[fx.Node]:
 suggested_memory_format: Callable[..., Any] = _at("torch._prims_common:suggest_memory_format")
 
 
+def accept_new_shape(placeholder: fx.Node, x: Tensor) -> None:
+    """Tell Dynamo that a back end has resized an input, so that it guards on the new, fixed shape."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+    output = InstructionTranslator.current_tx().output
+    recorded = output.input_source_to_sizes_strides[placeholder._dynamo_source]  # type: ignore[attr-defined]
+    recorded.update(size=x.shape, stride=x.stride())
+    context = output.tracing_context.tensor_to_context[x]
+    context.dynamic_sizes[:] = [DimDynamic.STATIC] * x.ndim
+    context.shape_env_to_source_to_symbol_cache.clear()
+
+
 def schema_of(op: Any) -> Any:
     """An overload's `FunctionSchema`, or None for any other target of a node."""
     return getattr(op, "_schema", None)
@@ -228,6 +267,104 @@ def value_of_formula(formula: Any, size: torch.SymInt) -> int:
     # PyTorch 2.11 renamed it.
     values = getattr(environment, "backed_var_to_val", None) or environment.var_to_val
     return int(formula.xreplace(values))
+
+
+# AOTAutograd's cache. Where a release lacks one of these, graphs are not cached.
+
+_GRAPH_CACHE = "torch._functorch._aot_autograd.autograd_cache"
+#: Raises if a node of Dynamo's graph calls something whose name does not say what it does.
+check_cacheable: Callable[[fx.GraphModule], None] = _at(f"{_GRAPH_CACHE}:check_cacheable")
+#: A function's module and name.
+qualified_name: Callable[[Any], str] = _at("torch.fx.node:_get_qualified_name")
+
+
+def namespace_of(op: Any) -> str | None:
+    """Such as "aten", for an overload or a packet of them. None for anything else."""
+    ops = sys.modules["torch._ops"]
+    if isinstance(op, ops.OpOverload | ops.OpOverloadPacket):
+        return str(op).partition(".")[0]
+    return None
+
+
+def _values_are_guarded(fakes: Iterable[Any]) -> bool:
+    """Whether tracing has relied on the number that one of these tensors holds."""
+    for fake in fakes:
+        if getattr(fake, "constant", None) is not None:
+            return True
+        if (node := getattr(getattr(fake, "item_memo", None), "node", None)) and (
+            node.expr != node._expr
+            or any(node._expr in guard.expr.free_symbols for guard in node.shape_env.guards)
+        ):
+            return True
+    return False
+
+
+def tracing_settings() -> tuple[Any, ...]:
+    """Grad mode, autocast, the default dtype and the like, and AOTAutograd's configuration."""
+    native, config = sys.modules[EXTENSION_MODULE], sys.modules["torch._functorch.config"]
+    state = native._dynamo.guards.GlobalStateGuard().__getstate__()
+    return state, native._get_sdp_priority_order(), config.save_config_portable()
+
+
+def why_uncacheable(module: fx.GraphModule) -> str | None:
+    if "_checkpoint_context_fn" in module.meta or hasattr(module, "saved_tensors_hooks_pack_0"):
+        return "a function of the user's decides what it saves"
+    check, config = _look_up("check_cacheable"), sys.modules["torch._functorch.config"]
+    # Dynamo has traced both directions of an autograd.Function, into graphs that are checked too.
+    with config.patch(autograd_cache_allow_custom_autograd_functions=True):
+        try:
+            check(module)
+        except Exception as refusal:
+            return str(refusal)
+    return None
+
+
+@contextlib.contextmanager
+def caching_graphs_in(store: Any) -> Iterator[None]:
+    """Have AOTAutograd call `store.key`, `load` and `store` in place of Inductor's cache.
+
+    The caller holds Dynamo's lock. So another thread can only be saving a graph, which it compiled
+    for a backward pass. Ours are compiled at once, to be saved before this ends.
+    """
+    from unittest.mock import patch
+
+    module, config = sys.modules[_GRAPH_CACHE], sys.modules["torch._functorch.config"]
+    theirs, keys = module.AOTAutogradCache, dict[str, Any]()
+    their_save = theirs.save
+
+    def key(graph: Any, fakes: Any, aot_config: Any, *_: Any, **__: Any) -> tuple[str, list[str]]:
+        made = store.key([*fakes, aot_config.static_input_indices])
+        keys[made] = list(fakes)
+        return made, []
+
+    def look_up(key: str, local: bool, remote: bool, fakes: Any, *_: Any, **__: Any) -> Any:
+        hints = [*map(hint_of, theirs._filter_backed_symints(fakes))]
+        return store.load(key, lambda guards: theirs.evaluate_guards(guards, hints))
+
+    def save(key: str, entry: Any, *args: Any, **kwargs: Any) -> None:
+        if key not in keys:
+            their_save(key, entry, *args, **kwargs)
+        elif not _values_are_guarded(keys[key]):  # An entry keeps only the guards on sizes.
+            entry = copy.copy(entry)
+            entry.aot_joint_graph_str = None
+            entry.aot_forward_graph_str = entry.aot_backward_graph_str = None
+            store.store(key, entry, entry.guards_expr)
+
+    with (
+        patch.object(module, "autograd_cache_key", key),
+        patch.object(theirs, "_lookup", look_up),
+        patch.object(theirs, "save", save),
+        config.patch(
+            force_autograd_cache=True,
+            bundled_autograd_cache=True,
+            force_non_lazy_backward_lowering=True,
+        ),
+    ):
+        yield
+
+
+#: The base class of what a compiler returns, if AOTAutograd is to cache it.
+OutputCode: Any = _at("torch._inductor.output_code:OutputCode")
 
 
 # Modules. Dynamo traces some of the callers, so the accessors are plain functions.
@@ -319,6 +456,11 @@ def learnable_fake_quantize_op(per_channel: bool, backward: bool) -> Callable[..
     kind, suffix = "channel" if per_channel else "tensor", "_backward" if backward else ""
     name = f"_fake_quantize_learnable_per_{kind}_affine{suffix}"
     return getattr(sys.modules["torch"].ops.aten, name)
+
+
+def quantized_decomposed_kernel(name: str) -> Callable[..., Any]:
+    """The Python function behind an op of `torch.ops.quantized_decomposed`, which this defines."""
+    return getattr(importlib.import_module("torch.ao.quantization.fx._decomposed"), name)
 
 
 #: The names declared with `_at`. Each is out of the module's globals until it is first read.
