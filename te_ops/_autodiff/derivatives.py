@@ -84,6 +84,7 @@ def _extremum(first_wins: Callable[[Expr, Expr], Expr]) -> tuple[Partial, Partia
 
 
 # The quotient that the remainder came of. x / y may round up to the next whole number.
+_MULTIPLY_ADD = (lambda g, out, x, y, z: g * y, lambda g, out, x, y, z: g * x, _same)
 _REMAINDER = _same, lambda g, out, x, y: -g * tirx.round((x - out) / y)
 
 _SELECT = (
@@ -97,7 +98,8 @@ DERIVATIVES: dict[str, tuple[Partial | None, ...]] = {
     "Sub": (_same, lambda g, out, x, y: -g),
     "Mul": (lambda g, out, x, y: g * y, lambda g, out, x, y: g * x),
     "Div": (lambda g, out, x, y: g / y, lambda g, out, x, y: -(g * out / y)),
-    "fma": (lambda g, out, x, y, z: g * y, lambda g, out, x, y, z: g * x, _same),
+    "fma": _MULTIPLY_ADD,
+    "fmuladd": _MULTIPLY_ADD,
     "pow": (_power_base, _power_exponent),
     "Mod": _REMAINDER,
     "fmod": _REMAINDER,
