@@ -83,8 +83,9 @@ def _extremum(first_wins: Callable[[Expr, Expr], Expr]) -> tuple[Partial, Partia
     )
 
 
-# The quotient that the remainder came of. x / y may round up to the next whole number.
 _MULTIPLY_ADD = (lambda g, out, x, y, z: g * y, lambda g, out, x, y, z: g * x, _same)
+
+# The quotient that the remainder came of. x / y may round up to the next whole number.
 _REMAINDER = _same, lambda g, out, x, y: -g * tirx.round((x - out) / y)
 
 _SELECT = (

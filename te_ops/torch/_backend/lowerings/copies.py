@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 @primitive("restride(Tensor x, int[] order) -> Tensor")
 def restride(x: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
     """A dense copy. `order` lists its axes from the outermost in memory to the innermost."""
-    return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)
+    return torch.empty_permuted(x.shape, [*order], dtype=x.dtype, device=x.device).copy_(x)
 
 
 @lowers(restride)

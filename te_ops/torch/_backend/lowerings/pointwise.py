@@ -41,7 +41,7 @@ def _signbit(x: Scalar) -> Scalar:
     return (x.view(x.dtype.replace("float", "int")) if is_float(x.dtype) else x) < 0
 
 
-for _op, _test in {
+_TESTS: dict[Any, Callable[..., Scalar]] = {
     aten.lt: operator.lt,
     aten.le: operator.le,
     aten.gt: operator.gt,
@@ -53,7 +53,8 @@ for _op, _test in {
     aten.isposinf: _of_floats(lambda x: x.equals(math.inf)),
     aten.isneginf: _of_floats(lambda x: x.equals(-math.inf)),
     aten.signbit: _signbit,
-}.items():
+}
+for _op, _test in _TESTS.items():
     pointwise(_op, _test, promotion=Promotion.COMMON)
 
 pointwise(aten.logical_and, operator.and_)
