@@ -10,10 +10,17 @@ from torch.distributed.fsdp import fully_shard
 from te_ops.torch._backend.fusion import watching
 from tests.torch import ranks
 
+WIDTH = 520
+
+
+class Block(nn.Linear):
+    def forward(self, x):
+        return x + nn.functional.silu(super().forward(x))
+
 
 def network():
     torch.manual_seed(0)
-    return nn.Sequential(*(nn.Sequential(nn.Linear(24, 24), nn.SiLU()) for _ in range(2)))
+    return nn.Sequential(Block(WIDTH, WIDTH), Block(WIDTH, WIDTH))
 
 
 def train(model, batch_of):
@@ -26,13 +33,13 @@ def train(model, batch_of):
 
 
 def batch(step):
-    return torch.randn(8, 24, generator=torch.Generator().manual_seed(step))
+    return torch.randn(8, WIDTH, generator=torch.Generator().manual_seed(step))
 
 
 def with_ddp(model):
-    # With buckets this small, Dynamo splits the graph between them.
+    # Each layer fills a bucket, and Dynamo splits the graph between buckets.
     ddp = nn.parallel.DistributedDataParallel(
-        model, process_group=ranks.groups[2], bucket_cap_mb=0.001
+        model, process_group=ranks.groups[2], bucket_cap_mb=1
     )
     return torch.compile(ddp, backend="te_ops")
 
@@ -58,4 +65,4 @@ def test_ddp_and_fsdp2(tmp_path):
         for distribute in (with_ddp, with_fsdp2):
             for weights, regions in processes.run(train_a_half, distribute, count=2):
                 torch.testing.assert_close(weights, expected)
-                assert regions >= 2
+                assert regions >= 2, distribute

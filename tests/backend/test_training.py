@@ -100,20 +100,21 @@ def test_statistics_are_updated_without_autograd(graphs, context):
 def test_an_optimiser_step_is_one_kernel_for_each_parameter(graphs, foreach):
     eager = nn.ParameterList([torch.randn(5, 3), torch.randn(5, 3), torch.randn(7)])
     ours = copy.deepcopy(eager)
+    rates = 0.1, 0.1 if foreach else torch.tensor(0.1)
     optimisers = [
-        torch.optim.AdamW(model.parameters(), lr=torch.tensor(0.1), foreach=foreach and model is ours)
-        for model in (eager, ours)
+        torch.optim.AdamW(model.parameters(), lr=rate, foreach=foreach)
+        for model, rate in zip((eager, ours), rates, strict=True)
     ]
     steps = optimisers[0].step, torch.compile(optimisers[1].step, backend="te_ops")
     for _ in range(3):
         for p, q in zip(eager, ours, strict=True):
             p.grad = q.grad = torch.randn_like(p)
         for optimiser, step in zip(optimisers, steps, strict=True):
-            optimiser.param_groups[0]["lr"].mul_(0.5)
+            optimiser.param_groups[0]["lr"] *= 0.5
             step()
     assert_alike(eager, ours)
-    (graph,) = graphs
-    assert len(graph.regions) == 3
+    # A float is a constant until it first changes.
+    assert len(graphs) == 1 + foreach and len(graphs[0].regions) == 3
 
 
 def test_a_compiled_step_is_tuned(graphs, tmp_path, monkeypatch):
