@@ -26,14 +26,30 @@ def remove_redundancy(graph: fx.Graph) -> None:
     written, given = aliases.written(graph), aliases.given(graph)
     kept = written | aliases.exposed(graph)
     seen: dict[Hashable, fx.Node] = {}
+    #: A node that has to stay still has a twin, by which its readers are found to be equal. So
+    #: layers that each keep their quantiser's scale share the quantised input.
+    twins: dict[fx.Node, fx.Node] = {}
+    constants: set[fx.Node] = set()
     writes = 0
+
+    def call_key(node: fx.Node) -> Hashable:
+        is_stable = not any(nodes.storages(x) & written for x in node.all_input_nodes)
+        arguments = fx.map_arg((node.args, sorted(node.kwargs.items())), lambda x: twins.get(x, x))
+        return node.target, _key(arguments), is_stable or str(writes)
+
     for node in list(graph.nodes):
         writes += nodes.mutates(node)
         if aliases.is_view(node):
             _shorten_chain(node)
         elif strides.is_plain(value_of(node)):
             seen[_view_key(node)] = node
-        if not _is_pure(node) or nodes.storages(node) & kept:
+        if not _is_pure(node) or nodes.storages(node) & written:
+            continue
+        if all(x in constants or not tensors_in(value_of(x)) for x in node.all_input_nodes):
+            constants.add(node)
+        if nodes.storages(node) & kept:
+            if node not in constants:  # To share one would tie its readers into one region.
+                twins[node] = seen.setdefault(("kept", call_key(node)), node)
             continue
         # The caller may write to an input or an output before the backward pass reads its copy.
         if _is_plain_copy(node) and not nodes.storages(aliases.base_of(node)) & (kept | given):
@@ -41,9 +57,7 @@ def remove_redundancy(graph: fx.Graph) -> None:
         elif aliases.is_view(node) and strides.is_plain(value_of(node)):
             twin = seen.setdefault(_view_key(node), node)
         else:
-            is_stable = not any(nodes.storages(x) & written for x in node.all_input_nodes)
-            arguments = _key(node.args), _key(sorted(node.kwargs.items()))
-            twin = seen.setdefault((node.target, arguments, is_stable or str(writes)), node)
+            twin = seen.setdefault(call_key(node), node)
         if twin is not node:
             node.replace_all_uses_with(twin)
             graph.erase_node(node)

@@ -6,6 +6,7 @@ from te_ops.torch._backend import aliases, convolutions, outputs, products
 from te_ops.torch._backend.layouts import choose_layouts
 from te_ops.torch._backend.lowerings.max_pools import read_offsets_in_backward
 from te_ops.torch._backend.outputs import Eager
+from te_ops.torch._backend.quantization import speed_up_quantizers
 from te_ops.torch._backend.redundancy import remove_redundancy
 from te_ops.torch._backend.seeds import draw_seeds_together
 
@@ -19,6 +20,7 @@ def simplify(module: fx.GraphModule, eager: Eager) -> None:
     remove_redundancy(graph)
     # A write to a copy would not reach the original. AOTAutograd leaves writes only to inputs.
     if aliases.written(graph) <= aliases.given(graph):
+        speed_up_quantizers(graph)
         convolutions.fold_pads(graph)
         products.drop_needless_copies(graph)
         graph.eliminate_dead_code()

@@ -22,6 +22,7 @@ from te_ops.torch._backend.lowerings import (  # noqa: F401
     quantized,
     quantizers,
     random,
+    ranges,
     reductions,
     scatters,
     softmax,

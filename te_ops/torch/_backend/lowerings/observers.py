@@ -33,7 +33,7 @@ def _fake_observe(x: Any, observes: Any, rounds: Any, *rest: Any) -> tuple[torch
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     fake=_fake_observe,
 )
-def _observe(x: Any, observes: Any, rounds: Any, *rest: Any) -> tuple[torch.Tensor, ...]:
+def observe(x: Any, observes: Any, rounds: Any, *rest: Any) -> tuple[torch.Tensor, ...]:
     """The four new buffers, and a copy of `rounds`, which may change before backward runs."""
     *rest, axis, symmetric = rest
     return *_FUSED(x, observes, rounds, *rest, -(axis is None), axis == 0, symmetric)[
@@ -41,7 +41,7 @@ def _observe(x: Any, observes: Any, rounds: Any, *rest: Any) -> tuple[torch.Tens
     ], rounds != 0
 
 
-@lowers(_observe, kind=Kind.REDUCTION)
+@lowers(observe, kind=Kind.REDUCTION)
 def _lower_observe(
     out: tuple[Result, ...], x: Tensor, observes: Tensor, rounds: Tensor, *rest: Any
 ) -> list[Tensor]:
@@ -74,5 +74,5 @@ def _why_not(x: torch.Tensor, observes: Any, rounds: Any, *rest: Any) -> str | N
 def _observe_and_quantize(x: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, ...]:
     *state, quant_min, quant_max, _, by_channel, symmetric = (*rest, False, False)[:12]
     codes, axis = (quant_min, quant_max), 0 if by_channel else None
-    *buffers, rounds = _observe(x, *state, *codes, axis, symmetric)
+    *buffers, rounds = observe(x, *state, *codes, axis, symmetric)
     return *value_and_mask(x, *buffers[2:], rounds, axis, *codes), *buffers
