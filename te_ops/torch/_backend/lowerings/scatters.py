@@ -8,6 +8,8 @@ import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import torch
+
 from te_ops._frontend.values import dtype_of, shape_of
 from te_ops.torch._backend.lowerings.gathers import Subscripts, has_mask
 from te_ops.torch._backend.lowerings.positions import (
@@ -27,7 +29,7 @@ from te_ops.torch._backend.lowerings.stages import (
     reshape,
     widen,
 )
-from te_ops.torch._backend.lowerings.table import Kind, Result, aten, lowers
+from te_ops.torch._backend.lowerings.table import Kind, Result, aten, decomposes, lowers
 
 if TYPE_CHECKING:
     from tvm.te import Tensor
@@ -158,6 +160,17 @@ def _index_put(
     shape = given.in_result(out.shape, given.shape)
     values = broadcast(reshape(values, shape_of(values)[max(values.ndim - len(shape), 0) :]), shape)
     return (updates.added if accumulate else updates.written)(x, values)
+
+
+@decomposes(aten.index_put.default)
+def _assign_under_mask(x: Any, indices: Any, value: Any, accumulate: bool = False) -> Any:
+    """`x[mask] = number` needs no positions."""
+    mask = indices[0] if len(indices) == 1 else None
+    if mask is None or mask.dtype is not torch.bool or accumulate or value.ndim:
+        return NotImplemented
+    if (mask.device, value.dtype, mask.shape) != (x.device, x.dtype, x.shape[: mask.ndim]):
+        return NotImplemented
+    return aten.copy(x, torch.where(mask[(...,) + (None,) * (x.ndim - mask.ndim)], value, x))
 
 
 def _elements(x: Tensor, dim: int, index: Tensor, source: Tensor) -> tuple[_Updates, Tensor]:
