@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from te_ops.torch._backend import nodes, strides
+from te_ops.torch._backend import aliases, nodes, strides
 from te_ops.torch._backend.editing import add_node, run_again
 from te_ops.torch._backend.lowerings import batch_norm, observers, ranges
 from te_ops.torch._backend.nodes import byte_count, value_of
@@ -14,12 +14,14 @@ from te_ops.torch._backend.nodes import byte_count, value_of
 aten = torch.ops.aten
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_NUMBERS = (*_FLOATS, torch.int8, torch.int32, torch.int64)
 _NORMS = (batch_norm.moments, batch_norm.normalise, batch_norm.gradients)
 _MONOTONIC = (aten.relu.default, aten.hardtanh.default, aten.clamp.default)
 
 
 def speed_up_quantizers(graph: fx.Graph) -> None:
     for op, rewrite in (
+        (aten._to_copy.default, _cast_zeros),
         (aten.maximum.default, _find_one_end),
         (aten.amax.default, _compare_as_integers),
         (aten.div.Tensor, _multiply_before_norm),
@@ -52,12 +54,29 @@ def _rows(node: Any, op: Any) -> tuple[fx.Node, bool] | None:
     return (x, keepdim) if is_last and value.dtype in _FLOATS else None
 
 
+def _is_zeros(node: Any) -> bool:
+    return _operand(node, aten.full.default) is not None and repr(node.args[1]) in ("0", "0.0")
+
+
+def _cast_zeros(cast: fx.Node) -> None:
+    """Symmetric weights of one shape share a zero point. Unless it is a constant, that ties them
+    all into one region."""
+    y = value_of(cast)
+    is_fixed = all(type(n) is int for n in y.shape) and not cast.kwargs.get("pin_memory")
+    if (
+        _is_zeros(aliases.root_of(aliases.base_of(cast)))
+        and is_fixed
+        and y.dtype in _NUMBERS
+        and y.is_contiguous()
+    ):
+        cast.target, cast.args = aten.full.default, (list(y.shape), 0)
+        cast.kwargs = {"dtype": y.dtype, "device": y.device}
+
+
 def _beside_zero(node: Any, op: Any) -> Any:
     """x, if the node is `op(x, zeros_like(x))`."""
     x = _operand(node, op)
-    zero = x and node.args[1]
-    is_zero = _operand(zero, aten.full.default) is not None and zero.args[1] == 0
-    return x if is_zero and _kind(node) == _kind(x) else None
+    return x if x and _is_zeros(node.args[1]) and _kind(node) == _kind(x) else None
 
 
 def _kind(node: fx.Node) -> Any:
