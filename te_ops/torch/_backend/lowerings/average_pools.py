@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from te_ops._frontend.values import shape_of
 from te_ops._spec import is_float
+from te_ops.torch._backend.lowerings.measured import measures_its_input
 from te_ops.torch._backend.lowerings.positions import Point, integer, load, replaced, tabulate
 from te_ops.torch._backend.lowerings.scalar import Scalar, where
 from te_ops.torch._backend.lowerings.stages import reshape, widen
@@ -54,11 +55,7 @@ def _gradient(out: Result, dy: Tensor, windows: Sequence[Window], divisor: Divis
 
     def total(at: Point) -> Scalar:
         axes = [windows[a].holders(at[a], out.shape[a], shape_of(dy)[a]) for a in last]
-        terms = []
-        for point, exists, distances in combinations(at, axes):
-            reached = (integer(d) < w.size for d, w in zip(distances, windows, strict=True))
-            holds = functools.reduce(operator.and_, reached, exists)
-            terms.append(where(holds, load(shares, point), 0))
+        terms = (where(holds, load(shares, point), 0) for point, holds, _ in combinations(at, axes))
         return functools.reduce(operator.add, terms) + 0
 
     return tabulate(out.shape, total, "window_gradient")
@@ -96,6 +93,7 @@ def _average_pool(rank: int, forward: Any, backward: Any) -> None:
     lowers(backward, unless=unless)(
         lambda out, dy, x, *arguments: _gradient(out, dy, *parts(x, arguments))
     )
+    measures_its_input(backward)
 
 
 def _adaptive_pool(rank: int, forward: Any, backward: Any) -> None:
@@ -119,6 +117,7 @@ def _adaptive_pool(rank: int, forward: Any, backward: Any) -> None:
     lowers(backward, unless=lambda out, dy, x: why_not(out, x.shape, dy.shape))(
         lambda out, dy, x: _gradient(out, dy, *parts(out.shape, shape_of(dy)))
     )
+    measures_its_input(backward)
 
 
 _average_pool(2, aten.avg_pool2d.default, aten.avg_pool2d_backward.default)
@@ -141,7 +140,7 @@ def _unfold_backward(out: Result, dy: Tensor, shape: Any, dim: int, size: int, s
 
     def total(at: Point) -> Scalar:
         terms = (
-            where(exists & (place < size), load(dy, [*replaced(at, dim, window), place]), 0)
+            where(exists, load(dy, [*replaced(at, dim, window), place]), 0)
             for window, exists, place in Sliding(size, step).holders(at[dim], 0, shape_of(dy)[dim])
         )
         return functools.reduce(operator.add, terms)
