@@ -23,6 +23,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from te_ops._dtypes import HALVES
 from te_ops._frontend.values import shape_of
 from te_ops._spec import is_float
+from te_ops._torch_internals import multiply_add
 from te_ops.torch._backend.lowerings.functions import exp2
 from te_ops.torch._backend.lowerings.promotion import (
     ALL,
@@ -91,6 +92,14 @@ def _mul(out: Result, a: Any, b: Any) -> Tensor:
     )
 
 
+@lowers(multiply_add, unless=lambda out, *xs: why_not_dtypes(REALS, *xs))
+def _multiply_add(out: Result, *operands: Any) -> Tensor:
+    def element(*values: Any) -> Scalar:
+        return Scalar.times_plus(*(_operand(x, out, unrounded=True) for x in values))
+
+    return elementwise(element, *operands, name="fma")
+
+
 def _why_not_divisor(out: Result, a: Any, b: Any) -> str | None:
     """For a division of integers, or with a remainder."""
     if is_float(out.dtype):
@@ -105,7 +114,8 @@ def _why_not_divisor(out: Result, a: Any, b: Any) -> str | None:
 def _why_not_quotient(out: Result, a: Any, b: Any, rounding_mode: str | None = None) -> str | None:
     if reason := why_not_dtypes(REALS if rounding_mode else ALL, a, b):
         return reason
-    if rounding_mode and out.dtype in HALVES and has_dtype(b) and 0 in map(_constant, b.stride()):
+    is_expanded = has_dtype(b) and any(statically_known_true(step == 0) for step in b.stride())
+    if rounding_mode and is_expanded and out.dtype in HALVES:
         return "PyTorch's precision depends on the divisor's strides"
     if rounding_mode == "floor" and is_float(out.dtype) and out.device == "cuda":
         return None if has_dtype(b) else "PyTorch floors a product with the reciprocal"
@@ -113,11 +123,7 @@ def _why_not_quotient(out: Result, a: Any, b: Any, rounding_mode: str | None = N
     return None if is_plain else _why_not_divisor(out, a, b)
 
 
-def _constant(size: Any) -> int | None:
-    return size if type(size) is int else None
-
-
-@lowers(aten.div.Tensor, aten.div.Scalar, aten.true_divide.Tensor, unless=_why_not_quotient)
+@lowers(aten.div.Tensor, aten.div.Scalar, unless=_why_not_quotient)
 @lowers(aten.div.Tensor_mode, aten.div.Scalar_mode, unless=_why_not_quotient)
 def _div(out: Result, a: Any, b: Any, rounding_mode: str | None = None) -> Tensor:
     lone = _is_lone(b, out)
