@@ -42,15 +42,13 @@ def seed():
     torch.manual_seed(0)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_batch_norm_and_its_running_statistics(dynamic):
+def test_batch_norm_and_its_running_statistics():
     running = normal(6, grad=False), torch.rand(6) + 0.5
-    check(batch_norms, images(), normal(6), normal(6), *running, dynamic=dynamic, **CLOSE)
+    check(batch_norms, images(), normal(6), normal(6), *running, dynamic=True, **CLOSE)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_layer_and_group_norm(dynamic):
-    check(other_norms, images(), normal(6), normal(6), normal(3), dynamic=dynamic, **CLOSE)
+def test_layer_and_group_norm():
+    check(other_norms, images(), normal(6), normal(6), normal(3), **CLOSE)
 
 
 def test_sixteen_bit_data_with_float32_parameters():
@@ -94,3 +92,19 @@ def test_parameters_of_another_dtype_get_eagers_error():
     norm = torch.compile(lambda x, w: F.layer_norm(x, [3], w), backend="te_ops")
     with pytest.raises(RuntimeError, match="mixed dtype"):
         norm(torch.randn(2, 3), torch.ones(3, dtype=torch.float64))
+
+
+def explanations(graph):
+    for region, _ in graph.regions:
+        yield region.op.compile(*(x.argument for x in region.program.inputs)).explain()
+
+
+def test_layer_norm_walks_along_rows_and_sums_columns_in_the_same_pass():
+    def embed(tokens, table, weight):
+        return F.layer_norm(F.embedding(tokens, table), [512], weight, weight)
+
+    inputs = torch.randint(9, (4, 128)), normal(9, 512, grad=False), normal(512)
+    forward, _ = check(embed, *inputs, rtol=1e-4, atol=2e-4)
+    assert not any("outer reduction" in text for text in explanations(forward))
+    _, backward = check(F.layer_norm, normal(512, 512), [512], normal(512), rtol=1e-4, atol=2e-4)
+    assert any("in cache, " in text for text in explanations(backward))

@@ -50,7 +50,8 @@ def test_no_axes():
 
 def test_gradients_with_run_time_extents():
     def reductions(x):
-        return x.softmax(1), x.log_softmax(0), torch.var_mean(x, 0), x.norm(), x.max(1)
+        rows = F.layer_norm(x, x.shape[1:]), x.softmax(1), x.max(1)
+        return rows, x.log_softmax(0), torch.var_mean(x, 0), x.norm()
 
     check(reductions, torch.randn(5, 7, requires_grad=True), dynamic=True, **CLOSE)
 

@@ -123,7 +123,7 @@ def _why_not_quotient(out: Result, a: Any, b: Any, rounding_mode: str | None = N
     return None if is_plain else _why_not_divisor(out, a, b)
 
 
-@lowers(aten.div.Tensor, aten.div.Scalar, unless=_why_not_quotient)
+@lowers(aten.div.Tensor, aten.div.Scalar, aten.true_divide.Tensor, unless=_why_not_quotient)
 @lowers(aten.div.Tensor_mode, aten.div.Scalar_mode, unless=_why_not_quotient)
 def _div(out: Result, a: Any, b: Any, rounding_mode: str | None = None) -> Tensor:
     lone = _is_lone(b, out)

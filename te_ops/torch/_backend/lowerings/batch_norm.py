@@ -1,4 +1,4 @@
-"""Batch norm in each of ATen's spellings, on the catalogue's pieces. Instance norm arrives as one.
+"""Batch norm, on the catalogue's pieces. Instance norm and cuDNN's batch norm are traced as these.
 
 Forward is a node for the statistics and a pointwise node, which backward can compute again.
 """
@@ -16,9 +16,16 @@ from te_ops.ops._core.common import Channels
 from te_ops.ops._norm.gradient_stages import RANKS, bn_grad3, dx_coefficients
 from te_ops.ops._norm.layer import affine, gradient_sums, vector
 from te_ops.ops._norm.moments import Moments, batch_moments, centered, running_moments
-from te_ops.torch._backend.lowerings.norms import can_split, empty_statistics, saved, widened
+from te_ops.torch._backend.lowerings.norms import empty_statistics, saved, why_not_split, widened
 from te_ops.torch._backend.lowerings.stages import cast, elementwise, reshape, widen
-from te_ops.torch._backend.lowerings.table import Kind, Result, aten, decomposes, lowers, primitive
+from te_ops.torch._backend.lowerings.table import (
+    Kind,
+    Result,
+    aten,
+    decomposes_unless,
+    lowers,
+    primitive,
+)
 
 if TYPE_CHECKING:
     from tvm.te import Tensor
@@ -129,7 +136,16 @@ def _gradients(
     return reshape(cast(dx, out[0].dtype), out[0].shape), dweight, dbias
 
 
-@decomposes(aten._native_batch_norm_legit_functional.default)
+def _why_not(x: torch.Tensor, *arguments: Any) -> str | None:
+    vectors = (vector for vector in arguments if isinstance(vector, torch.Tensor))
+    return why_not_split(x, *vectors, shape=x.shape[1:2]) if x.ndim > 1 else "it has no channels"
+
+
+def _why_not_untracked(x: Any, weight: Any, bias: Any, training: bool, *_: Any) -> str | None:
+    return _why_not(x, weight, bias) if training else "it has no statistics"
+
+
+@decomposes_unless(aten._native_batch_norm_legit_functional.default, _why_not)
 def _forward(
     x: torch.Tensor,
     weight: Any,
@@ -142,8 +158,6 @@ def _forward(
 ) -> Any:
     """y, the mean and the inverse deviation for backward, and the new running statistics."""
     vectors = weight, bias, running_mean, running_var
-    if not _can_split(x, *vectors) or (running_mean is None and not training):
-        return NotImplemented
     running = running_mean, running_var
     mean, variance = moments(x) if training else running
     y = normalise(x, weight, bias, mean, variance, eps)
@@ -162,42 +176,38 @@ def _rstd(variance: torch.Tensor, eps: float) -> torch.Tensor:
     return (widened(variance) + eps).rsqrt()
 
 
-def _can_split(x: torch.Tensor, *vectors: Any) -> bool:
-    return x.ndim > 1 and can_split(x, *vectors, shape=x.shape[1:2])
-
-
-def _first_three(results: Any) -> Any:
-    return results if results is NotImplemented else results[:3]
-
-
 def _with_reserve(results: Any) -> Any:
     """cuDNN passes a scratch buffer to its own backward, as the fourth result."""
-    if results is NotImplemented:
-        return results
     return *results[:3], results[0].new_empty(0, dtype=torch.uint8), *results[3:]
 
 
-@decomposes(aten._native_batch_norm_legit.no_stats)
-def _without_running(x: Any, weight: Any, bias: Any, *options: Any) -> Any:
-    return _first_three(_forward(x, weight, bias, None, None, *options))
+@decomposes_unless(aten._native_batch_norm_legit.no_stats, _why_not_untracked)
+def _untracked(x: Any, weight: Any, bias: Any, *options: Any) -> Any:
+    return _forward(x, weight, bias, None, None, *options)[:3]
 
 
-@decomposes(aten._native_batch_norm_legit_no_training.default)
+@decomposes_unless(aten._native_batch_norm_legit_no_training.default, _why_not)
 def _inference(*arguments: Any) -> Any:
-    return _first_three(_forward(*arguments[:5], False, *arguments[5:]))
+    return _forward(*arguments[:5], False, *arguments[5:])[:3]
 
 
-@decomposes(aten._batch_norm_no_update.default)
+@decomposes_unless(aten._batch_norm_no_update.default, _why_not)
 def _without_update(*arguments: Any) -> Any:
     return _with_reserve(_inference(*arguments))
 
 
-@decomposes(aten._batch_norm_with_update_functional.default)
+@decomposes_unless(aten._batch_norm_with_update_functional.default, _why_not)
 def _with_update(*arguments: Any) -> Any:
     return _with_reserve(_forward(*arguments[:5], True, *arguments[5:]))
 
 
-@decomposes(aten.native_batch_norm_backward.default, aten.batch_norm_backward.default)
+def _why_not_backward(dy: torch.Tensor, *arguments: Any) -> str | None:
+    """It asks what forward did, so that cuDNN never gets an empty scratch buffer."""
+    return _why_not(*arguments[:4])
+
+
+@decomposes_unless(aten.native_batch_norm_backward.default, _why_not_backward)
+@decomposes_unless(aten.batch_norm_backward.default, _why_not_backward)
 def _backward(
     dy: torch.Tensor,
     x: torch.Tensor,
@@ -212,8 +222,6 @@ def _backward(
     reserve: Any = None,
 ) -> Any:
     """In training it reads no running statistics, which the forward graph has overwritten."""
-    if not _can_split(x, weight):
-        return NotImplemented
     if not training:
         mean, rstd = running_mean, _rstd(running_var, eps)
     results = gradients(dy, x, weight, mean, rstd, training)

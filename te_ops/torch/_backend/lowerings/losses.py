@@ -6,6 +6,8 @@ import math
 import operator
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from te_ops._frontend.values import dtype_of, shape_of
 from te_ops.torch._backend.lowerings.reductions import average, total
 from te_ops.torch._backend.lowerings.scalar import Scalar, number, opmath, where
@@ -21,10 +23,9 @@ _NONE, _MEAN, _SUM = range(3)
 
 def _unless_refused(out: Any, x: Any, target: Any, weight: Any, *_: Any) -> str | None:
     """PyTorch's fake tensors let through what its kernels refuse."""
-    labels = ("torch.int64", "torch.uint8")
     is_valid = (
         x.is_floating_point()
-        and str(target.dtype) in labels
+        and target.dtype is torch.int64
         and (weight is None or (weight.dtype == x.dtype and weight.ndim == 1))
     )
     return None if is_valid else "its operands have unusual dtypes or shapes"
@@ -44,12 +45,11 @@ def _nll_loss(
     target = target if x.ndim > 1 else reshape(target, ())
 
     def loss(*at: Any) -> Scalar:
-        label = Scalar(target(*at)).to("int64")
+        label = Scalar(target(*at))
         picked = -Scalar(x(*at[:1], label.expr, *at[1:]))
         return where(label.differs(ignored), _weighted(picked, weight, label), 0.0)
 
     def share(label: Scalar) -> Scalar:
-        label = label.to("int64")
         return where(label.differs(ignored), _weighted(number(1.0, dtype), weight, label), 0.0)
 
     losses, axes = compute(shape_of(target), loss, "nll"), range(target.ndim)
@@ -82,7 +82,6 @@ def _nll_loss_backward(
         dy = elementwise(operator.truediv, dy, widen(reshape(total_weight, ())))
 
     def at_label(g: Scalar, label: Scalar) -> Scalar:
-        label = label.to("int64")
         rounded = (-g).to(out.dtype).to(g.dtype)
         return where(label.differs(ignored), _weighted(rounded, weight, label), 0.0)
 
@@ -90,7 +89,7 @@ def _nll_loss_backward(
 
     def element(*at: Any) -> Scalar:
         rest = at[:axis] + at[axis + 1 :]
-        is_label = Scalar(target(*rest)).to("int64").equals(Scalar(at[axis]))
+        is_label = Scalar(target(*rest)).equals(Scalar(at[axis]))
         return where(is_label, Scalar(per_label(*rest)), 0.0)
 
     return compute(out.shape, element, "nll_grad")
@@ -101,7 +100,11 @@ def _weighted(value: Scalar, weight: Tensor | None, label: Scalar) -> Scalar:
 
 
 def _unless_unlike(out: Result, x: Any, target: Any, weight: Any, reduction: int) -> str | None:
-    is_alike = x.ndim == target.ndim and x.dtype == target.dtype and x.is_floating_point()
+    is_alike = (
+        x.is_floating_point()
+        and (x.ndim, x.dtype) == (target.ndim, target.dtype)
+        and (weight is None or weight.ndim <= x.ndim)
+    )
     return None if is_alike else "its operands have unusual dtypes or shapes"
 
 

@@ -17,7 +17,14 @@ from te_ops._torch_internals import suggested_memory_format
 from te_ops.torch._backend.lowerings.reductions import average, moments, total
 from te_ops.torch._backend.lowerings.scalar import Scalar
 from te_ops.torch._backend.lowerings.stages import elementwise, reshape, widen
-from te_ops.torch._backend.lowerings.table import Kind, Result, aten, decomposes, lowers, primitive
+from te_ops.torch._backend.lowerings.table import (
+    Kind,
+    Result,
+    aten,
+    decomposes_unless,
+    lowers,
+    primitive,
+)
 
 if TYPE_CHECKING:
     from tvm.te import Tensor
@@ -36,17 +43,21 @@ def empty_statistics(x: torch.Tensor, shape: Sequence[int]) -> tuple[torch.Tenso
     return x.new_empty(shape, dtype=dtype), x.new_empty(shape, dtype=dtype)
 
 
-def can_split(x: torch.Tensor, *parameters: Any, shape: Sequence[int] = ()) -> bool:
-    """Whether to decompose an op. Otherwise PyTorch runs it whole, or raises its own error."""
+def why_not_split(x: torch.Tensor, *parameters: Any, shape: Sequence[int] = ()) -> str | None:
+    """Why PyTorch must run the op whole, if only to raise its own error."""
     given = [p for p in parameters if p is not None]
     allowed = [{x.dtype}, {torch.float32}] if x.dtype in _HALVES else [{x.dtype}]
-    return (
-        (x.is_cpu or (x.is_cuda and not torch.version.hip))
-        and x.dtype in (*_HALVES, torch.float32, torch.float64)
-        and not any(isinstance(n, int) and n == 0 for n in x.shape)
-        and (not given or {p.dtype for p in given} in allowed)
-        and all(tuple(p.shape) == tuple(shape) for p in given)
-    )
+    if not (x.is_cpu or (x.is_cuda and not torch.version.hip)):
+        return f"te-ops has no kernels for {x.device.type}"
+    if x.dtype not in (*_HALVES, torch.float32, torch.float64):
+        return f"it is not defined for {x.dtype}"
+    if any(isinstance(n, int) and n == 0 for n in x.shape):
+        return "a tensor has no elements"
+    if given and {p.dtype for p in given} not in allowed:
+        return "its parameters have unusual dtypes"
+    if any(tuple(p.shape) != tuple(shape) for p in given):
+        return "its parameters have unusual shapes"
+    return None
 
 
 def saved(statistic: torch.Tensor, x: torch.Tensor, *parameters: Any) -> torch.Tensor:
@@ -94,23 +105,28 @@ def _widen(x: Tensor | None) -> Any:
     return None if x is None else widen(x)
 
 
-def _ends_with(x: torch.Tensor, shape: Sequence[int]) -> bool:
-    return len(shape) > 0 and tuple(x.shape[-len(shape) :]) == tuple(shape)
+def _why_not_rows(x: torch.Tensor, shape: Sequence[int], *parameters_and_eps: Any) -> str | None:
+    if not shape or tuple(x.shape[-len(shape) :]) != tuple(shape):
+        return "its input does not end with the normalised shape"
+    return why_not_split(x, *parameters_and_eps[:-1], shape=shape)
 
 
-@decomposes(aten.native_layer_norm.default)
+def _why_not_groups(x: torch.Tensor, weight: Any, bias: Any, *sizes_and_eps: Any) -> str | None:
+    _, channels, _, groups, _ = sizes_and_eps
+    if x.ndim < 2 or x.shape[1] != channels or channels % groups:
+        return "its channels do not divide into the groups"
+    return why_not_split(x, weight, bias, shape=[channels])
+
+
+@decomposes_unless(aten.native_layer_norm.default, _why_not_rows)
 def _layer_norm(x: torch.Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Any:
-    if not (_ends_with(x, shape) and can_split(x, weight, bias, shape=shape)):
-        return NotImplemented
     mean, rstd = statistics(x, len(shape), eps)
     y = normalise(x, mean, rstd, weight, bias).contiguous()
     return y, saved(mean, x, weight, bias), saved(rstd, x, weight, bias)
 
 
-@decomposes(aten._fused_rms_norm.default)
+@decomposes_unless(aten._fused_rms_norm.default, _why_not_rows)
 def _rms_norm(x: torch.Tensor, shape: Sequence[int], weight: Any, eps: float | None) -> Any:
-    if not (_ends_with(x, shape) and can_split(x, weight, shape=shape)):
-        return NotImplemented
     wide = widened(x)
     square = (wide * wide).mean([*range(-len(shape), 0)], keepdim=True)
     rstd = (square + (torch.finfo(wide.dtype).eps if eps is None else eps)).rsqrt()
@@ -120,11 +136,9 @@ def _rms_norm(x: torch.Tensor, shape: Sequence[int], weight: Any, eps: float | N
     ), rstd.contiguous()
 
 
-@decomposes(aten.native_group_norm.default)
+@decomposes_unless(aten.native_group_norm.default, _why_not_groups)
 def _group_norm(x: torch.Tensor, weight: Any, bias: Any, *sizes_and_eps: Any) -> Any:
-    batch, channels, _, groups, eps = sizes_and_eps
-    if x.ndim < 2 or channels % groups or not can_split(x, weight, bias, shape=[channels]):
-        return NotImplemented
+    batch, _, _, groups, eps = sizes_and_eps
     grouped, spread = x.unflatten(1, (groups, -1)), (groups, -1, *[1] * (x.ndim - 2))
     mean, rstd = statistics(grouped, x.ndim - 1, eps)
     parameters = (None if p is None else p.view(spread) for p in (weight, bias))

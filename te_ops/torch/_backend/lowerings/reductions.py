@@ -199,7 +199,11 @@ def _foreach_norm(tensors: Sequence[torch.Tensor], order: float = 2, dtype: Any 
     return [torch.linalg.vector_norm(x, order, dtype=dtype) for x in tensors]
 
 
-@_reduces(aten.logsumexp.default)
+def _unless_no_axes(out: Result, x: Any, dim: Sequence[int], keepdim: bool) -> str | None:
+    return None if dim else "it names no axis"
+
+
+@_reduces(aten.logsumexp.default, unless=_unless_no_axes)
 def _logsumexp(out: Result, x: Tensor, axes: list[int]) -> Tensor:
     x = widen(cast(x, out.dtype))
     # inf − inf would be NaN.

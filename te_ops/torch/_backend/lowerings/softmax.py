@@ -11,11 +11,18 @@ import torch
 from te_ops._frontend.lazy_tvm import te
 from te_ops._spec import is_float
 from te_ops.torch._backend.lowerings.functions import EXP2_SERIES, ROUNDER, polynomial, power_of_two
-from te_ops.torch._backend.lowerings.norms import can_split, widened
+from te_ops.torch._backend.lowerings.norms import why_not_split, widened
 from te_ops.torch._backend.lowerings.reductions import total
 from te_ops.torch._backend.lowerings.scalar import Scalar, where
 from te_ops.torch._backend.lowerings.stages import axes_of, cast, elementwise, reduce, widen
-from te_ops.torch._backend.lowerings.table import Kind, Result, aten, decomposes, lowers, primitive
+from te_ops.torch._backend.lowerings.table import (
+    Kind,
+    Result,
+    aten,
+    decomposes_unless,
+    lowers,
+    primitive,
+)
 
 if TYPE_CHECKING:
     from tvm.te import Tensor
@@ -26,7 +33,7 @@ def _exp(x: Scalar) -> Scalar:
 
 
 def _exp_for_sum(x: Scalar) -> Scalar:
-    """Of a float32 up to 0, for a sum of at least 1. That hides underflow, which halves the work."""
+    """Of a float32 up to 0, for a sum of at least 1, which hides any underflow."""
     x = where(x < -80, -80, x)
     shifted = x.times_plus(1 / math.log(2), ROUNDER)
     fraction = x.times_plus(1 / math.log(2), ROUNDER - shifted)
@@ -41,11 +48,17 @@ def _exponentials(x: Tensor, dim: int, exp: Any = _exp) -> tuple[Tensor, Tensor,
     return peak, terms, total(terms, axes)
 
 
+def _why_not(x: torch.Tensor, dim: int, half_to_float: bool) -> str | None:
+    if half_to_float and (x.is_cpu or x.dtype is not torch.float16):
+        return "it widens only float16, and only on CUDA"
+    return why_not_split(x)
+
+
 def _unless_integers(out: Result, *_: Any) -> str | None:
     return None if is_float(out.dtype) else "it is not defined for integers"
 
 
-@lowers(aten._softmax.default, kind=Kind.REDUCTION, unless=_unless_integers)
+@lowers(aten._softmax.default, kind=Kind.REDUCTION, unless=lambda out, *args: _why_not(*args))
 def _softmax(out: Result, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     _, terms, sums = _exponentials(x, dim)
     return elementwise(lambda term, s: term * (1 / s), terms, sums)
@@ -94,11 +107,9 @@ def _shift_logits(out: Result, x: Tensor, peak: Tensor, log_sum: Tensor) -> Tens
     return elementwise(lambda v, top, rest: (v - top) - rest, widen(x), peak, log_sum)
 
 
-@decomposes(aten._log_softmax.default)
+@decomposes_unless(aten._log_softmax.default, _why_not)
 def _log_softmax(x: torch.Tensor, dim: int, half_to_float: bool) -> Any:
     """In two nodes, so that cross-entropy can save the logits and store nothing of their size."""
-    if not can_split(x):
-        return NotImplemented
     x = widened(x) if half_to_float else x
     return shift_logits(x, *statistics(x, dim))
 
