@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import fx
 
 from te_ops._dtypes import DTYPES
-from te_ops._torch_internals import hint_of, inputs_mutated_after, is_traced_in_backward, schema_of
+from te_ops._torch_internals import hint_of, inputs_mutated_after, inputs_with_gradients, is_traced_in_backward, schema_of
 from te_ops.torch._backend import nodes
 from te_ops.torch._backend.nodes import byte_count, storages, value_of
 from te_ops.torch._core.tensor_checks import present_value
@@ -25,11 +25,12 @@ _MOST_COPIED_BYTES = 1 << 18
 class Exposure:
     """Sets of storages, found in the joint graph as it was traced."""
 
-    def __init__(self, graph: fx.Graph, primals: Sequence[Any], outputs: int) -> None:
+    def __init__(self, graph: fx.Graph, static: Sequence[int], outputs: int) -> None:
+        """`static` are the positions of parameters and buffers, and `outputs` counts forward's."""
         self._outputs = outputs
         inputs = graph.find_nodes(op="placeholder")
-        pairs = zip(inputs, primals, strict=False)
-        self._parameters = _memory([node for node, x in pairs if isinstance(x, nn.Parameter)])
+        self._static = _memory([inputs[position] for position in static if position < len(inputs)])
+        trained = self._static & _memory(inputs_with_gradients(graph))
         writes = list(filter(nodes.mutates, graph.nodes))
         # What backward writes to has to be the caller's own tensor.
         self._written_in_backward = _memory([w for w in writes if is_traced_in_backward(w)])
@@ -39,10 +40,11 @@ class Exposure:
         readers = [node for node in late if nodes.tensors_in(value_of(node))]
         saved_by_eager = _memory([x for node in readers for x in node.all_input_nodes])
         results = list(nodes.leaves(graph.output_node().args))[:outputs]
-        self._seen = _memory([*inputs, *results]) - self._parameters - saved_by_eager
+        self._seen = _memory([*inputs, *results]) - trained - saved_by_eager
 
-    def is_parameter(self, node: fx.Node) -> bool:
-        return bool(_memory([node]) & self._parameters)
+    def is_static(self, node: fx.Node) -> bool:
+        """Whether the model holds its memory anyway."""
+        return bool(_memory([node]) & self._static)
 
     def is_seen(self, node: fx.Node) -> bool:
         """Whether the caller has its memory, and could overwrite it under eager PyTorch."""

@@ -18,7 +18,8 @@ _RAN = "te_ops_runs_in_forward"
 def partition(
     joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
-    exposure = Exposure(joint.graph, inputs[0] if inputs else (), num_fwd_outputs)
+    static = options.get("static_lifetime_input_indices") or ()
+    exposure = Exposure(joint.graph, static, num_fwd_outputs)
 
     def choose(graph: fx.Graph, forward: Sequence[fx.Node], budget: float) -> list[fx.Node] | None:
         for node in forward:

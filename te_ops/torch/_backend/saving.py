@@ -165,7 +165,7 @@ class _Chooser:
         size, exposure = byte_count(node), self._exposure
         if exposure.needs_copy(node):
             return 2 * size + costs.of_holding(node)
-        if exposure.is_parameter(node):
+        if exposure.is_static(node):
             return 0
         if node not in self._stored:
             return size + costs.of_holding(node)
