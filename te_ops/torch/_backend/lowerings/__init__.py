@@ -1,29 +1,31 @@
 """The table from ATen ops to TE, one family to a file. Importing it loads no TVM."""
 
 from te_ops.torch._backend.lowerings import (  # noqa: F401
-    average_pools,
-    batch_norm,
-<<<<<<< HEAD
-=======
     activations,
     arithmetic,
->>>>>>> next
+    average_pools,
+    batch_norm,
     copies,
     creation,
-    functions,
+    depthwise,
     foreach,
+    functions,
     gathers,
     joins,
+    learnable,
     losses,
     max_pools,
     norms,
     observers,
     pads,
     pointwise,
+    quantized,
     quantizers,
+    random,
     reductions,
     scatters,
     softmax,
+    varying_floats,
     view_scatters,
     views,
     wrapped,
