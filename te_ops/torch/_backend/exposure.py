@@ -11,8 +11,8 @@ import torch
 from torch import fx
 
 from te_ops._dtypes import DTYPES
-from te_ops._torch_internals import hint_of, inputs_mutated_after, inputs_with_gradients, is_traced_in_backward, schema_of
-from te_ops.torch._backend import nodes
+from te_ops._torch_internals import inputs_mutated_after, inputs_with_gradients, is_traced_in_backward
+from te_ops.torch._backend import aliases, nodes, strides
 from te_ops.torch._backend.nodes import byte_count, storages, value_of
 from te_ops.torch._core.tensor_checks import present_value
 
@@ -33,10 +33,12 @@ class Exposure:
         trained = self._static & _memory(inputs_with_gradients(graph))
         writes = list(filter(nodes.mutates, graph.nodes))
         # What backward writes to has to be the caller's own tensor.
-        self._written_in_backward = _memory([w for w in writes if is_traced_in_backward(w)])
-        self._overwritten = _memory([x for w in writes for x in _written_by(w)])
-        self._overwritten |= _memory(inputs_mutated_after(graph))
-        late = [n for n in graph.nodes if is_traced_in_backward(n) or nodes.is_checkpointed(n)]
+        self._written_in_backward = _memory(list(filter(is_traced_in_backward, writes)))
+        # After `set_`, an input has the memory of the other operand.
+        given_away = [x for w in writes if w.target.overloadpacket is aten.set_ for x in w.args]
+        self._overwritten = aliases.written(graph) | _memory(inputs_mutated_after(graph))
+        self._overwritten |= _memory(given_away)
+        late = filter(aliases.may_run_in_backward, graph.nodes)
         readers = [node for node in late if nodes.tensors_in(value_of(node))]
         saved_by_eager = _memory([x for node in readers for x in node.all_input_nodes])
         results = list(nodes.leaves(graph.output_node().args))[:outputs]
@@ -72,13 +74,6 @@ def _memory(values: Sequence[Any]) -> set[int]:
     return {key for x in values if isinstance(x, fx.Node) for key in storages(_base(x))}
 
 
-def _written_by(node: fx.Node) -> list[Any]:
-    if node.target.overloadpacket is aten.set_:  # The input takes the other's memory.
-        return node.all_input_nodes
-    pairs = zip(schema_of(node.target).arguments, node.args, strict=False)
-    return list(nodes.leaves([x for to, x in pairs if to.alias_info and to.alias_info.is_write]))
-
-
 def _is_view(node: fx.Node) -> bool:
     if nodes.is_item(node):
         return _is_view(node.all_input_nodes[0])
@@ -93,14 +88,9 @@ def _base(node: fx.Node) -> fx.Node:
 
 def _is_plain(x: Any) -> bool:
     """Whether a clone has the same strides and offset."""
-    sizes = (*x.shape, *x.stride(), x.storage_offset())
-    if nodes.dtype_name(x) not in DTYPES or not all(map(_is_known, sizes)):
+    if not strides.is_plain(x) or nodes.dtype_name(x) not in DTYPES:
         return False
     return nodes.layout_of(x)[1] and present_value(x.storage_offset()) == 0
-
-
-def _is_known(size: Any) -> bool:
-    return isinstance(size, int) or hint_of(size) is not None
 
 
 def _copy(node: fx.Node) -> fx.Node:

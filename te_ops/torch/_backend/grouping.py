@@ -13,11 +13,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+import torch
 from torch import fx
 
 from te_ops.torch._backend import nodes
 from te_ops.torch._backend.nodes import byte_count
 from te_ops.torch._backend.support import Support
+
+aten = torch.ops.aten
 
 #: A longer region takes long to compile, and is less likely to be shared between layers.
 _MOST_NODES = 256
@@ -25,6 +28,11 @@ _MOST_NODES = 256
 _WIDEST_FAN = 16
 #: Reading a smaller tensor twice costs too little to merge its readers for.
 _SHARED_BYTES = 1 << 14
+#: A byte that need not be stored, against one that need not be read twice. It is high enough that a
+#: recomputed mask joins its reader, rather than another reader of the floats that it comes from.
+_STORED_WEIGHT = 8
+#: They read a few rows of a table, so they gain nothing beside an op that reads all of it.
+_GATHERS = (aten.embedding.default, aten.index_select.default, aten.index.Tensor)
 
 
 @dataclass(eq=False)
@@ -127,14 +135,15 @@ class _Grouper:
                 readers[storage].append(node)
 
     def _edges(self) -> Iterator[tuple[int, fx.Node, fx.Node]]:
-        """Pairs of nodes that gain by sharing a kernel, and the bytes that they then move less."""
+        """Pairs of nodes that gain by sharing a kernel, and how much."""
         for source, readers in self._readers.items():
             ours, size = [node for node in readers if node in self.groups], byte_count(source)
             if source in self.groups and (len(ours) <= _WIDEST_FAN or size >= _SHARED_BYTES):
                 narrow = (node for node in ours if len(self._sources[node]) <= _WIDEST_FAN)
-                yield from ((2 * size, source, node) for node in narrow)
+                yield from ((_STORED_WEIGHT * size, source, node) for node in narrow)
             if size >= _SHARED_BYTES:
-                yield from ((size, *pair) for pair in itertools.pairwise(ours))
+                scanning = [node for node in ours if node.target not in _GATHERS]
+                yield from ((size, *pair) for pair in itertools.pairwise(scanning))
 
     def _merge(self, first: fx.Node, second: fx.Node) -> bool:
         a, b = self.groups[first], self.groups[second]
@@ -170,10 +179,16 @@ class _Grouper:
         """A group runs early if that frees memory, and otherwise just before it is needed."""
         sorter = graphlib.TopologicalSorter({g: g.producers for g in self.groups.values()})
         groups = list(sorter.static_order())
+        early: set[Group] = set()
         for group in reversed(groups):
-            group.end_by(group.first if self._frees_memory(group) else group.last)
+            if self._frees_memory(group):
+                group.end_by(group.first)
+                early.add(group)
+            elif any(other in early and other.last == group.last for other in group.consumers):
+                early.add(group)
         slots: dict[int, list[list[fx.Node]]] = defaultdict(list)
-        for group in groups:
+        # Within a slot too: what the early ones read is then still in the cache.
+        for group in sorted(groups, key=lambda group: group not in early):
             slots[group.last].append(sorted(group.nodes, key=self._positions.__getitem__))
         return [step for slot, node in enumerate(self._anchors) for step in (*slots[slot], node)]
 
@@ -184,7 +199,8 @@ class _Grouper:
         read = {source for node in group.nodes for source in self._sources[node]}
         temporaries = (node for node in read if is_outside(node) and node.op == "call_function")
         written = (node for node in group.nodes if any(map(is_outside, self._readers[node])))
-        return _bytes(written) <= _bytes(temporaries)
+        # A few sums beside a result as large as the operand are no reason to let that go cold.
+        return _bytes(written) <= _bytes(temporaries) * 9 // 8
 
 
 def _bytes(values: Iterable[fx.Node]) -> int:

@@ -10,6 +10,7 @@ from te_ops._torch_internals import partition_with
 from te_ops.torch._backend import nodes, saving
 from te_ops.torch._backend.exposure import Exposure
 from te_ops.torch._backend.nodes import value_of
+from te_ops.torch._backend.ordering import order_products
 
 #: A key of `Node.meta`, which is copied to both graphs.
 _RAN = "te_ops_runs_in_forward"
@@ -34,6 +35,7 @@ def partition(
     forward, backward = split(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
     exposure.protect(forward.graph)
     _drop_repeated_effects(backward.graph)
+    order_products(backward.graph, exposure.is_static)
     forward.recompile()
     backward.recompile()
     return forward, backward
