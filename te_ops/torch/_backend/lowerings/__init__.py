@@ -3,6 +3,7 @@
 from te_ops.torch._backend.lowerings import (  # noqa: F401
     activations,
     arithmetic,
+    as_strided,
     average_pools,
     batch_norm,
     copies,
@@ -22,6 +23,7 @@ from te_ops.torch._backend.lowerings import (  # noqa: F401
     quantized,
     quantizers,
     random,
+    ranges,
     reductions,
     scatters,
     softmax,

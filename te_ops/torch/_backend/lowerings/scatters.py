@@ -8,6 +8,8 @@ import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import torch
+
 from te_ops._frontend.values import dtype_of, shape_of
 from te_ops.torch._backend.lowerings.gathers import Subscripts, has_mask
 from te_ops.torch._backend.lowerings.positions import (
@@ -18,6 +20,7 @@ from te_ops.torch._backend.lowerings.positions import (
     replaced,
     tabulate,
 )
+from te_ops.torch._backend.lowerings.promotion import why_not_numbers
 from te_ops.torch._backend.lowerings.scalar import Scalar, number, opmath, where
 from te_ops.torch._backend.lowerings.stages import (
     broadcast,
@@ -27,7 +30,7 @@ from te_ops.torch._backend.lowerings.stages import (
     reshape,
     widen,
 )
-from te_ops.torch._backend.lowerings.table import Kind, Result, aten, lowers
+from te_ops.torch._backend.lowerings.table import Kind, Result, aten, decomposes, lowers
 
 if TYPE_CHECKING:
     from tvm.te import Tensor
@@ -160,6 +163,17 @@ def _index_put(
     return (updates.added if accumulate else updates.written)(x, values)
 
 
+@decomposes(aten.index_put.default)
+def _assign_under_mask(x: Any, indices: Any, value: Any, accumulate: bool = False) -> Any:
+    """`x[mask] = number` needs no positions."""
+    mask = indices[0] if len(indices) == 1 else None
+    if mask is None or mask.dtype is not torch.bool or accumulate or value.ndim:
+        return NotImplemented
+    if (mask.device, value.dtype, mask.shape) != (x.device, x.dtype, x.shape[: mask.ndim]):
+        return NotImplemented
+    return aten.copy(x, torch.where(mask[(...,) + (None,) * (x.ndim - mask.ndim)], value, x))
+
+
 def _elements(x: Tensor, dim: int, index: Tensor, source: Tensor) -> tuple[_Updates, Tensor]:
     """For `scatter`, whose index may be shorter than the other tensors along any axis."""
     index, source, dim = at_least_1d(index), at_least_1d(source), dim % x.ndim
@@ -189,7 +203,11 @@ def _scatter_add(out: Result, x: Tensor, dim: int, index: Tensor, source: Tensor
     return reshape(updates.added(x, terms), out.shape)
 
 
-@lowers(aten.scatter.src, aten.scatter.value, kind=Kind.REDUCTION)
+def _why_not_value(out: Result, x: Any, dim: int, index: Any, source: Any) -> str | None:
+    return why_not_numbers(out.dtype, source)
+
+
+@lowers(aten.scatter.src, aten.scatter.value, kind=Kind.REDUCTION, unless=_why_not_value)
 def _scatter(out: Result, x: Tensor, dim: int, index: Tensor, source: Any) -> Tensor:
     if not is_tensor(value := source):
         source = tabulate(shape_of(index), lambda at: number(value, out.dtype), "value")
