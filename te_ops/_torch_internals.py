@@ -213,19 +213,12 @@ def is_traced_in_backward(node: fx.Node) -> bool:
 
 def inputs_mutated_after(joint: fx.Graph) -> list[fx.Node]:
     """The inputs that AOTAutograd overwrites with outputs, once the forward graph has run."""
-    return _inputs_named_by_outputs(joint, "mutated_input")
 
-
-def inputs_with_gradients(joint: fx.Graph) -> list[fx.Node]:
-    return _inputs_named_by_outputs(joint, "grad_of")
-
-
-def _inputs_named_by_outputs(joint: fx.Graph, field: str) -> list[fx.Node]:
     def whole(description: Any) -> Any:  # The plain tensors in a subclass are described by it.
         return whole(description.base) if hasattr(description, "base") else description
 
     outputs = map(whole, joint.output_node().meta.get("desc") or ())
-    named = {getattr(output, field) for output in outputs if hasattr(output, field)}
+    named = {output.mutated_input for output in outputs if hasattr(output, "mutated_input")}
     return [n for n in joint.find_nodes(op="placeholder") if whole(n.meta.get("desc")) in named]
 
 

@@ -72,6 +72,20 @@ def test_the_caller_may_overwrite_what_eager_does_not_save():
     torch.testing.assert_close(*gradients)
 
 
+def test_the_caller_may_overwrite_a_large_output_that_is_a_view():
+    def function(x, w):
+        logits = functional.linear(x, w)
+        return logits, logits.log_softmax(-1)[..., 0].sum()
+
+    x, w = torch.randn(2, 128, 8), leaf(512, 8)
+    gradients = []
+    for run in (function, compiled(function)):
+        logits, loss = run(x, w)
+        logits.mul_(3)
+        gradients += torch.autograd.grad(loss, w)
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
+
+
 def test_an_input_that_needs_a_gradient_may_be_overwritten_by_the_graph():
     def function(x):
         y = (x + 1).sin()

@@ -1,11 +1,8 @@
 """What saving and recomputing cost. The unit is the time to read or write one byte."""
 
-import math
-
 from torch import fx
 
-from te_ops.torch._backend.nodes import byte_count, tensors_in, value_of
-from te_ops.torch._core.tensor_checks import present_value
+from te_ops.torch._backend.nodes import byte_count, element_count, tensors_in, value_of
 
 #: To hold a byte until backward. At 2, a value that a product reads is just worth holding, against
 #: a pass that reads its operand and writes it again. A mask is just not, against reading floats.
@@ -20,9 +17,9 @@ _ARITHMETIC = {
     word: cost
     for cost, words in {
         1: "div reciprocal sqrt rsqrt remainder fmod quantize",
-        2.5: "exp exp2 expm1 log log2 log10 log1p sigmoid silu elu softmax",
+        2.5: "exp exp2 expm1 log log2 log10 log1p sigmoid silu elu",
         4: "erf erfc tanh gelu mish softplus pow sin cos tan atan2",
-        6: "dropout philox random uniform",
+        6: "uniform",
         8: "pool2d pool3d erfinv lgamma digamma",
     }.items()
     for word in words.split()
@@ -39,5 +36,4 @@ def of_computing(node: fx.Node) -> int:
     each = max(_ARITHMETIC.get(word, _ADD) for word in name.split("_"))
     if name == "pow" and node.args[1] in (2, 3):
         each = _ADD
-    counts = (math.prod(map(present_value, x.shape)) for x in tensors_in(value_of(node)))
-    return _OP + int(each * max(counts))
+    return _OP + int(each * max(map(element_count, tensors_in(value_of(node)))))

@@ -68,7 +68,7 @@ def _split_training_graph(
     eager: Eager, joint: fx.GraphModule, inputs: Any, **options: Any
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
     simplify(joint, eager)
-    return partition(joint, inputs, **options)
+    return partition(joint, inputs, eager, **options)
 
 
 def _compile_inference_graph(

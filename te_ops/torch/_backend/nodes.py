@@ -11,12 +11,13 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from te_ops._runtime import arrays
 from te_ops._spec import ITEMSIZE, Spec
-from te_ops._torch_internals import schema_of, storage_key
+from te_ops._torch_internals import hint_of, schema_of, storage_key
 from te_ops.torch._backend.lowerings import Result
 from te_ops.torch._core.tensor_checks import present_value
 
 #: Keywords that say only what the result is like.
 _OPTIONS = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
+_GUESSED_SIZE = 256
 
 
 def value_of(node: fx.Node) -> Any:
@@ -61,9 +62,13 @@ def dtype_name(x: Tensor) -> str:
 
 
 def byte_count(node: fx.Node) -> int:
-    """In the call that is being traced."""
-    tensors = tensors_in(value_of(node))
-    return sum(math.prod(map(present_value, x.shape)) * x.element_size() for x in tensors)
+    return sum(element_count(x) * x.element_size() for x in tensors_in(value_of(node)))
+
+
+def element_count(x: Tensor) -> int:
+    """In the call that is being traced. A size that depends on data is guessed."""
+    sizes = (hint_of(n) if isinstance(n, torch.SymInt) else n for n in x.shape)
+    return math.prod(_GUESSED_SIZE if n is None else int(n) for n in sizes)
 
 
 def layout_of(x: Tensor) -> tuple[Spec, bool]:

@@ -77,6 +77,19 @@ def parameters_by_output(graph: fx.Graph, eager: Eager) -> dict[int, Tensor]:
     }
 
 
+def parameters_in(graph: fx.Graph, eager: Eager) -> list[fx.Node]:
+    inputs = graph.find_nodes(op="placeholder")
+    return [x for x in inputs if _index(x.meta.get("desc"), "PlainAOTInput") in eager.parameters]
+
+
+def eager_views_in(graph: fx.Graph, eager: Eager) -> list[fx.Node]:
+    """The outputs that are eager PyTorch's only view of some intermediate."""
+    reader = graph.output_node()
+    views = {position for position, x in eager.outputs.items() if view_base(x) is not None}
+    pairs = zip(nodes.leaves(reader.args), reader.meta.get("desc", ()), strict=False)
+    return [node for node, role in pairs if _index(role, "PlainAOTOutput") in views]
+
+
 def _index(role: Any, kind: str) -> int:
     """The position in Dynamo's graph, if AOTAutograd describes an input or output as that kind."""
     return role.idx if type(role).__name__ == kind else -1

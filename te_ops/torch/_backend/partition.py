@@ -11,16 +11,17 @@ from te_ops.torch._backend import nodes, saving
 from te_ops.torch._backend.exposure import Exposure
 from te_ops.torch._backend.nodes import value_of
 from te_ops.torch._backend.ordering import order_products
+from te_ops.torch._backend.outputs import Eager
 
 #: A key of `Node.meta`, which is copied to both graphs.
 _RAN = "te_ops_runs_in_forward"
 
 
 def partition(
-    joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any
+    joint: fx.GraphModule, inputs: Any, eager: Eager, *, num_fwd_outputs: int, **options: Any
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
     static = options.get("static_lifetime_input_indices") or ()
-    exposure = Exposure(joint.graph, static, num_fwd_outputs)
+    exposure = Exposure(joint.graph, eager, static, num_fwd_outputs)
 
     def choose(graph: fx.Graph, forward: Sequence[fx.Node], budget: float) -> list[fx.Node] | None:
         for node in forward:

@@ -106,7 +106,8 @@ class _Writer:
             return f"dict({self._value([*x.items()])})"
         if isinstance(x, slice):
             return f"slice{self._value((x.start, x.stop, x.step))}"
-        return self._constant(x)
+        # An op that is an argument, as of `with_effects`, must not become its cheapest binding.
+        return f"{self._constant([x])}[0]" if schema_of(x) else self._constant(x)
 
     def _constant(self, x: Any) -> str:
         if id(x) not in self._positions:
