@@ -9,6 +9,7 @@ from torch import Tensor, fx
 
 from te_ops.torch._backend import aliases, nodes, strides
 from te_ops.torch._backend.editing import add_node
+from te_ops.torch._backend.lowerings import LOWERINGS
 from te_ops.torch._backend.lowerings.depthwise import depthwise_weight_gradient
 from te_ops.torch._backend.nodes import value_of
 from te_ops.torch._backend.sizes import Sizes
@@ -25,6 +26,9 @@ OPERANDS: dict[Any, int] = {FORWARD: 2, BACKWARD: 3}
 _SETTINGS: dict[Any, slice] = {FORWARD: slice(3, 9), BACKWARD: slice(4, 10)}
 #: A kernel this wide that steps by its width embeds patches, which is no faster on channels last.
 _PATCH_WIDTH = 8
+#: With a weight this many times the size of the images, much of the time goes to packing it, which
+#: oneDNN does faster from a contiguous one.
+_HEAVY = 12
 #: oneDNN has no kernel of its own for the gradient of a wider depthwise weight, or a 3-d one.
 _WIDEST_DEPTHWISE = 3
 
@@ -37,7 +41,7 @@ def best_order(node: fx.Node) -> Order | None:
         return None
     stride, *_, groups = node.args[_SETTINGS[node.target]]
     _, depth, *window = map(present_value, weight.shape)
-    last = strides.channels_last(x.ndim)
+    first, last = tuple(range(x.ndim)), strides.channels_last(x.ndim)
     if x.is_cuda:
         # cuDNN's tensor cores take channels last, but its grouped kernels for that can be slow.
         return last if x.element_size() == 2 and (groups == 1 or depth == 1) else None
@@ -46,9 +50,11 @@ def best_order(node: fx.Node) -> Order | None:
     if window == list(stride) and min(window) >= _PATCH_WIDTH:
         return None
     # On small planes, converting a weight and its gradient takes longer than it saves.
-    if not strides.has_order(weight, last) and _count(weight) > _count(x) + _count(y):
-        return tuple(range(x.ndim))
-    return last
+    heft = _count(weight) / (_count(x) + _count(y)) if depth > 1 and max(window) > 1 else 0
+    if not strides.has_order(weight, last):
+        return first if heft > 1 else last
+    is_computed = aliases.root_of(node.args[OPERANDS[node.target] - 1]).target in LOWERINGS
+    return first if is_computed and heft > _HEAVY else last
 
 
 def fold_pads(graph: fx.Graph) -> None:

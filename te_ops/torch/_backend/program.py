@@ -161,4 +161,6 @@ def _interpret(op: Any, args: Any, kwargs: Any, results: Any) -> Any:
         return args[0].reshape(results.shape)
     if op is aten.as_strided_scatter.default:
         return args[1].reshape(results.shape)
+    if op is aten.native_group_norm_backward.default:  # It assumes that dy lies as x does.
+        args = [x.contiguous() if isinstance(x, Tensor) else x for x in args]
     return (aten.copy if op is aten.copy_.default else op)(*args, **kwargs)
