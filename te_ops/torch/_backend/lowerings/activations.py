@@ -46,7 +46,6 @@ _LINEAR = 2 * math.sqrt(2 / math.pi)
 _CUBIC = _LINEAR * 0.044715
 
 _piecewise = functools.partial(pointwise, takes=FLOATS, numbers=Numbers.PARAMETERS)
-_shrinking = functools.partial(pointwise, takes=FLOATS, numbers=Numbers.BOUNDS)
 _smooth = functools.partial(_piecewise, libm=IN_FLOAT64)
 
 
@@ -87,10 +86,6 @@ _piecewise(aten.hardswish_backward, _hardswish_backward)
 _piecewise(aten.leaky_relu, lambda x, slope: where(x > 0, x, x * slope))
 _piecewise(aten.leaky_relu_backward, _leaky_relu_backward, unless=_why_not_from_result)
 _piecewise(aten._prelu_kernel, lambda x, slope: where(x > 0, x, x * slope))
-_shrinking(aten.hardshrink, lambda x, edge: where(abs(x) <= edge, 0, x))
-_piecewise(aten.softshrink, lambda x, edge: x - x.clamp(-edge, edge))
-_shrinking(aten.hardshrink_backward, lambda dy, x, edge: where(abs(x) > edge, dy, 0))
-_shrinking(aten.softshrink_backward, lambda dy, x, edge: where(abs(x) > edge, dy, 0))
 
 
 @lowers(aten._prelu_kernel_backward, unless=lambda out, *xs: why_not_dtypes(FLOATS, *xs))
