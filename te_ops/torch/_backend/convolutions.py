@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from te_ops.torch._backend import aliases, nodes, strides
-from te_ops.torch._backend.editing import add_node
+from te_ops.torch._backend.editing import add_node, arguments
 from te_ops.torch._backend.lowerings import LOWERINGS
 from te_ops.torch._backend.lowerings.depthwise import depthwise_weight_gradient
 from te_ops.torch._backend.nodes import value_of
@@ -35,11 +35,11 @@ _WIDEST_DEPTHWISE = 3
 
 def best_order(node: fx.Node) -> Order | None:
     """For all its tensors, or None to leave them. A convolution and its gradient agree."""
-    *gradient, x, weight = map(value_of, node.args[: OPERANDS[node.target]])
+    *gradient, x, weight = map(value_of, arguments(node)[: OPERANDS[node.target]])
     y = gradient[0] if gradient else value_of(node)
     if not all(map(strides.is_plain, (x, weight, y))) or x.ndim not in (4, 5):
         return None
-    stride, *_, groups = node.args[_SETTINGS[node.target]]
+    stride, *_, groups = arguments(node)[_SETTINGS[node.target]]
     _, depth, *window = map(present_value, weight.shape)
     first, last = tuple(range(x.ndim)), strides.channels_last(x.ndim)
     if x.is_cuda:
@@ -53,7 +53,7 @@ def best_order(node: fx.Node) -> Order | None:
     heft = _count(weight) / (_count(x) + _count(y)) if depth > 1 and max(window) > 1 else 0
     if not strides.has_order(weight, last):
         return first if heft > 1 else last
-    is_computed = aliases.root_of(node.args[OPERANDS[node.target] - 1]).target in LOWERINGS
+    is_computed = aliases.root_of(arguments(node)[OPERANDS[node.target] - 1]).target in LOWERINGS
     return first if is_computed and heft > _HEAVY else last
 
 
@@ -70,7 +70,7 @@ def fold_pads(graph: fx.Graph) -> None:
             continue
         for user in pad.replace_all_uses_with(source):
             position = _SETTINGS[user.target].start + 1
-            user.update_arg(position, [*map(operator.add, user.args[position], margins)])
+            user.update_arg(position, [*map(operator.add, arguments(user)[position], margins)])
             for dx in _items(user, 0):
                 for crop in list(dx.users):
                     dx.meta["val"] = value_of(crop)
@@ -82,12 +82,13 @@ def take_sums_from_gradients(graph: fx.Graph) -> None:
     """Compute in regions the gradients that are only sums over dy, and that PyTorch is slow at."""
     sizes = Sizes(graph)
     for node in graph.find_nodes(op="call_function", target=BACKWARD):
-        dy, mask, values = node.args[0], list(node.args[-1]), list(value_of(node))
+        dy, mask, values = arguments(node)[0], list(arguments(node)[-1]), list(value_of(node))
         if not strides.is_plain(value_of(dy)):
             continue
-        calls = {2: (aten.sum.dim_IntList, (dy, [0, *range(2, value_of(dy).ndim)]))}
-        if arguments := _slow_depthwise_arguments(node):
-            calls[1] = depthwise_weight_gradient, arguments
+        axes = [0, *range(2, value_of(dy).ndim)]
+        calls: dict[int, tuple[Any, Any]] = {2: (aten.sum.dim_IntList, (dy, axes))}
+        if operands := _slow_depthwise_arguments(node):
+            calls[1] = depthwise_weight_gradient, operands
         for position, call in calls.items():
             if not (items := _items(node, position)) or not mask[position]:
                 continue
@@ -95,12 +96,12 @@ def take_sums_from_gradients(graph: fx.Graph) -> None:
                 for item in items:
                     item.replace_all_uses_with(ours)
                 mask[position], values[position] = False, None
-        node.args, node.meta["val"] = (*node.args[:-1], mask), tuple(values)
+        node.args, node.meta["val"] = (*arguments(node)[:-1], mask), tuple(values)
 
 
 def _margins(pad: fx.Node) -> list[int] | None:
     """Of rows and of columns, if it adds as many zeros on each side, and keeps the layout."""
-    _, amounts, *fill = pad.args
+    _, amounts, *fill = arguments(pad)
     x, y = value_of(aliases.base_of(pad)), value_of(pad)
     if any(fill) or len(amounts) != 4 or not all(type(n) is int and n >= 0 for n in amounts):
         return None
@@ -115,21 +116,21 @@ def _can_pad(node: fx.Node, pad: fx.Node, margins: list[int]) -> bool:
     """Whether it is a convolution of the padded tensor, or the gradient of one, cropped."""
     if node.target not in OPERANDS:
         return False
-    *_, x, weight = node.args[: OPERANDS[node.target]]
-    _, padding, _, transposed, *_ = node.args[_SETTINGS[node.target]]
+    *_, x, weight = arguments(node)[: OPERANDS[node.target]]
+    _, padding, _, transposed, *_ = arguments(node)[_SETTINGS[node.target]]
     if x is not pad or node.args.count(pad) > 1 or transposed or len(padding) != 2:
         return False
     axes = zip(padding, margins, value_of(weight).shape[2:], strict=True)
     if not all(type(own) is int and own + more < present_value(n) for own, more, n in axes):
         return False
-    crop = [-amount for amount in pad.args[1]]
+    crop = [-amount for amount in arguments(pad)[1]]
     readers = (reader for dx in _items(node, 0) for reader in dx.users)
     return all(reader.target is pad.target and reader.args[1] == crop for reader in readers)
 
 
 def _slow_depthwise_arguments(node: fx.Node) -> tuple[Any, ...] | None:
-    dy, x, weight = node.args[:3]
-    stride, padding, dilation, transposed, _, groups = node.args[_SETTINGS[BACKWARD]]
+    dy, x, weight = arguments(node)[:3]
+    stride, padding, dilation, transposed, _, groups = arguments(node)[_SETTINGS[BACKWARD]]
     channels, depth, *size = value_of(weight).shape
     settings = [*size, *stride, *padding, *dilation, channels, depth, groups]
     if transposed or not all(type(n) is int for n in settings) or (channels, depth) != (groups, 1):
@@ -142,7 +143,7 @@ def _slow_depthwise_arguments(node: fx.Node) -> tuple[Any, ...] | None:
 
 
 def _items(node: fx.Node, position: int) -> list[fx.Node]:
-    return [user for user in node.users if nodes.is_item(user) and user.args[1] == position]
+    return [user for user in node.users if nodes.is_item(user) and arguments(user)[1] == position]
 
 
 def _count(x: Tensor) -> int:

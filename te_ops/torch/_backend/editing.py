@@ -14,6 +14,11 @@ from te_ops.torch._backend.nodes import value_of
 _INHERITED = ("recompute", "ac_graph_id")
 
 
+def arguments(node: fx.Node) -> tuple[Any, ...]:
+    """Its positional arguments, whose types the caller knows from the op's schema."""
+    return node.args
+
+
 def add_node(reader: fx.Node, op: Any, args: Any, value: Any) -> fx.Node:
     """Put a new call just before its first reader."""
     with reader.graph.inserting_before(reader):
@@ -31,5 +36,6 @@ def run_again(node: fx.Node) -> Any:
     """Its value for its operands' new strides. The trace has made the guards on their sizes."""
     args, kwargs = fx.map_arg((node.args, node.kwargs), value_of)
     op: Any = node.target
-    with make_no_guards(args[0]), torch.autocast(args[0].device.type, enabled=False):
+    x = value_of(node.all_input_nodes[0])
+    with make_no_guards(x), torch.autocast(x.device.type, enabled=False):
         return op(*args, **kwargs)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from te_ops.torch._backend import aliases, convolutions, nodes, strides
-from te_ops.torch._backend.editing import add_copy, add_node, run_again
+from te_ops.torch._backend.editing import add_copy, add_node, arguments, run_again
 from te_ops.torch._backend.lowerings.copies import restride
 from te_ops.torch._backend.nodes import tensors_in, value_of
 from te_ops.torch._backend.sizes import Sizes
@@ -62,7 +62,7 @@ class _Layouts:
                     node.replace_input_with(operand, self._as_traced(operand, node))
 
     def _visit_convolution(self, node: fx.Node) -> None:
-        order, operands = self._orders[node], node.args[: convolutions.OPERANDS[node.target]]
+        order, operands = self._orders[node], arguments(node)[: convolutions.OPERANDS[node.target]]
         for position, operand in enumerate(operands):
             node.update_arg(position, self._in_order(operand, order, node))
         self._chosen.add(node)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, fx
 
 from te_ops.torch._backend import aliases, nodes, strides
-from te_ops.torch._backend.editing import add_copy, run_again
+from te_ops.torch._backend.editing import add_copy, arguments, run_again
 from te_ops.torch._backend.lowerings import LOWERINGS
 from te_ops.torch._backend.nodes import value_of
 
@@ -52,7 +52,7 @@ def copy_scattered_operands(graph: fx.Graph) -> None:
     copies: dict[fx.Node, fx.Node] = {}
     for node in graph.nodes:
         for position in _MATRICES.get(node.target, ()):
-            x = value_of(operand := node.args[position])
+            x = value_of(operand := arguments(node)[position])
             is_ours = aliases.root_of(operand).target in LOWERINGS
             if is_ours and strides.is_plain(x) and _is_scattered(x):
                 if operand not in copies:
@@ -81,7 +81,7 @@ def _transposes(node: fx.Node) -> bool:
     """Whether it swaps the last two axes."""
     if node.target is aten.transpose.int:
         rank = value_of(node).ndim
-        return {dim % rank for dim in node.args[1:]} == {rank - 2, rank - 1}
+        return {dim % rank for dim in arguments(node)[1:]} == {rank - 2, rank - 1}
     return node.target is aten.t.default
 
 

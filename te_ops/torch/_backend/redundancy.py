@@ -130,6 +130,7 @@ def _shorten_chain(view: fx.Node) -> None:
             view.update_arg(0, source)
     if nodes.storages(view) != nodes.storages(base):
         memory = tensors_in(value_of(base))[0]
-        view.meta["val"] = fx.node.map_aggregate(
-            value, lambda x: memory.as_strided(x.shape, x.stride(), x.storage_offset())
-        )
+        moved = [
+            memory.as_strided(x.shape, x.stride(), x.storage_offset()) for x in tensors_in(value)
+        ]
+        view.meta["val"] = moved if isinstance(value, list | tuple) else moved[0]

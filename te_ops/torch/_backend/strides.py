@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -29,7 +29,7 @@ def geometry(x: Tensor) -> tuple[Any, ...]:
     return x.dtype, formulas([*x.shape, *x.stride(), x.storage_offset()])
 
 
-def is_plain(x: Any) -> bool:
+def is_plain(x: Any) -> TypeGuard[Tensor]:
     """Whether it is a strided tensor with some elements, whose sizes do not depend on data."""
     if not isinstance(x, Tensor) or x.layout is not torch.strided or x.is_nested:
         return False
@@ -82,7 +82,8 @@ def in_order(x: Tensor, order: Order) -> Tensor:
 def can_view(x: Tensor, shape: Sequence[Any]) -> bool:
     """Whether `x.view(shape)` is sure to work: no new axis may straddle a jump in the strides."""
     axes = [(n, step) for n, step in zip(x.shape, x.stride(), strict=True) if formulas([n]) != (1,)]
-    starts, count = set(), 1
+    starts: set[Any] = set()
+    count = 1
     for n in reversed(shape):
         count = count * n
         starts.update(formulas([count]))

@@ -51,7 +51,7 @@ class Sliding(NamedTuple):
     def start(self, window: Scalar) -> Scalar:
         return window * self.stride - self.padding
 
-    def tap(self, window: Scalar, distance: int, length: int) -> Tap:
+    def tap(self, window: Scalar, distance: Scalar | int, length: int) -> Tap:
         position = self.start(window) + distance
         return Tap(position, within(position, length), distance)
 
