@@ -235,6 +235,15 @@ def accept_new_shape(placeholder: fx.Node, x: Tensor) -> None:
     context.shape_env_to_source_to_symbol_cache.clear()
 
 
+#: The tensors and other values in any nest of containers, a transformers model's output too.
+tree_leaves: Callable[[Any], list[Any]] = _at("torch.utils._pytree:tree_leaves")
+
+
+def uncompiled(model: Any) -> Any:
+    """The module that torch.compile was given. It unwraps a compiled function by itself."""
+    return getattr(model, "_orig_mod", model)
+
+
 def schema_of(op: Any) -> Any:
     """An overload's `FunctionSchema`, or None for any other target of a node."""
     return getattr(op, "_schema", None)

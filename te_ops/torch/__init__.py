@@ -10,6 +10,7 @@ if importlib.util.find_spec("torch") is None:
 
 from te_ops.torch._accelerate import accelerate, restore
 from te_ops.torch._bridge.wrapped import wrap
+from te_ops.torch._explain import explain
 from te_ops.torch._modules.abs_max import (
     FakeQuantAbsMax,
     FakeQuantChannelWiseAbsMax,
@@ -30,6 +31,7 @@ __all__ = [
     "Momentum",
     "SyncBatchNorm",
     "accelerate",
+    "explain",
     "report",
     "restore",
     "sync_batch_norm",

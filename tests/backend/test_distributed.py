@@ -38,9 +38,7 @@ def batch(step):
 
 def with_ddp(model):
     # Each layer fills a bucket, and Dynamo splits the graph between buckets.
-    ddp = nn.parallel.DistributedDataParallel(
-        model, process_group=ranks.groups[2], bucket_cap_mb=1
-    )
+    ddp = nn.parallel.DistributedDataParallel(model, process_group=ranks.groups[2], bucket_cap_mb=1)
     return torch.compile(ddp, backend="te_ops")
 
 

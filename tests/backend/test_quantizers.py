@@ -43,7 +43,9 @@ def test_a_zero_point_that_is_no_code_is_refused():
 def test_learnable_quantisers():
     def function(x, y, scale, zero_point):
         return (
-            torch._fake_quantize_learnable_per_tensor_affine(x, scale[:1], zero_point[:1], -8, 7, 2),
+            torch._fake_quantize_learnable_per_tensor_affine(
+                x, scale[:1], zero_point[:1], -8, 7, 2
+            ),
             torch._fake_quantize_learnable_per_channel_affine(y, scale, zero_point, 1, -8, 7, 0.5),
         )
 
@@ -65,7 +67,10 @@ def test_the_ops_of_a_converted_model():
             ("channel", "default", (scale, zero_point, 1)),
         ):
             q = getattr(getattr(ops, f"quantize_per_{name}"), overload)(x, *grid, *codes)
-            results += q, getattr(getattr(ops, f"dequantize_per_{name}"), overload)(q, *grid, *codes)
+            results += (
+                q,
+                getattr(getattr(ops, f"dequantize_per_{name}"), overload)(q, *grid, *codes),
+            )
         return results
 
     check(function, torch.randn(50, 8), torch.rand(8) / 50, torch.arange(8), exact=True)
@@ -94,12 +99,16 @@ def test_observers_compile_once_and_read_their_flags_as_they_run(dynamic):
     )
     with watching() as graphs:
         for step, switch in enumerate(switches, 1):
-            inputs = [(x * step).requires_grad_() for x in (torch.randn(4, 9), torch.randn(6, 5, 3))]
+            inputs = [
+                (x * step).requires_grad_() for x in (torch.randn(4, 9), torch.randn(6, 5, 3))
+            ]
             seen = []
             for module, call in ((eager, eager), (model, run)):
                 module.apply(switch)
                 outputs = call(*inputs)
-                seen += [(outputs, torch.autograd.grad(outputs, inputs, inputs), module.state_dict())]
+                seen += [
+                    (outputs, torch.autograd.grad(outputs, inputs, inputs), module.state_dict())
+                ]
             torch.testing.assert_close(*seen, rtol=0, atol=0)
     assert len(graphs) == 2 and not any(graph.left for graph in graphs)
 

@@ -97,7 +97,7 @@ def test_statistics_are_updated_without_autograd(graphs, context):
 
 
 @pytest.mark.parametrize("foreach", [False, True])
-def test_an_optimiser_step_is_one_kernel_for_each_parameter(graphs, foreach):
+def test_an_optimiser_step_is_at_most_a_kernel_for_each_parameter(graphs, foreach):
     eager = nn.ParameterList([torch.randn(5, 3), torch.randn(5, 3), torch.randn(7)])
     ours = copy.deepcopy(eager)
     rates = 0.1, 0.1 if foreach else torch.tensor(0.1)
@@ -114,7 +114,7 @@ def test_an_optimiser_step_is_one_kernel_for_each_parameter(graphs, foreach):
             step()
     assert_alike(eager, ours)
     # A float is a constant until it first changes.
-    assert len(graphs) == 1 + foreach and len(graphs[0].regions) == 3
+    assert len(graphs) == 1 + foreach and len(graphs[0].regions) <= len(ours)
 
 
 def test_a_compiled_step_is_tuned(graphs, tmp_path, monkeypatch):

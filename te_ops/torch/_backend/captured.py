@@ -48,7 +48,9 @@ def _prepare(module: fx.GraphModule, inputs: dict[Any, Any], outer: dict[Any, An
         module.recompile()
 
 
-def _prepare_subgraph(module: Any, call: Any, inputs: dict[Any, Any], outer: dict[Any, Any]) -> None:
+def _prepare_subgraph(
+    module: Any, call: Any, inputs: dict[Any, Any], outer: dict[Any, Any]
+) -> None:
     """Such as a checkpoint's, which takes the call's other arguments."""
     if isinstance(body := getattr(module, call.args[0].target, None), fx.GraphModule):
         pairs = zip(body.graph.find_nodes(op="placeholder"), call.args[1:], strict=False)

@@ -24,6 +24,7 @@ from te_ops.torch._backend.support import Support
 from te_ops.torch._core.tensor_checks import present_value
 
 _watchers: list[list["FusedGraph"]] = []
+_listeners: list[list["FusedGraph"]] = []
 
 
 class FusedGraph(OutputCode):
@@ -55,6 +56,8 @@ class FusedGraph(OutputCode):
 
     def __call__(self, inputs: list[Any]) -> Any:
         run = self._run or self.start()
+        for heard in _listeners:
+            heard.append(self)
         return self._run_profiled(inputs) if is_profiling() else run(inputs)
 
     def post_compile(self, *_: Any) -> None:
@@ -65,14 +68,23 @@ class FusedGraph(OutputCode):
         return self.script.function(profiled=True)
 
 
-@contextlib.contextmanager
-def watching() -> Iterator[list[FusedGraph]]:
+def watching() -> contextlib.AbstractContextManager[list[FusedGraph]]:
     """Collects the graphs that any thread compiles meanwhile. None comes from the cache."""
-    _watchers.append(seen := [])
+    return _collecting(_watchers)
+
+
+def listening() -> contextlib.AbstractContextManager[list[FusedGraph]]:
+    """Collects the graphs that any thread runs meanwhile, once for each call."""
+    return _collecting(_listeners)
+
+
+@contextlib.contextmanager
+def _collecting(collectors: list[list[FusedGraph]]) -> Iterator[list[FusedGraph]]:
+    collectors.append(found := [])
     try:
-        yield seen
+        yield found
     finally:
-        _watchers[:] = [other for other in _watchers if other is not seen]
+        collectors[:] = [other for other in collectors if other is not found]
 
 
 def is_watched() -> bool:

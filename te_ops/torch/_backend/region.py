@@ -14,6 +14,7 @@ from te_ops._frontend.definition import Definition
 from te_ops._jit import dynamic, memory_cache
 from te_ops._jit.guards.check import Guards
 from te_ops._jit.op import Op
+from te_ops._jit.request import Request
 from te_ops._runtime.arguments import read
 from te_ops._runtime.arrays import Array, tensor_strides
 from te_ops._runtime.domain import Extents
@@ -56,11 +57,14 @@ class Region:
         dying = tuple(position for position in dying if position not in self._targets)
         return Region(self.program, self.device, self._rulers, dying) if dying else self
 
+    def request(self, extents: Extents) -> Request:
+        specs = specs_at(tuple(x.argument for x in self.program.inputs), extents)
+        return request_for(self.op, specs, self.device)
+
     def start(self, extents: Extents) -> None:
         """Begin to build the kernel, beside the graph's others."""
-        specs = specs_at(tuple(x.argument for x in self.program.inputs), extents)
         with contextlib.suppress(Error):  # The call will say why.
-            dynamic.start(request_for(self.op, specs, self.device))
+            dynamic.start(self.request(extents))
 
     def __call__(self, *values: Any) -> Sequence[Tensor]:
         key: Hashable = self._key

@@ -23,7 +23,9 @@ def _why_not(x: Any, scale: Any, zero_point: Any, axis: Any, low: int, high: int
 
 
 @decomposes_unless(aten._fake_quantize_learnable_per_channel_affine.default, _why_not)
-def _by_channel(x: Any, scale: Any, zero_point: Any, axis: Any, low: int, high: int, *_: Any) -> Any:
+def _by_channel(
+    x: Any, scale: Any, zero_point: Any, axis: Any, low: int, high: int, *_: Any
+) -> Any:
     return fake_quantize(x, scale, zero_point.round().clamp(low, high), None, axis, low, high)
 
 

@@ -14,7 +14,14 @@ from te_ops.torch._backend.lowerings.quantizers import (
     why_not_codes,
 )
 from te_ops.torch._backend.lowerings.stages import cast, reshape
-from te_ops.torch._backend.lowerings.table import Kind, Result, aten, decomposes_unless, lowers, primitive
+from te_ops.torch._backend.lowerings.table import (
+    Kind,
+    Result,
+    aten,
+    decomposes_unless,
+    lowers,
+    primitive,
+)
 
 if TYPE_CHECKING:
     from tvm.te import Tensor

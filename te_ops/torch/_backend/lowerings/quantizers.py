@@ -57,9 +57,9 @@ def _in_pytorch(x: Any, scale: Any, zero_point: Any, enabled: Any, axis: Any, *c
     )
 
 
-fake_quantize = primitive(f"fake_quantize({_OPERANDS}) -> Tensor", fake=lambda x, *_: torch.empty_like(x))(
-    lambda *operands: _in_pytorch(*operands)[0]
-)
+fake_quantize = primitive(
+    f"fake_quantize({_OPERANDS}) -> Tensor", fake=lambda x, *_: torch.empty_like(x)
+)(lambda *operands: _in_pytorch(*operands)[0])
 _mask = primitive(
     f"fake_quantize_mask({_OPERANDS}) -> Tensor",
     fake=lambda x, *_: torch.empty_like(x, dtype=torch.bool),
