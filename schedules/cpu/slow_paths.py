@@ -3,18 +3,21 @@
 from collections.abc import Iterator, Mapping
 
 from te_ops._ir.expr import Buffer
+from te_ops._ir.index import Axis, Quotient
 from te_ops._ir.nest import Nest
-from te_ops._symbolic.size import hint
+from te_ops._symbolic.size import divides, hint
 from te_ops.schedules.arithmetic import Arithmetic
 from te_ops.schedules.cpu.memory import SHUFFLE_REACH
 from te_ops.schedules.cpu.vectors import library_calls
 from te_ops.schedules.philox import slow_draws
 
+_FEWEST_LANES = 4
+
 
 def slow_paths(nest: Nest, names: Mapping[Buffer, str]) -> Iterator[str]:
     fastest = nest.axes[-1]
     for load in nest.loads:
-        divided = any(fastest in quotient.dividend.axes for quotient in load.index.quotients())
+        divided = any(_is_irregular(quotient, fastest) for quotient in load.index.quotients())
         far_apart = abs(hint(load.index.coefficient(fastest))) > SHUFFLE_REACH
         if divided or far_apart or fastest in load.args[1].axes:
             yield f"{names[load.attr]} is read one element at a time"
@@ -24,3 +27,10 @@ def slow_paths(nest: Nest, names: Mapping[Buffer, str]) -> Iterator[str]:
     yield from slow_draws(nest, [fastest])
     for function in library_calls(list(map(Arithmetic().value, nest.values))):
         yield f"{function} is a scalar library call"
+
+
+def _is_irregular(quotient: Quotient, fastest: Axis) -> bool:
+    """`j // 2` goes up alike in every vector, and so takes a shuffle rather than a gather."""
+    dividend, divisor = quotient
+    is_regular = divides(divisor, _FEWEST_LANES) and dividend.split(divisor)[1].axes <= {fastest}
+    return fastest in dividend.axes and not is_regular
