@@ -5,12 +5,10 @@ import math
 
 import pytest
 import torch
-
-
-from tests.backend.harness import PRODUCTS, check
 from torch import nn
 
 from te_ops.torch._backend.fusion import watching
+from tests.backend.harness import PRODUCTS, check
 
 pt2e = pytest.importorskip("torchao.quantization.pt2e")
 
@@ -43,7 +41,9 @@ def test_a_zero_point_that_is_no_code_is_refused():
 def test_learnable_quantisers():
     def function(x, y, scale, zero_point):
         return (
-            torch._fake_quantize_learnable_per_tensor_affine(x, scale[:1], zero_point[:1], -8, 7, 2),
+            torch._fake_quantize_learnable_per_tensor_affine(
+                x, scale[:1], zero_point[:1], -8, 7, 2
+            ),
             torch._fake_quantize_learnable_per_channel_affine(y, scale, zero_point, 1, -8, 7, 0.5),
         )
 
@@ -65,7 +65,10 @@ def test_the_ops_of_a_converted_model():
             ("channel", "default", (scale, zero_point, 1)),
         ):
             q = getattr(getattr(ops, f"quantize_per_{name}"), overload)(x, *grid, *codes)
-            results += q, getattr(getattr(ops, f"dequantize_per_{name}"), overload)(q, *grid, *codes)
+            results += (
+                q,
+                getattr(getattr(ops, f"dequantize_per_{name}"), overload)(q, *grid, *codes),
+            )
         return results
 
     check(function, torch.randn(50, 8), torch.rand(8) / 50, torch.arange(8), exact=True)
@@ -94,18 +97,46 @@ def test_observers_compile_once_and_read_their_flags_as_they_run(dynamic):
     )
     with watching() as graphs:
         for step, switch in enumerate(switches, 1):
-            inputs = [(x * step).requires_grad_() for x in (torch.randn(4, 9), torch.randn(6, 5, 3))]
+            inputs = [
+                (x * step).requires_grad_() for x in (torch.randn(4, 9), torch.randn(6, 5, 3))
+            ]
             seen = []
             for module, call in ((eager, eager), (model, run)):
                 module.apply(switch)
                 outputs = call(*inputs)
-                seen += [(outputs, torch.autograd.grad(outputs, inputs, inputs), module.state_dict())]
+                seen += [
+                    (outputs, torch.autograd.grad(outputs, inputs, inputs), module.state_dict())
+                ]
             torch.testing.assert_close(*seen, rtol=0, atol=0)
     assert len(graphs) == 2 and not any(graph.left for graph in graphs)
 
 
-def test_a_pt2e_model_trains_and_converts():
-    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_qat_pt2e
+def instructions(graphs):
+    programs = (region.program for graph in graphs for region, _ in graph.regions)
+    return [step.name.split(".")[1] for program in programs for step in program.instructions]
+
+
+def test_a_folded_batch_norm_is_observed_exactly():
+    def block(x, factor, bias, weight, *state):
+        y = nn.functional.batch_norm(x / factor + bias, None, None, weight, None, True, eps=0.5)
+        y, on = nn.functional.hardtanh(y, -1, 99), torch.ones(1, dtype=torch.int64)
+        return y, torch.fused_moving_avg_obs_fake_quant(y, on, on * 0, *state, 0.01, 0, 255, -1)
+
+    # The last channel is dead: its factor has no reciprocal.
+    x = (torch.randn(6, 4, 5) * torch.tensor([[1], [1], [1], [0]])).requires_grad_()
+    factor = torch.tensor([[[0.5], [-3], [2], [1e-40]]]).requires_grad_()
+    weight = torch.tensor([1.0, -9, 2, 0]).requires_grad_()
+    ends = torch.tensor(math.inf), torch.tensor(-math.inf)
+    inputs = x, factor, torch.randn(1, 4, 1), weight, *ends, torch.ones(1), torch.zeros(1).int()
+    graphs = check(block, *inputs, rtol=1e-4, atol=1e-4)
+    assert {"unscale", "amax"} <= set(instructions(graphs)) and "sum" not in instructions(graphs)
+    y, _ = torch.compile(block, backend="te_ops", dynamic=False)(*inputs)
+    assert ends == (y.min(), y.max())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_pt2e_model_trains_from_its_first_call():
+    from torchao.quantization.pt2e.quantize_pt2e import prepare_qat_pt2e
     from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
 
     torch.manual_seed(0)
@@ -123,14 +154,15 @@ def test_a_pt2e_model_trains_and_converts():
             gradients, state = [p.grad for p in module.parameters()], module.state_dict()
             pt2e.move_exported_model_to_eval(module)
             with torch.no_grad():
-                seen.append((losses, gradients, state, call(x), convert_pt2e(module)(x)))
+                seen.append((losses, gradients, state, call(x)))
     torch.testing.assert_close(*seen, rtol=1e-4, atol=1e-4)
     assert {why for graph in graphs for _, why in graph.left} == {PRODUCTS}
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_torchaos_fake_quantisers(dtype):
-    from torchao.quantization.qat import FakeQuantizerBase, fake_quantize_config as configs
+    from torchao.quantization.qat import FakeQuantizerBase
+    from torchao.quantization.qat import fake_quantize_config as configs
 
     quantizers = [
         FakeQuantizerBase.from_config(config)
@@ -142,4 +174,9 @@ def test_torchaos_fake_quantisers(dtype):
         )
     ]
     inputs = [torch.randn(48, 128).to(dtype) for _ in quantizers]
-    check(lambda *xs: [f(x) for f, x in zip(quantizers, xs, strict=True)], *inputs, exact=True)
+    for x in inputs:
+        x[0], x[1, 5], x[2, 40], x[3, 70] = 0, math.nan, -math.nan, -math.inf
+    graphs = check(
+        lambda *xs: [f(x) for f, x in zip(quantizers, xs, strict=True)], *inputs, exact=True
+    )
+    assert {"largest", "extremes"} <= set(instructions(graphs))

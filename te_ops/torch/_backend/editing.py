@@ -1,5 +1,6 @@
 """Adds nodes to a graph, each with its fake tensor."""
 
+import operator
 from typing import Any
 
 import torch
@@ -20,6 +21,18 @@ def add_node(reader: fx.Node, op: Any, args: Any, value: Any) -> fx.Node:
         node = reader.graph.call_function(op, args)
     node.meta = {key: reader.meta[key] for key in _INHERITED if key in reader.meta} | {"val": value}
     return node
+
+
+def add_call(reader: fx.Node, op: Any, *args: Any) -> fx.Node:
+    """The same, for an op whose first argument is a tensor, or for `getitem`."""
+    node = add_node(reader, op, args, None)
+    node.meta["val"] = value_of(args[0])[args[1]] if op is operator.getitem else run_again(node)
+    return node
+
+
+def operand_of(node: Any, op: Any) -> Any:
+    """Its first argument if it is a call of the op, or else None."""
+    return node.args[0] if isinstance(node, fx.Node) and node.target is op else None
 
 
 def add_copy(reader: fx.Node, source: fx.Node, value: Tensor) -> fx.Node:

@@ -1,4 +1,4 @@
-"""The ops that `quantization.py` puts in a graph: cheaper ways to a quantiser's operands."""
+"""The ops that rewrites put in a graph, as cheaper ways to the operands of a quantiser."""
 
 from __future__ import annotations
 
