@@ -150,6 +150,8 @@ min_cut_partition: Callable[..., Any] = _at(
 choose_saved_values: Callable[..., list[fx.Node]] = _at(
     "torch._functorch.partitioners:choose_saved_values_set"
 )
+#: The op `a * b + c`, as which Dynamo writes `addcmul_` and `addcdiv_`. Reading this defines it.
+multiply_add: Any = _at("torch._inductor.inductor_prims:fma")
 
 
 def take_inputs_in_a_list(function: Any) -> None:
@@ -231,6 +233,15 @@ def accept_new_shape(placeholder: fx.Node, x: Tensor) -> None:
     context = output.tracing_context.tensor_to_context[x]
     context.dynamic_sizes[:] = [DimDynamic.STATIC] * x.ndim
     context.shape_env_to_source_to_symbol_cache.clear()
+
+
+#: The tensors and other values in any nest of containers, a transformers model's output too.
+tree_leaves: Callable[[Any], list[Any]] = _at("torch.utils._pytree:tree_leaves")
+
+
+def uncompiled(model: Any) -> Any:
+    """The module that torch.compile was given. It unwraps a compiled function by itself."""
+    return getattr(model, "_orig_mod", model)
 
 
 def schema_of(op: Any) -> Any:
