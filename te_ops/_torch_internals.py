@@ -213,9 +213,13 @@ def is_traced_in_backward(node: fx.Node) -> bool:
 
 def inputs_mutated_after(joint: fx.Graph) -> list[fx.Node]:
     """The inputs that AOTAutograd overwrites with outputs, once the forward graph has run."""
-    outputs = joint.output_node().meta.get("desc") or ()
-    mutated = [output.mutated_input for output in outputs if hasattr(output, "mutated_input")]
-    return [node for node in joint.find_nodes(op="placeholder") if node.meta.get("desc") in mutated]
+
+    def whole(description: Any) -> Any:  # The plain tensors in a subclass are described by it.
+        return whole(description.base) if hasattr(description, "base") else description
+
+    outputs = map(whole, joint.output_node().meta.get("desc") or ())
+    named = {output.mutated_input for output in outputs if hasattr(output, "mutated_input")}
+    return [n for n in joint.find_nodes(op="placeholder") if whole(n.meta.get("desc")) in named]
 
 
 #: The memory format that eager's kernels choose for a result like this tensor.
@@ -233,6 +237,15 @@ def accept_new_shape(placeholder: fx.Node, x: Tensor) -> None:
     context = output.tracing_context.tensor_to_context[x]
     context.dynamic_sizes[:] = [DimDynamic.STATIC] * x.ndim
     context.shape_env_to_source_to_symbol_cache.clear()
+
+
+#: The tensors and other values in any nest of containers, a transformers model's output too.
+tree_leaves: Callable[[Any], list[Any]] = _at("torch.utils._pytree:tree_leaves")
+
+
+def uncompiled(model: Any) -> Any:
+    """The module that torch.compile was given. It unwraps a compiled function by itself."""
+    return getattr(model, "_orig_mod", model)
 
 
 def schema_of(op: Any) -> Any:
