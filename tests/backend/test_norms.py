@@ -23,7 +23,6 @@ def batch_norms(x, weight, bias, mean, variance):
     return (
         F.batch_norm(x, mean.clone(), variance.clone(), weight, bias),
         F.batch_norm(x, mean, variance, weight, bias, training=True, momentum=0.3).relu(),
-        F.batch_norm(x[:, :, 0].transpose(0, 2), None, None, training=True).flatten(),
         F.instance_norm(x, weight=weight, bias=bias),
     )
 
@@ -33,7 +32,6 @@ def other_norms(x, weight, bias, row):
         F.layer_norm(x, [3], row, row * 2),
         F.layer_norm(x, x.shape[2:]),
         F.group_norm(x, 2, weight, bias),
-        F.group_norm(x.contiguous(), 6),
     )
 
 

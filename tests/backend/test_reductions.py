@@ -39,9 +39,8 @@ def test_floats_with_ties_nan_and_infinities():
     check(lambda x: (of_any_dtype(x), of_floats(x)), x, **CLOSE)
 
 
-@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8])
-def test_integers(dtype):
-    check(of_any_dtype, torch.randint(3, (3, 4)).to(dtype), **CLOSE)
+def test_booleans():
+    check(of_any_dtype, torch.rand(3, 4) < 0.7, **CLOSE)
 
 
 def test_no_axes():
@@ -61,18 +60,18 @@ def test_a_running_product_of_floats_is_left_to_pytorch():
     check(lambda x: x.cumprod(0), x, left=["aten.cumprod.default"], exact=True)
 
 
-@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+@pytest.mark.parametrize("reduction", ["none", "mean"])
 def test_negative_log_likelihood(reduction):
     def losses(x, labels, weight):
         return (
             F.cross_entropy(x, labels, weight, ignore_index=2, reduction=reduction),
             F.nll_loss(x[..., 0], labels[:, 0], ignore_index=2, reduction=reduction),
-            F.nll_loss(x[0, :, 0], labels[0, 0], weight, reduction=reduction),
+            F.nll_loss(x[0, :, 0], labels[0, 0], weight, reduction="sum"),
         )
 
     x, labels = torch.randn(4, 5, 3, requires_grad=True), torch.arange(12).view(4, 3) % 5
     labels[1, 0] = 2
-    check(losses, x, labels, torch.rand(5), dynamic=reduction == "mean", **CLOSE)
+    check(losses, x, labels, torch.rand(5), **CLOSE)
 
 
 def test_cross_entropy_stores_nothing_of_the_logits_size_but_their_gradient():

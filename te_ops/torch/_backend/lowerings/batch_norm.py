@@ -188,7 +188,8 @@ def _untracked(x: Any, weight: Any, bias: Any, *options: Any) -> Any:
 
 @decomposes_unless(aten._native_batch_norm_legit_no_training.default, _why_not)
 def _inference(*arguments: Any) -> Any:
-    return _forward(*arguments[:5], False, *arguments[5:])[:3]
+    x, weight, bias, mean, variance, momentum, eps = arguments
+    return _forward(x, weight, bias, mean, variance, False, momentum, eps)[:3]
 
 
 @decomposes_unless(aten._batch_norm_no_update.default, _why_not)
@@ -198,7 +199,8 @@ def _without_update(*arguments: Any) -> Any:
 
 @decomposes_unless(aten._batch_norm_with_update_functional.default, _why_not)
 def _with_update(*arguments: Any) -> Any:
-    return _with_reserve(_forward(*arguments[:5], True, *arguments[5:]))
+    x, weight, bias, mean, variance, momentum, eps = arguments
+    return _with_reserve(_forward(x, weight, bias, mean, variance, True, momentum, eps))
 
 
 def _why_not_backward(dy: torch.Tensor, *arguments: Any) -> str | None:
