@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from te_ops._torch_internals import accept_new_shape
+from te_ops._torch_internals import accept_new_shape, is_func_wrapper
 
 aten = torch.ops.aten
 
@@ -25,8 +25,7 @@ _OBSERVERS = {
     for spelling in (getattr(torch, name), getattr(aten, name), getattr(aten, name).default)
 }
 _OBSERVER_PARAMETERS = dict.fromkeys(
-    "input observer_on fake_quant_on running_min running_max scale zero_point averaging_const"
-    " quant_min quant_max ch_axis per_row_fake_quant symmetric_quant".split()
+    ["input", "observer_on", "fake_quant_on", "running_min", "running_max", "scale", "zero_point", "averaging_const", "quant_min", "quant_max", "ch_axis", "per_row_fake_quant", "symmetric_quant"]
 )
 
 
@@ -82,9 +81,11 @@ def _size_observer(arguments: list[Any], inputs: dict[Any, Any], outer: dict[Any
 
 def _spell_out_dropout(node: fx.Node, x: Any, p: Any, trains: Any, in_place: Any = False) -> bool:
     """PyTorch would trace it as CUDA's `native_dropout`, whose factor is rounded otherwise."""
-    example = x.meta["example_value"]
-    is_plain = example.is_cpu and example.is_floating_point() and not example.is_nested
-    if not (is_plain and trains is True and not in_place and type(p) is float and 0 < p < 1):
+    example = x.meta.get("example_value")
+    if trains is not True or in_place or not _is_plain_on_cpu(example):
+        return False
+    p = p.meta["example_value"] if isinstance(p, fx.Node) else p
+    if not isinstance(p, float | torch.SymFloat) or not 0 < (p := float(p)) < 1:
         return False
     factor = torch.ones((), dtype=example.dtype, device="cpu").div_(1 - p).item()
     with node.graph.inserting_before(node):
@@ -93,3 +94,9 @@ def _spell_out_dropout(node: fx.Node, x: Any, p: Any, trains: Any, in_place: Any
         noise = node.graph.call_function(torch.mul, (kept, factor))
     node.target, node.args, node.kwargs = torch.mul, (x, noise), {}
     return True
+
+
+def _is_plain_on_cpu(x: Any) -> bool:
+    if not isinstance(x, Tensor) or x.is_nested or is_func_wrapper(x):
+        return False
+    return x.is_cpu and x.layout is torch.strided and x.is_floating_point()
