@@ -1,0 +1,77 @@
+"""A program is Python source, so a failure prints as its own reproducer."""
+
+import textwrap
+from dataclasses import dataclass, replace
+
+import torch
+
+
+@dataclass(frozen=True, repr=False)
+class Program:
+    """`setup` makes the inputs from the sizes a, b and c, and `body` is the function to compile."""
+
+    setup: str
+    inputs: str
+    body: str
+    #: The values of a, b and c in each call.
+    sizes: tuple = ((2, 3, 4),)
+    #: A name in `compare.USES`.
+    use: str = "infer"
+    dynamic: bool | None = False
+    #: Whether the passes treat small tensors as they do large ones.
+    as_large: bool = False
+
+    def __repr__(self):
+        setup, body = (
+            textwrap.indent("\n".join(lines(x)), " " * 8) for x in (self.setup, self.body)
+        )
+        return (
+            f'Program(\n    """\n{setup}\n    """,\n    "{self.inputs}",\n    """\n{body}\n    """,\n'
+            f"    sizes={self.sizes}, use={self.use!r}, dynamic={self.dynamic},"
+            f" as_large={self.as_large},\n)"
+        )
+
+    def followed_by(self, line):
+        return replace(self, body=f"{self.body}\n{line}")
+
+    def function(self, wide=False):
+        """`wide` puts float64 in place of every float type."""
+        names = _names(wide)
+        body = "\n    ".join(lines(self.body))
+        exec(f"def program({self.inputs}):\n    {body}", names)
+        return names["program"]
+
+    def arguments(self, sizes, seed=0, wide=False):
+        """The inputs, and the leaves that they come from."""
+        generator, leaves = torch.Generator().manual_seed(seed), []
+
+        def data(*shape, dtype, grad=False):
+            """Small integers, on which arithmetic is exact in any order."""
+            x = torch.randint(-3, 4, shape, generator=generator)
+            leaves.append((x > 0 if dtype is torch.bool else x.to(dtype)).requires_grad_(grad))
+            return leaves[-1]
+
+        def parameter(*shape, dtype):
+            leaves.append(torch.nn.Parameter(data(*shape, dtype=dtype)))
+            return leaves[-1]
+
+        names = _names(wide) | dict(zip("abc", sizes, strict=True), data=data, parameter=parameter)
+        exec("\n".join([*lines(self.setup), f"inputs = [{self.inputs}]"]), names)
+        return names["inputs"], leaves
+
+
+def lines(source):
+    return [line.strip() for line in source.splitlines() if line.strip()]
+
+
+def _names(wide):
+    floats = {"f16": torch.half, "bf16": torch.bfloat16, "f32": torch.float, "f64": torch.double}
+    return {
+        "__name__": __name__,
+        "torch": torch,
+        "F": torch.nn.functional,
+        "i32": torch.int32,
+        "i64": torch.int64,
+        "b8": torch.bool,
+        **(dict.fromkeys(floats, torch.double) if wide else floats),
+    }
