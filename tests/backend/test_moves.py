@@ -68,13 +68,13 @@ def test_scatters():
         return (
             x.index_add(0, rows % 3, new, alpha=2),
             x.index_put((rows - 12,), new),
-            x.scatter(1, columns, new[:3, :6]),
+            x.scatter(1, columns[:, :4], new[:3, :4]),
             x.scatter(1, columns[:, :1], 2.5),
             x.scatter_add(1, columns // 2, new[:3, :6]),
         )
 
-    columns = torch.rand(3, 8).argsort(1)[:, :6]
-    check(function, leaf(12, 8), torch.randperm(12)[:9], columns, leaf(9, 8))
+    columns = torch.rand(3, 16).argsort(1)[:, :6]
+    check(function, leaf(12, 16), torch.randperm(12)[:9], columns, leaf(9, 16))
 
 
 @pytest.mark.parametrize(
@@ -150,3 +150,15 @@ def test_what_is_left_to_pytorch_has_a_reason():
     reasons = dict(graph.left)
     assert "windows are large" in reasons[left[0]]
     assert "as memory" in reasons[left[1]]
+
+
+def test_an_amount_that_varies_may_be_negative():
+    def function(x, amount):
+        return F.pad(x * 2, (amount, 1))
+
+    x = torch.randn(3, 8)
+    torch.compiler.reset()
+    compiled = torch.compile(function, backend="te_ops", dynamic=True)
+    with pytest.warns(RuntimeWarning, match="negative number"):
+        for amount in (-2, 3, -3, 0):
+            torch.testing.assert_close(compiled(x, amount), function(x, amount))

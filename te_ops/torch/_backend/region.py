@@ -92,6 +92,8 @@ class Region:
         return results
 
     def _run_kernel(self, values: Sequence[Any], key: Hashable) -> Sequence[Tensor]:
+        if any(length < 0 for length in values[self._tensors :]):
+            raise Error("it takes a negative number that varies from call to call")
         arguments = values if self._is_dense else self._arguments(values)
         if not self._is_dense:
             self._check_strides(values, arguments)
@@ -142,7 +144,9 @@ class Region:
                     raise Error(f"an input has the strides {x.stride()}, and not {given.strides}")
 
     def _run_in_pytorch(self, values: Sequence[Any]) -> list[Tensor]:
-        extents = self.program.extents([x.shape for x in self._arguments(values)])
+        tensors = map(_span, values[: self._tensors], self.program.inputs)
+        lengths = ([length] for length in values[self._tensors :])
+        extents = self.program.extents([*(x.shape for x in tensors), *lengths])
         outputs = self.program.outputs
         results = [
             _copy_as(with_extents(output.spec, extents), result)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -31,9 +32,14 @@ from te_ops.torch._backend.lowerings.stages import (
     widen,
 )
 from te_ops.torch._backend.lowerings.table import Kind, Result, aten, decomposes, lowers
+from te_ops.torch._core.tensor_checks import present_value
 
 if TYPE_CHECKING:
     from tvm.te import Tensor
+
+
+#: So few updates are compared with every position. More pay only if each writes a row.
+_FEW, _SHORTEST_ROW = 4, 16
 
 
 class _Updates(NamedTuple):
@@ -56,9 +62,26 @@ class _Updates(NamedTuple):
         return elementwise(lambda old, total: old.to(dtype) + total, x, totals)
 
     def written(self, x: Tensor, new: Tensor) -> Tensor:
-        """The last update wins, as in eager on one thread. A scatter finds its number."""
+        """The last update wins, as in eager on one thread."""
+        write = self._compared if _are_few(self.counts) else self._looked_up
+        return write(x, cast(new, dtype_of(x)))
+
+    def _compared(self, x: Tensor, new: Tensor) -> Tensor:
+        def element(at: Point) -> Scalar:
+            value = load(x, at)
+            for point in itertools.product(*map(range, self.counts)):
+                k = [*map(integer, point)]
+                matches = (at[axis].equals(i) for axis, i in self.places(at, k).items())
+                is_hit = functools.reduce(operator.and_, matches)
+                value = where(is_hit, load(new, self.source(at, k)), value)
+            return value
+
+        return tabulate(shape_of(x), element, "scatter")
+
+    def _looked_up(self, x: Tensor, new: Tensor) -> Tensor:
+        """A scatter finds the number of each winner, and a gather fetches it."""
         shape = [n if axis in self.axes else 1 for axis, n in enumerate(shape_of(x))]
-        count, new = math.prod(self.counts), cast(new, dtype_of(x))
+        count = math.prod(self.counts)
         numbers = reshape(tabulate([count], lambda at: at[0], "numbers"), self.counts)
         winners = self._reduced("max", shape, lambda at, k: load(numbers, k))
 
@@ -83,6 +106,17 @@ class _Updates(NamedTuple):
             return term(at, k).expr, {axis: i.expr for axis, i in self.places(at, k).items()}
 
         return scatter(how, shape, self.counts or [1], plain, "scatter")
+
+
+def _are_few(counts: Sequence[Any]) -> bool:
+    return all(type(n) is int for n in counts) and math.prod(counts) <= _FEW
+
+
+def _why_not_written(counts: Sequence[Any], row: Sequence[Any]) -> str | None:
+    """`row` is the shape that follows the last scattered axis."""
+    if _are_few(counts) or math.prod(map(present_value, row)) >= _SHORTEST_ROW:
+        return None
+    return "PyTorch is faster at writing many single elements"
 
 
 def _running(dtype: str) -> str:
@@ -139,13 +173,26 @@ def _index_add(
     return _along(x, dim, index).added(x, source)
 
 
-@lowers(aten.index_copy.default, kind=Kind.REDUCTION, unless=_has_other_rank)
+def _why_not_copied(out: Result, x: Any, dim: int, index: Any, source: Any) -> str | None:
+    reason = _has_other_rank(out, x, dim, index, source)
+    return reason or _why_not_written(index.shape, x.shape[dim % x.ndim + 1 :])
+
+
+@lowers(aten.index_copy.default, kind=Kind.REDUCTION, unless=_why_not_copied)
 def _index_copy(out: Result, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     return _along(x, dim, index).written(x, source)
 
 
+def _why_not_put(out: Result, x: Any, indices: Any, values: Any, accumulate: bool) -> str | None:
+    if (reason := has_mask(out, x, indices)) or accumulate:
+        return reason
+    given = {axis: index for axis, index in enumerate(indices) if index is not None}
+    counts = [index.numel() for index in given.values()]
+    return _why_not_written(counts, x.shape[max(given) + 1 :])
+
+
 @lowers(
-    aten.index_put.default, aten._unsafe_index_put.default, kind=Kind.REDUCTION, unless=has_mask
+    aten.index_put.default, aten._unsafe_index_put.default, kind=Kind.REDUCTION, unless=_why_not_put
 )
 def _index_put(
     out: Result, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool
@@ -204,7 +251,8 @@ def _scatter_add(out: Result, x: Tensor, dim: int, index: Tensor, source: Tensor
 
 
 def _why_not_value(out: Result, x: Any, dim: int, index: Any, source: Any) -> str | None:
-    return why_not_numbers(out.dtype, source)
+    count = index.shape[dim] if index.ndim else 1
+    return why_not_numbers(out.dtype, source) or _why_not_written([count], [])
 
 
 @lowers(aten.scatter.src, aten.scatter.value, kind=Kind.REDUCTION, unless=_why_not_value)
