@@ -6,6 +6,7 @@ No multiply fuses with an add, so a value is the same in every pass that recompu
 """
 
 import math
+import struct
 from typing import NamedTuple
 
 from te_ops._dtypes import FLOAT8, HALVES, SIGNED, storage_dtype
@@ -87,7 +88,8 @@ class Arithmetic:
         if node.dtype not in ("bfloat16", "float32"):
             return False
         if node.op == "const":
-            return const(node.attr, "bfloat16").attr == node.attr
+            # By its bits, since the library that has bfloat16 takes half a second to load.
+            return not math.isnan(node.attr) and struct.pack("<f", node.attr)[:2] == bytes(2)
         if node.op == "cast" or node.op in _PICKS:
             return self._picked.issuperset(node.args[node.op == "select" :])
         return node.op in ("load", "bitcast") and node.dtype == "bfloat16"

@@ -1,5 +1,6 @@
 """Loads TVM's parts, each only when it is needed and without its side effects."""
 
+import contextlib
 import ctypes
 import functools
 import gc
@@ -7,6 +8,7 @@ import importlib
 import importlib.util
 import sys
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -76,14 +78,24 @@ def _import(name: str, without: set[str]) -> ModuleType:
     """
     if name in sys.modules:
         return importlib.import_module(name)
-    hider, collects = _Hider(without), gc.isenabled()
+    hider = _Hider(without)
     try:
         # A new list each time, since another thread's import may be walking the old one.
         sys.meta_path = [hider, *sys.meta_path]
-        gc.disable()  # It would walk the whole heap several times, and find nothing.
-        return importlib.import_module(name)
+        with collector_paused():
+            return importlib.import_module(name)
     finally:
         sys.meta_path = [finder for finder in sys.meta_path if finder is not hider]
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """For work that makes many lasting objects. The collector would walk the heap many times."""
+    collects = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
         if collects:
             gc.enable()
 

@@ -216,16 +216,21 @@ def walk(roots: Iterable[Node], enter: Callable[[Node], bool] = lambda _: True) 
     """Each node once, operands first. The operands of a node that is not entered are left out."""
     order: list[Node] = []
     seen: set[Node] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        current, finished = stack.pop()
-        if finished:
-            order.append(current)
-        elif current not in seen:
-            seen.add(current)
-            stack.append((current, True))
-            if enter(current):
-                stack.extend((arg, False) for arg in reversed(current.args))
+    path: list[Node] = []
+    pending = [iter(list(roots))]
+    while pending:
+        for current in pending[-1]:
+            if current not in seen:
+                seen.add(current)
+                if enter(current) and current.args:
+                    path.append(current)
+                    pending.append(iter(current.args))
+                    break
+                order.append(current)
+        else:
+            pending.pop()
+            if path:
+                order.append(path.pop())
     return order
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from te_ops._errors import BadValue
+from te_ops._libraries import collector_paused
 from te_ops._torch_internals import aot_autograd, donate_no_saved_tensors
 from te_ops.torch._backend import decompositions, graph_cache
 from te_ops.torch._backend.captured import prepare
@@ -36,7 +37,7 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """AOTAutograd traces the graph and its gradient to ATen ops, and calls the passes below."""
     _check_request(mode, options, inputs)
-    with graph_cache.serving(module, inputs):
+    with collector_paused(), graph_cache.serving(module, inputs):
         prepare(module, inputs)
         eager = Eager.of(module, inputs)
         return aot_autograd(

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from te_ops._libraries import collector_paused
 from te_ops._runtime.arrays import tensor_strides
 from te_ops._runtime.domain import Extents
 from te_ops._torch_internals import OutputCode, is_profiling, take_inputs_in_a_list
@@ -48,8 +49,9 @@ class FusedGraph(OutputCode):
     def start(self) -> Callable[[list[Any]], Any]:
         """Begin to build the kernels side by side, as the first call otherwise does."""
         if self._run is None:
-            for region, extents in self.regions:
-                region.start(extents)
+            with collector_paused():
+                for region, extents in self.regions:
+                    region.start(extents)
             self._run = self.script.function()
         return self._run
 

@@ -1,5 +1,6 @@
 """The text that settles what a graph of Dynamo's compiles to, and so names it in the cache."""
 
+import importlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from te_ops._torch_internals import hint_of, storage_key, view_base
 
 #: PyTorch's version says what their ops mean. Another op's gradient or fake may be edited.
 _NAMESPACES = ("aten", "prims", "_c10d_functional", "quantized_decomposed")
+#: These packages' versions do so for theirs.
+_PACKAGES = ("torchao", "torchvision")
 _PLAIN = (type(None), type(...), bool, int, float, complex, str, torch.dtype, torch.device)
 _PLAIN += (torch.layout, torch.memory_format, torch.nn.attention.SDPBackend)
 
@@ -99,6 +102,8 @@ def _target(module: fx.GraphModule, node: fx.Node) -> Any:
             raise Uncacheable(f"it holds {target}")
         return [*_lines(found)]
     namespace = _torch_internals.namespace_of(target)
+    if namespace in _PACKAGES:
+        return str(target), importlib.import_module(namespace).__version__
     if namespace and namespace not in _NAMESPACES:
         raise Uncacheable(f"it calls {target}")
     return str(target) if namespace else _torch_internals.qualified_name(target)
