@@ -109,6 +109,7 @@ class _Writer:
         self._copies = {node: self.graph.node_copy(node) for node in inputs}
         self._sizes = Sizes(self.graph)
         self._calls: dict[fx.Node, Extents] = {}
+        self._windows: dict[tuple[Any, ...], fx.Node] = {}
         seen = [*inputs, *source.output_node().all_input_nodes]
         #: For each storage, how many of the graph's inputs and outputs lie in it.
         self._exposed = Counter(storage for node in seen for storage in nodes.storages(node))
@@ -159,11 +160,15 @@ class _Writer:
         if base is node or not sharing.is_window_of(node, base):
             return self.copy(node)
         x, y = value_of(base), value_of(node)
-        sizes = x.stride(), y.shape, y.stride(), [y.storage_offset() - x.storage_offset()]
+        sizes = x.shape, x.stride(), y.shape, y.stride(), [y.storage_offset() - x.storage_offset()]
         if not all(self._sizes.can_compute(n) for some in sizes for n in some):
             return self.copy(node)
-        *layout, (offset,) = (tuple(map(self._sizes.node_for, some)) for some in sizes)
-        return self.graph.call_function(sharing.window, (self.copy(base), *layout, offset))
+        whole, due, shape, strides, (offset,) = (tuple(map(self._sizes.node_for, s)) for s in sizes)
+        if (shape, strides, offset) == (whole, due, 0):
+            return self.copy(base)
+        if (call := (self.copy(base), due, shape, strides, offset)) not in self._windows:
+            self._windows[call] = self.graph.call_function(sharing.window, call)
+        return self._windows[call]
 
     def _returned(self, node: fx.Node) -> fx.Node:
         """A view needs its base's version counter only if the caller has both."""
