@@ -35,6 +35,12 @@ def _may_overwrite(output: Buffer, source: Buffer, steps: Sequence[Step]) -> boo
             return False
     readers = [stage for stage in writer.stages if source in stage.reads]
     nest = next(stage for stage in writer.stages if output in stage.written)
+    strides = writer.slice_strides
+    if source in strides and strides[source] == strides.get(output):
+        # The earlier stages have done with a slice before it is overwritten.
+        readers = [
+            stage for stage in writer.stages[writer.stages.index(nest) :] if stage in readers
+        ]
     if not readers:
         return True
     if not isinstance(nest, Nest) or readers != [nest]:

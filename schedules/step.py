@@ -34,6 +34,9 @@ class Step:
     tuned: Mapping[str, Any] = field(default_factory=dict)
     #: Parts of the workspace that only the schedule uses.
     scratch: tuple[Buffer, ...] = ()
+    #: If the stages run in turn on each slice, the arrays in which a slice has so many elements
+    #: to itself.
+    slice_strides: Mapping[Buffer, int] = field(default_factory=dict)
 
     @property
     def size(self) -> int:

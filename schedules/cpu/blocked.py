@@ -195,14 +195,16 @@ def apply(chain: Chain, slices: int, machine: Machine, config: Config) -> tuple[
             steps += schedule_nest(nest, machine, config, parallel=False, policy=its_policy)
         return _Body([step.schedule for step in steps], kept, why_not_kept)
 
+    strides = blocks.own_strides(chain)
     if are_constant(chain.passes[0].size):
         rest = chain.slices % slices
         rule = Blocked(block, body(slices), body(rest) if rest else None, block_bytes)
-        return Step(tuple(members), rule), finishes
+        return Step(tuple(members), rule, slice_strides=strides), finishes
     count = slices if divides(slices, chain.slices) else sizes.varying("slices", slices)
     work = sum(map(nest_rule.work, chain.passes))
     rule = RunTimeBlocked(block, body(count), None, block_bytes, chain.slices, slices, count, work)
-    return Step(tuple(members), rule, scratch=(rule.spill,) if rule.spill else ()), finishes
+    scratch = (rule.spill,) if rule.spill else ()
+    return Step(tuple(members), rule, scratch=scratch, slice_strides=strides), finishes
 
 
 def _slices_per_block(chain: Chain, block_bytes: int) -> int | str:

@@ -5,6 +5,7 @@ row i of the one before, so the three can run on a few rows, and then on the nex
 is a slice, the least that can be done independently, and a block is some neighbouring slices.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -121,6 +122,17 @@ def own_stride(offset: Index, axis: Axis, slices: int) -> int | None:
         return None
     first_slice = offset.substitute({axis: Index.of(Axis(axis.position, axis.extent // slices))})
     return stride if first_slice.within(stride) else None
+
+
+def own_strides(chain: Chain) -> dict[Buffer, int]:
+    """The arrays for which all the chain's accesses have one `own_stride`, and that stride."""
+    found: dict[Buffer, set[int | None]] = defaultdict(set)
+    for nest, axis in chain.members.items():
+        accesses = [(x.attr, x.index if x.args[1] is NO_SHIFT else None) for x in nest.loads]
+        accesses += [(buffer, write.offset) for write in nest.writes for buffer in write.buffers]
+        for buffer, offset in accesses:
+            found[buffer].add(None if offset is None else own_stride(offset, axis, chain.slices))
+    return {buffer: s for buffer, (s, *others) in found.items() if s is not None and not others}
 
 
 def _grow(first: Nest, axis: Axis, slices: int, rest: Sequence[Stage]) -> Chain:

@@ -49,6 +49,18 @@ def test_a_region_writes_over_an_input_only_if_nothing_else_holds_it(keep):
     assert torch.equal(addresses[-1], x) if keep else addresses[-1] == y.data_ptr()
 
 
+def test_a_norm_writes_over_its_input_a_block_at_a_time():
+    def function(x):
+        y = noted(x, False, False).view(8, -1, 1024)
+        return y / y.abs().amax(-1, keepdim=True)
+
+    x, ours = torch.randn(512, 1024), compiled(function)
+    expected = function(x)
+    for _ in range(2):
+        assert torch.equal(y := ours(x), expected)
+    assert addresses[-1] == y.data_ptr()
+
+
 def test_wrong_fake_strides_give_right_results():
     def function(x):
         y = noted(x, False, True)

@@ -64,12 +64,16 @@ class Cpu:
         assert_within(first, expected, built.explanation)
         again = _run(loaded, arrays, at_end=True)
         assert _bits(again) == _bits(first), f"a second run differs\n{built.explanation}"
-        for pair in sorted(built.in_place)[:3]:
+        inputs, outputs = loaded.signature.inputs, loaded.signature.outputs
+        alike = [(o, i) for o, i in sorted(built.in_place) if outputs[o] == inputs[i]]
+        for pair in alike[:3]:
             results = _run(loaded, arrays, at_end=True, in_place=dict([pair]))
             assert _bits(results) == _bits(first), f"{pair} in place differs\n{built.explanation}"
-        for pairs in ([], *([pair] for pair in sorted(built.in_place)[:3])):
+        for pairs in ([], *([pair] for pair in alike[:3])):
             results = _run_between_rows(loaded, arrays, dict(pairs))
             assert _bits(results) == _bits(first), f"{pairs} in rows differs\n{built.explanation}"
+        for o, i in sorted(built.in_place - {*alike})[:3]:
+            assert _bits_over_input(loaded, arrays, o, i) == _bits(first), f"{o} over {i} differs"
 
     @contextmanager
     def _machine(self):
@@ -146,6 +150,18 @@ def _run_between_rows(loaded, arrays, in_place):
     for i, row in enumerate(outputs):
         assert row.has_whole_neighbours(), f"output {i} ran over its row\n{story}"
     return results
+
+
+def _bits_over_input(loaded, arrays, output, source):
+    """`out=` refuses an input of another shape, so this calls the kernel on addresses."""
+    inputs = [fenced(array, at_end=True) for array in arrays]
+    outputs = [fenced_bytes(spec, 0x55, at_end=True) for spec in loaded.signature.outputs]
+    outputs[output] = inputs[source]
+    extents = [np.array(loaded.extents, np.int64)] * bool(loaded.extents)
+    if all(x.size for x in (*inputs, *outputs)):
+        loaded.entries.run_addresses(*(x.ctypes.data for x in (*inputs, *extents, *outputs)))
+        return _bits(outputs)
+    return _bits(_run(loaded, arrays, at_end=True))
 
 
 def _bits(arrays):

@@ -33,7 +33,7 @@ def serving(module: fx.GraphModule, inputs: Sequence[Any]) -> Iterator[None]:
             if not is_watched():
                 entry = _Entry(graph_key.of_graph(module, inputs))
                 stack.enter_context(_torch_internals.caching_graphs_in(entry))
-        except (Uncacheable, AttributeError, ImportError) as reason:  # Or PyTorch lacks a part.
+        except Exception as reason:  # It is `Uncacheable`, or this PyTorch lacks a part.
             _LOG.debug("a graph is not cached: %s", reason)
         yield
 
