@@ -112,7 +112,7 @@ def _is_only_user(x: Tensor, size: int) -> bool:
     """Whether nothing else can reach x's memory, given that nothing else holds x itself.
 
     A retained graph, a hook or a view would hold the storage. Memory that is NumPy's, a file's or
-    another process's cannot be resized.
+    another process's cannot be resized. A GPU may still be copying from pinned memory.
     """
     try:
         if type(x) is not Tensor or storage_users(x) != _ONE_USER:
@@ -120,4 +120,4 @@ def _is_only_user(x: Tensor, size: int) -> bool:
     except RuntimeError:  # vmap's tensors have no storage.
         return False
     storage = x.untyped_storage()
-    return storage.resizable() and storage.nbytes() == size
+    return storage.resizable() and storage.nbytes() == size and not x.is_pinned()

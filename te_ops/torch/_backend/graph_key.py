@@ -15,8 +15,10 @@ from te_ops._torch_internals import hint_of, storage_key, view_base
 _NAMESPACES = ("aten", "prims", "_c10d_functional", "quantized_decomposed")
 #: These packages' versions do so for theirs.
 _PACKAGES = ("torchao", "torchvision")
-_PLAIN = (type(None), type(...), bool, int, float, complex, str, torch.dtype, torch.device)
-_PLAIN += (torch.layout, torch.memory_format, torch.nn.attention.SDPBackend)
+_PLAIN = (
+    *(type(None), type(...), bool, int, float, complex, str),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.nn.attention.SDPBackend),
+)
 
 
 class Uncacheable(Exception):
