@@ -18,9 +18,9 @@ _ARITHMETIC = {
     for cost, words in {
         1: "div reciprocal sqrt rsqrt remainder fmod quantize",
         2.5: "exp exp2 expm1 log log2 log10 log1p sigmoid silu elu",
-        4: "erf erfc tanh gelu mish softplus pow sin cos tan atan2",
+        4: "erf erfc tanh gelu mish softplus",
         6: "uniform",
-        8: "pool2d pool3d erfinv lgamma digamma",
+        8: "pow sin cos tan atan2 pool2d pool3d erfinv lgamma digamma",
     }.items()
     for word in words.split()
 }

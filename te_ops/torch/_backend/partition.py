@@ -45,10 +45,10 @@ def partition(
 def _is_ordinary(graph: fx.Graph, forward: Collection[fx.Node], gradients: set[Any]) -> bool:
     """Whether backward only computes gradients, from tensors and sizes that we are free to choose.
 
-    PyTorch knows how to pass it anything else, and what the user's checkpoints ask for.
+    PyTorch knows how to pass it anything else.
     """
     for node in graph.nodes:
-        if nodes.is_checkpointed(node) or (node in forward and node in gradients):
+        if node in forward and node in gradients:
             return False
         if node.target is torch.ops.higher_order.with_effects:
             return False

@@ -5,6 +5,9 @@ makes its own choice, as a minimum cut through the few nodes behind what it need
 it reads and computes, and for saving whatever no other reader has saved. So after
 `y = relu(norm(x))`, the next convolution reads y, while the norm's gradient, which reads x anyway,
 finds the signs of y from that.
+
+What the user has checkpointed is no choice of ours. Backward replays those nodes themselves, once,
+which is how PyTorch knows to restore the generator for random ones.
 """
 
 import math
@@ -14,6 +17,7 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, fx
+from torch.utils.checkpoint import CheckpointPolicy
 
 from te_ops.torch._backend import costs, cut, grouping, nodes
 from te_ops.torch._backend.exposure import Exposure
@@ -31,8 +35,8 @@ class _Reader:
     whole: fx.Node | None = None
     #: Each node that it might need, and whether it may recompute that.
     cone: dict[fx.Node, bool] = field(default_factory=dict)
-    #: The nodes of the cone that others had saved when it last chose.
-    free: set[fx.Node] | None = None
+    #: When it last chose, the part of the cost of saving each node that fell to it, if not all.
+    shares: dict[fx.Node, float] | None = None
     saved: set[fx.Node] = field(default_factory=set)
     recomputed: set[fx.Node] = field(default_factory=set)
 
@@ -43,11 +47,16 @@ def choose(
     """The nodes to save. Backward's nodes are changed to read only those, and copies."""
     chooser = _Chooser(graph, forward, gradients, exposure)
     readers = chooser.readers()
-    keepers: Counter[fx.Node] = Counter()
-    for reader in readers * 2:  # The second time, each knows what all the others save.
-        keepers.subtract(reader.saved)
-        chooser.decide(reader, {node for node in reader.cone if keepers[node]})
-        keepers.update(reader.saved)
+    keepers = Counter(chooser.inputs_of_checkpoints())
+    regions = Counter(node for reader in readers if not reader.whole for node in reader.cone)
+    # At first a region hopes that all who could use a node will share its cost. Then it knows.
+    for is_first in (True, False):
+        for reader in readers:
+            keepers.subtract(reader.saved)
+            hopes = regions if is_first and not reader.whole else Counter()
+            shared = (node for node in reader.cone if keepers[node] or hopes[node] > 1)
+            chooser.decide(reader, {x: 0 if keepers[x] else 1 / hopes[x] for x in shared})
+            keepers.update(reader.saved)
     for reader in readers:
         _recompute(graph, reader)
     return [node for node in graph.nodes if keepers[node]]
@@ -64,20 +73,49 @@ class _Chooser:
         self._forward, self._exposure = forward, exposure
         self._support = Support(graph, Sizes(graph))
         self._output = graph.output_node()
+        self._replayed: set[fx.Node] = set()
+        for node in filter(self._is_replayed, forward):
+            self._replayed.add(node)
         #: In order. Nodes in neither pass need no tangent and are cheap, so they can run in either.
         self._backward: dict[fx.Node, None] = {}
         for node in graph.nodes:
             if node not in forward and node is not self._output:
                 is_size = node.op != "placeholder" and isinstance(value_of(node), torch.SymInt)
                 is_movable = is_size or nodes.is_item(node) or self._is_cheap(node)
-                is_late = any(operand in self._backward for operand in node.all_input_nodes)
+                is_late = any(x in self._backward for x in node.all_input_nodes) or (
+                    not is_size and self._follows_checkpoint(node)
+                )
                 if is_late or node in gradients or not is_movable:
                     self._backward[node] = None
         self._stored = self._stored_by_forward()
 
+    def _is_replayed(self, node: fx.Node) -> bool:
+        if _must_be_saved(node) or not tensors_in(value_of(node)):
+            return False
+        if nodes.is_item(node):
+            return self._follows_checkpoint(node)
+        is_view = self._support.kinds.get(node) is Kind.VIEW
+        return nodes.is_checkpointed(node) or (is_view and self._follows_checkpoint(node))
+
+    def _follows_checkpoint(self, node: fx.Node) -> bool:
+        return not self._replayed.isdisjoint(node.all_input_nodes)
+
+    def inputs_of_checkpoints(self) -> Iterator[fx.Node]:
+        pending = [x for node in self._backward for x in node.all_input_nodes]
+        pending = [*self._replayed.intersection(pending)]
+        seen = set(pending)
+        for node in pending:
+            if node in self._replayed or (self._is_free(node) and self._is_cheap(node)):
+                pending += (fresh := set(node.all_input_nodes) - seen)
+                seen |= fresh
+            else:
+                yield node
+
     def _is_cheap(self, node: fx.Node) -> bool:
         if node.op == "get_attr":
             return True
+        if self._follows_checkpoint(node) or _must_be_saved(node):
+            return False
         if self._support.kinds.get(node) in (None, Kind.REDUCTION) or nodes.mutates(node):
             return False
         return torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ())
@@ -101,7 +139,7 @@ class _Chooser:
         readers: dict[Hashable, _Reader] = defaultdict(_Reader)
         for node in self._backward:
             for operand in node.all_input_nodes:
-                if operand in self._backward:
+                if operand in self._backward or operand in self._replayed:
                     continue
                 if node in groups:
                     reader = readers[groups[node]]
@@ -115,7 +153,7 @@ class _Chooser:
         return sorted(readers.values(), key=lambda reader: reader.whole is None)
 
     def _viewed(self, node: fx.Node) -> fx.Node:
-        while self._support.kinds.get(node) is Kind.VIEW:
+        while self._support.kinds.get(node) is Kind.VIEW and self._is_cheap(node):
             node = node.all_input_nodes[0]
         return node
 
@@ -132,15 +170,15 @@ class _Chooser:
                         (far if is_stored else pending).extend(node.all_input_nodes)
         return cone
 
-    def decide(self, reader: _Reader, free: set[fx.Node]) -> None:
-        if free != reader.free:
-            side = cut.source_side(self._network(reader, free), "reader", "forward")
+    def decide(self, reader: _Reader, shares: dict[fx.Node, float]) -> None:
+        if shares != reader.shares:
+            side = cut.source_side(self._network(reader, shares), "reader", "forward")
             needed = {node for node in reader.cone if (node, "needed") in side}
             reader.recomputed = {node for node in needed if (node, "computed") in side}
-            reader.saved, reader.free = needed - reader.recomputed, free
+            reader.saved, reader.shares = needed - reader.recomputed, shares
 
     def _network(
-        self, reader: _Reader, free: set[fx.Node]
+        self, reader: _Reader, shares: dict[fx.Node, float]
     ) -> Iterator[tuple[Hashable, Hashable, float]]:
         """A node that is needed is read, or else computed, and then its operands are needed."""
         for _, operand in reader.uses:
@@ -151,7 +189,7 @@ class _Chooser:
                 yield needed, computed, math.inf
             else:
                 read = 0 if is_whole else byte_count(node)
-                yield needed, computed, read + (0 if node in free else self._cost_of_saving(node))
+                yield needed, computed, read + int(shares.get(node, 1) * self._cost_of_saving(node))
             if is_cheap:
                 written = byte_count(node) if is_whole else 0
                 yield computed, "forward", written + self._cost_of_repeating(node)
@@ -179,6 +217,11 @@ class _Chooser:
     def _is_free(self, node: fx.Node) -> bool:
         """Views and constants are never saved."""
         return node.op == "get_attr" or self._support.is_copied(node)
+
+
+def _must_be_saved(node: fx.Node) -> bool:
+    """By a selective checkpoint's policy, or because it lies between two checkpoints."""
+    return node.meta.get("recompute") is CheckpointPolicy.MUST_SAVE
 
 
 def _is_tensor(node: fx.Node) -> bool:
