@@ -82,7 +82,8 @@ def listening() -> contextlib.AbstractContextManager[list[FusedGraph]]:
 
 @contextlib.contextmanager
 def _collecting(collectors: list[list[FusedGraph]]) -> Iterator[list[FusedGraph]]:
-    collectors.append(found := [])
+    found: list[FusedGraph] = []
+    collectors.append(found)
     try:
         yield found
     finally:
@@ -167,7 +168,7 @@ class _Writer:
         """The operand of an op that only reads it."""
         base = node
         # The offset of `as_strided` is from the storage's start, and that is not traced.
-        while self._is_view(base) and base.target is not torch.ops.aten.as_strided.default:
+        while self._is_lowered_view(base) and base.target is not torch.ops.aten.as_strided.default:
             base = base.all_input_nodes[0]
         if base is node or not sharing.is_window_of(node, base):
             return self.copy(node)
@@ -189,7 +190,7 @@ class _Writer:
             self._copies[node] = self._read(node)
         return self.copy(node)
 
-    def _is_view(self, node: fx.Node) -> bool:
+    def _is_lowered_view(self, node: fx.Node) -> bool:
         return self._support.kinds.get(node) is Kind.VIEW
 
     def _as_eager(self, result: fx.Node) -> fx.Node:
