@@ -16,6 +16,8 @@ RANDOM = "te_ops.random"
 
 #: An attribute of a reduction that `scatter.py` has made.
 SCATTER = "te_ops.scatter"
+#: The tag of an elementwise stage that is stored, however its readers could inline it.
+STORED = "te_ops.stored"
 
 SCAN = "te_ops.scan"
 SELECT_LARGEST = "te_ops.select_largest"

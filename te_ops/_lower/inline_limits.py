@@ -10,6 +10,7 @@ from typing import Any
 
 from tvm import te
 
+from te_ops._frontend import markers
 from te_ops._frontend.limits import depths_of
 from te_ops._ir import expr
 from te_ops._ir.expr import Node
@@ -90,6 +91,7 @@ def count_passes(ops: Ops, outputs: Sequence[Any]) -> dict[Any, int]:
     Work that waits for equally many reductions in a row counts as one pass.
     """
     stored = {op for op in ops if not isinstance(op, te.ComputeOp) or len(op.reduce_axis)}
+    stored.update(op for op in ops if op.tag == markers.STORED)
     levels: dict[Any, int] = {}
     for op, sources in ops.items():
         levels[op] = max((levels[s.op] + (s.op in stored) for s in sources), default=0)

@@ -48,6 +48,8 @@ class Inliner:
                 self._read_compute(op)
             except Unreadable as reason:
                 self._read_extern(op, f"{op.name}: {reason}")
+            if op.tag == markers.STORED and not self.tensors[op, 0].storage:
+                self._materialise(op.output(0), "it asks to be")
         elif op.tag == markers.SCAN:
             self._read_scan(op)
         else:

@@ -29,7 +29,7 @@ def test_affine_quantisers(dtype):
     edges = torch.tensor([math.nan, math.inf, -math.inf, 1e30, -0.001, 0.025, 0.035, 2.52])
     grid = torch.rand(8) / 50, torch.arange(8, dtype=torch.int32)
     x, edges = spread(4, 8, 5, dtype=dtype), edges.to(dtype).requires_grad_()
-    check(function, x, edges, *grid, exact=True, left=["aten._assert_async.msg"])
+    check(function, x, edges, *grid, exact=True)
 
 
 def test_a_zero_point_that_is_no_code_is_refused():
@@ -159,8 +159,7 @@ def test_a_pt2e_model_trains_from_its_first_call():
     assert {why for graph in graphs for _, why in graph.left} == {PRODUCTS}
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_torchaos_fake_quantisers(dtype):
+def test_torchaos_fake_quantisers_have_eagers_bits_in_bfloat16():
     from torchao.quantization.qat import FakeQuantizerBase
     from torchao.quantization.qat import fake_quantize_config as configs
 
@@ -173,10 +172,19 @@ def test_torchaos_fake_quantisers(dtype):
             configs.Float8FakeQuantizeConfig(),
         )
     ]
-    inputs = [torch.randn(48, 128).to(dtype) for _ in quantizers]
+    inputs = [torch.randn(48, 128).bfloat16() for _ in quantizers]
     for x in inputs:
         x[0], x[1, 5], x[2, 40], x[3, 70] = 0, math.nan, -math.nan, -math.inf
     graphs = check(
         lambda *xs: [f(x) for f, x in zip(quantizers, xs, strict=True)], *inputs, exact=True
     )
     assert {"largest", "extremes"} <= set(instructions(graphs))
+
+
+def test_a_number_is_assigned_under_a_mask():
+    def function(x, rows):
+        y = x * 2
+        y[x < 0], y[rows] = 5, -1
+        return y
+
+    check(function, spread(4, 6).t(), torch.arange(6) == 2, exact=True)

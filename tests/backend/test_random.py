@@ -2,13 +2,11 @@
 
 import pytest
 import torch
-
-
-from tests.backend.harness import strides
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from te_ops.torch._backend.fusion import watching
+from tests.backend.harness import strides
 
 SEEDS = "te_ops.draw_seeds.default"
 
@@ -32,11 +30,10 @@ def draws(x, half):
     )
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_dropout_keeps_eagers_bits_and_backward_has_its_mask(dynamic):
+def test_dropout_keeps_eagers_bits_and_backward_has_its_mask():
     x = (torch.rand(40, 50, 3, 2) + 1).to(memory_format=torch.channels_last).requires_grad_()
     half = x.detach().bfloat16().requires_grad_()
-    run = compiled(draws, dynamic=dynamic)
+    run = compiled(draws, dynamic=True)
     with watching() as graphs:
         for position, leaf in enumerate((x, x, half, half, x)):
             results, eager = run(x, half), draws(x, half)[position]

@@ -19,7 +19,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from te_ops._frontend.values import dtype_of, shape_of
 from te_ops.torch._backend.lowerings.positions import Point, integer, load, tabulate
 from te_ops.torch._backend.lowerings.scalar import Scalar, number, where
-from te_ops.torch._backend.lowerings.stages import elementwise, widen
+from te_ops.torch._backend.lowerings.stages import cast, elementwise, stored, widen
 from te_ops.torch._backend.lowerings.table import (
     Kind,
     Result,
@@ -189,7 +189,7 @@ def _max_pool(outs: Sequence[Result], x: Tensor, *geometry: Any) -> tuple[Tensor
     offset = tabulate(shape, lambda at: number(0, "int32"), "offset")
     for distances in itertools.product(*(window.distances[::-1] for window in windows)):
         best, offset = step(best, offset, distances)
-    return best, offset
+    return stored(cast(best, outs[0].dtype)), offset
 
 
 @lowers(max_pool_indices)

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from te_ops._frontend import markers
 from te_ops._frontend.lazy_tvm import te
 from te_ops._frontend.values import broadcast_load, broadcast_shapes, const, dtype_of, shape_of
 from te_ops.torch._backend.lowerings.scalar import Scalar, opmath
@@ -41,6 +42,11 @@ def elementwise(formula: Callable[..., Scalar], *operands: Any, name: str = "map
 
 def cast(x: Tensor, dtype: str) -> Tensor:
     return x if dtype_of(x) == dtype else elementwise(lambda v: v.to(dtype), x, name="cast")
+
+
+def stored(x: Tensor) -> Tensor:
+    """x, computed once into memory, in however many passes it is read."""
+    return te.compute(x.shape, lambda *at: x(*at), "stored", tag=markers.STORED)
 
 
 def widen(x: Tensor) -> Tensor:
