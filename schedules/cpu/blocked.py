@@ -34,6 +34,8 @@ _BLOCK = -3
 _MAX_BLOCK_BYTES, _MAX_OVERLAP_BYTES = 8 << 20, 2 << 20
 # Shorter contiguous runs do not reach full bandwidth.
 _MIN_RUN_BYTES = 4 << 10
+# Partial results limit the tasks of separate passes too, so with them fewer blocks will do.
+_FEWEST_BLOCKS = CORES // 4
 
 
 @dataclass(frozen=True)
@@ -193,14 +195,16 @@ def apply(chain: Chain, slices: int, machine: Machine, config: Config) -> tuple[
             steps += schedule_nest(nest, machine, config, parallel=False, policy=its_policy)
         return _Body([step.schedule for step in steps], kept, why_not_kept)
 
+    strides = blocks.own_strides(chain)
     if are_constant(chain.passes[0].size):
         rest = chain.slices % slices
         rule = Blocked(block, body(slices), body(rest) if rest else None, block_bytes)
-        return Step(tuple(members), rule), finishes
+        return Step(tuple(members), rule, slice_strides=strides), finishes
     count = slices if divides(slices, chain.slices) else sizes.varying("slices", slices)
     work = sum(map(nest_rule.work, chain.passes))
     rule = RunTimeBlocked(block, body(count), None, block_bytes, chain.slices, slices, count, work)
-    return Step(tuple(members), rule, scratch=(rule.spill,) if rule.spill else ()), finishes
+    scratch = (rule.spill,) if rule.spill else ()
+    return Step(tuple(members), rule, scratch=scratch, slice_strides=strides), finishes
 
 
 def _slices_per_block(chain: Chain, block_bytes: int) -> int | str:
@@ -216,6 +220,8 @@ def _slices_per_block(chain: Chain, block_bytes: int) -> int | str:
     least = math.ceil(max(for_runs, for_partials))
     total = hint(chain.slices)
     most = min(fitting, total, max(total // CORES, block_bytes // chain.slice_bytes))
+    if least > most and for_partials > for_runs:
+        most = min(fitting, total // _FEWEST_BLOCKS)
     if least > most:
         need = f"a block needs {least} slice(s) to outweigh its partial results"
         if for_runs >= for_partials:

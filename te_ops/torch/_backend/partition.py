@@ -10,15 +10,18 @@ from te_ops._torch_internals import partition_with
 from te_ops.torch._backend import nodes, saving
 from te_ops.torch._backend.exposure import Exposure
 from te_ops.torch._backend.nodes import value_of
+from te_ops.torch._backend.ordering import order_products
+from te_ops.torch._backend.outputs import Eager
 
 #: A key of `Node.meta`, which is copied to both graphs.
 _RAN = "te_ops_runs_in_forward"
 
 
 def partition(
-    joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any
+    joint: fx.GraphModule, inputs: Any, eager: Eager, *, num_fwd_outputs: int, **options: Any
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
-    exposure = Exposure(joint.graph, inputs[0] if inputs else (), num_fwd_outputs)
+    static = options.get("static_lifetime_input_indices") or ()
+    exposure = Exposure(joint.graph, eager, static, num_fwd_outputs)
 
     def choose(graph: fx.Graph, forward: Sequence[fx.Node], budget: float) -> list[fx.Node] | None:
         for node in forward:
@@ -33,6 +36,7 @@ def partition(
     forward, backward = split(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
     exposure.protect(forward.graph)
     _drop_repeated_effects(backward.graph)
+    order_products(backward.graph, exposure.is_static)
     forward.recompile()
     backward.recompile()
     return forward, backward
@@ -41,10 +45,10 @@ def partition(
 def _is_ordinary(graph: fx.Graph, forward: Collection[fx.Node], gradients: set[Any]) -> bool:
     """Whether backward only computes gradients, from tensors and sizes that we are free to choose.
 
-    PyTorch knows how to pass it anything else, and what the user's checkpoints ask for.
+    PyTorch knows how to pass it anything else.
     """
     for node in graph.nodes:
-        if nodes.is_checkpointed(node) or (node in forward and node in gradients):
+        if node in forward and node in gradients:
             return False
         if node.target is torch.ops.higher_order.with_effects:
             return False
