@@ -21,25 +21,22 @@ class Call:
     """One forward pass. It holds on to its tensors, which no later call may change."""
 
     def __init__(self, function, inputs, leaves):
-        self.inputs, self.leaves, self.gradients, self.cotangents = inputs, leaves, [], []
+        self.inputs, self.leaves, self.cotangents = inputs, leaves, []
         self.outputs = list(function(*inputs))
 
     def backward(self, **options):
-        generator = torch.Generator().manual_seed(len(self.gradients))
+        generator = torch.Generator().manual_seed(len(self.cotangents))
+        self.cotangents = []
         # An input that was written to has a new history.
         roots = [y for y in (*self.outputs, *self.inputs) if y.requires_grad]
-        leaves = [x for x in self.leaves if x.requires_grad]
         for y in roots:
             dy = torch.randint(-2, 3, y.shape[::-1], generator=generator).to(y.dtype)
             is_transposed = len(self.cotangents) % 3 == 2
             self.cotangents.append(
                 dy.permute([*range(y.ndim)][::-1]) if is_transposed else dy.view(y.shape)
             )
-        if roots:
-            cotangents = self.cotangents[-len(roots) :]
-            self.gradients += torch.autograd.grad(
-                roots, leaves, cotangents, materialize_grads=True, **options
-            )
+        if roots:  # Autograd may keep a view of one as `.grad`, and add to that the next time.
+            torch.autograd.backward(roots, self.cotangents, **options)
 
     def facts(self):
         tensors = [*self.inputs, *self.outputs]
@@ -47,7 +44,7 @@ class Call:
         return {
             "outputs": self.outputs,
             "inputs' storages": [x.new_empty(0).set_(x.untyped_storage()) for x in self.inputs],
-            "gradients": self.gradients,
+            "gradients": [x * 0 if x.grad is None else x.grad for x in self.leaves],
             "cotangents": self.cotangents,
             "strides": [*map(strides, tensors)],
             "sharing": [*map(memories.index, memories)],

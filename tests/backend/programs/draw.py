@@ -12,7 +12,7 @@ from tests.backend.programs.operations import DTYPES, FAMILIES, SUBSCRIPTS, WRIT
 from tests.backend.programs.program import Program, lines
 
 _LENGTHS = [1, 2, 2, 3, 3, 4, 4, 5, 6, 8, 17]
-_MOST_ELEMENTS = 20_000
+_MOST_ELEMENTS = 17**4
 #: bfloat16 holds every integer up to this.
 _LARGEST = 256
 _REFUSALS = (RuntimeError, IndexError, ValueError, TypeError, ZeroDivisionError)
@@ -45,7 +45,7 @@ def draw(seed):
 
 def _draw_inputs(rng, trains):
     """Most have one shape, so that they can meet in an op, but each lies in memory its own way."""
-    common = rng.choices("aabbc12", k=rng.choice([1, 2, 2, 2, 3, 3, 4, 4]))
+    common = rng.choices("aabbc12", k=rng.choice([1, 2, 2, 2, 3, 3, 4, 4, 4]))
     usual = rng.choice(["f32"] * 5 + ["bf16", "f64"] + ["i64"] * (not trains))
     setup, count = [], rng.randint(1, 4)
     for i in range(count):
@@ -113,9 +113,10 @@ def _overlaps_itself(x):
 def _try(program):
     """Its values at the first sizes, if it is valid and exact at all of them."""
     try:
-        return [_values(program, sizes) for sizes in program.sizes][0]
+        first, *_ = (_values(program, sizes) for sizes in program.sizes)
     except _REFUSALS:
         return None
+    return first
 
 
 def _values(program, sizes=None):
@@ -123,7 +124,7 @@ def _values(program, sizes=None):
     inputs, leaves = program.arguments(sizes or program.sizes[0])
     values = function(*inputs)
     for x in values.values():
-        if x.ndim > 5 or not 0 < x.numel() <= _MOST_ELEMENTS:
+        if x.ndim > 7 or not 0 < x.numel() <= _MOST_ELEMENTS:
             raise ValueError("it is too large, or empty")
         if x.detach().double().abs().max() > _LARGEST:
             raise ValueError("sums of it may not be exact")

@@ -29,6 +29,7 @@ VIEWS = [
     "{x}.split(2, {d})[0]",
     "{x}.unbind({d})[-1]",
     "{x}.detach()",
+    "{x}.view(torch.uint8).view({x}.dtype)",
     "{x}.as_strided({x}.shape[::-1], {x}.stride()[::-1])",
     "{x}.as_strided((2, 2), (1, {k}))",
     "{x}.as_strided((2,), ({k},), 1)",
@@ -48,7 +49,7 @@ COPIES = [
     "F.pad({x}, (0, 0))",
     "torch.cat([{x}], {d})",
     "{x}.repeat([1] * {x}.ndim)",
-    "F.dropout({x}, 0.0)",
+    "torch.cat([{x}[:0], {x}])",
     "torch.empty_like({x}).copy_({y})",
 ]
 POINTWISE = [
@@ -75,6 +76,11 @@ POINTWISE = [
     "{x} + torch.arange({x}.shape[-1])",
     "{x} * torch.tensor({k})",
     "{x}.tril()",
+    "sum({x}.chunk(2, {d}))",
+    "{x} + {y}[:0].sum()",
+    "{x} * (int({y}.sum()) % 4)",
+    "{x} + float({y}.amax())",
+    "checkpoint(lambda x, y: (x * y).relu() * x, {x}, {y}, use_reentrant=False)",
 ]
 REDUCTIONS = [
     "{x}.sum({d})",
@@ -104,6 +110,9 @@ MOVES = [
     "{x}.gather({d}, {y}.long() % {x}.shape[{d}])",
     "{x}.index_select({d}, {y}.flatten()[:3].long() % {x}.shape[{d}])",
     "{x}[{y}.long() % {x}.shape[0]]",
+    "F.embedding({y}.long() % {x}.shape[0], {x})",
+    "{x}.index_put(({y}.long() % {x}.shape[0],), {x}[0], accumulate=True)",
+    "F.interpolate({x}, scale_factor=2.0)",
     "{x}.scatter_add({d}, {y}.long() % {x}.shape[{d}], {z})",
     "{x}.slice_scatter({y}.narrow({d}, 0, 1), {d}, 0, 1)",
 ]
@@ -114,14 +123,22 @@ LIBRARY = [
     "{x}.mT @ {y}",
     "{x}.mT.contiguous() @ {y}",
     "F.linear({x}, {y}, {y}[:, 0])",
-    "F.conv2d({x}, {y}[:, :, :1, :1])",
-    "F.conv2d({x}, {y}[:, :, :2, :2], padding=1)",
-    "F.conv2d(F.pad({x}, (1, 1, 1, 1)), {y}[:, :, :2, :2], {y}[:, 0, 0, 0])",
-    "F.conv2d({x}, {y}[:1, :, :2, :2].transpose(0, 1), padding=1, groups={x}.shape[1])",
-    "F.conv1d({x}, {y}[:, :, :2], padding=1)",
+    "torch.autocast('cpu')(torch.matmul)({x}, {y}.mT)",
+    "{x}[{y} > 0].sum()",
     "{x}.sort(dim={d}, stable=True)[0]",
     "{x}.sort(dim={d}, stable=True)[1]",
     "{x}.cummax({d})[0]",
+]
+#: The back end chooses their layouts, and those of the ops around them.
+CONVOLUTIONS = [
+    "F.conv2d({x}, {y}[:, :, :1, :1])",
+    "F.conv2d({x}, {y}[:, :, :2, :2].sign(), padding=1)",
+    "F.conv2d({x}, {y}.sign(), padding='same')",
+    "F.conv2d({x}, {y}.sign(), stride=2, padding=1)",
+    "F.conv2d(F.pad({x}, (1, 1, 1, 1)), {y}[:, :, :2, :2], {y}[:, 0, 0, 0])",
+    "F.conv2d({x}, {y}[:1, :, :2, :2].transpose(0, 1), padding=1, groups={x}.shape[1])",
+    "F.conv_transpose2d({x}, {y}[:, :, :1, :2].transpose(0, 1))",
+    "F.conv1d({x}, {y}[:, :, :2], padding=1)",
 ]
 #: Statements that write to x.
 WRITES = [
@@ -144,6 +161,8 @@ WRITES = [
     "{x}[{at}].neg_()",
     "{x}[{y} > 0] = {k}",
     "{x}.detach().add_({k})",
+    "with torch.no_grad(): {x}.sub_({y})",
+    "{x}.transpose_({d}, {e})",
     "{x}.index_add_({d}, torch.arange({x}.shape[{d}]) // 2, {y})",
     "{x}.scatter_add_({d}, {z}.long() % {x}.shape[{d}], {y})",
     "torch.add({y}, {z}, out={x})",
@@ -157,7 +176,8 @@ FAMILIES = [
     (POINTWISE, 6),
     (REDUCTIONS, 2),
     (MOVES, 2),
-    (LIBRARY, 4),
+    (LIBRARY, 3),
+    (CONVOLUTIONS, 4),
     (WRITES, 4),
 ]
 SUBSCRIPTS = [":", ":", ":", "1:", ":-1", "::2", "1::2", ":1", "0", "-1"]

@@ -1,9 +1,9 @@
 """A program is Python source, so a failure prints as its own reproducer."""
 
-import textwrap
 from dataclasses import dataclass, replace
 
 import torch
+from torch.utils.checkpoint import checkpoint
 
 
 @dataclass(frozen=True, repr=False)
@@ -23,12 +23,11 @@ class Program:
 
     def __repr__(self):
         setup, body = (
-            textwrap.indent("\n".join(lines(x)), " " * 8) for x in (self.setup, self.body)
+            "\n        ".join(['"""', *lines(x)]) + '\n    """' for x in (self.setup, self.body)
         )
+        options = (f"{name}={value!r}" for name, value in [*vars(self).items()][3:])
         return (
-            f'Program(\n    """\n{setup}\n    """,\n    "{self.inputs}",\n    """\n{body}\n    """,\n'
-            f"    sizes={self.sizes}, use={self.use!r}, dynamic={self.dynamic},"
-            f" as_large={self.as_large},\n)"
+            ",\n    ".join([f"Program({setup}", repr(self.inputs), body, ", ".join(options)]) + ")"
         )
 
     def followed_by(self, line):
@@ -70,6 +69,7 @@ def _names(wide):
         "__name__": __name__,
         "torch": torch,
         "F": torch.nn.functional,
+        "checkpoint": checkpoint,
         "i32": torch.int32,
         "i64": torch.int64,
         "b8": torch.bool,
