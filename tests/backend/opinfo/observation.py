@@ -1,0 +1,90 @@
+"""Runs a call, and keeps all that its caller can see."""
+
+import contextlib
+from typing import NamedTuple
+
+import torch
+from torch.utils import _pytree as pytree
+
+from tests.backend.opinfo.samples import copy_of, is_plain
+
+_NOTHING = contextlib.nullcontext()
+
+
+class Observation(NamedTuple):
+    #: By name: the outputs, the inputs afterwards, the gradients, and facts about them.
+    values: dict
+    error: Exception | None = None
+    is_random: bool = False
+
+
+def apply(function, in_place, args, kwargs):
+    """What is compiled. Autograd lets nothing write to a leaf, so that is copied first."""
+    if in_place and args[0].requires_grad:
+        args = (args[0].clone(), *args[1:])
+    return function(*args, **kwargs)
+
+
+def observe(call, run=apply, *, cotangent=None, forward=_NOTHING, backward=_NOTHING):
+    """`cotangent` changes each random cotangent, and the last two surround their passes."""
+    call, values = call.map(copy_of), {}
+    inputs, state = call.tensors, torch.manual_seed(0).get_state()
+    try:
+        with forward:
+            outputs = pytree.tree_leaves(run(call.function, call.in_place, *call.arguments))
+        is_random = not torch.equal(state, torch.get_rng_state())
+        tensors = [y for y in outputs if isinstance(y, torch.Tensor)]
+        values |= {f"output {i}": y for i, y in enumerate(outputs)}
+        values["aliases"] = _aliases([*inputs, *tensors])
+        values["requires_grad"] = [y.requires_grad for y in tensors]
+        leaves = [x for x in inputs if x.requires_grad]
+        roots = [y for y in tensors if y.requires_grad and is_plain(y)]
+        if leaves and roots:
+            cotangents = [*map(cotangent or (lambda x: x), _cotangents(roots))]
+            with backward:
+                gradients = torch.autograd.grad(roots, leaves, cotangents, allow_unused=True)
+            values |= {f"gradient {i}": g for i, g in enumerate(gradients)}
+    except Exception as error:
+        return Observation({}, error)
+    return Observation(values | {f"input {i}": x for i, x in enumerate(inputs)}, None, is_random)
+
+
+def _cotangents(outputs):
+    """They have the same values in every float dtype."""
+    generator = torch.Generator().manual_seed(0)
+    drawn = (torch.randn(y.shape, generator=generator, dtype=torch.float32) for y in outputs)
+    return [x.bfloat16().to(y.dtype) for x, y in zip(drawn, outputs, strict=True)]
+
+
+def _aliases(tensors):
+    """For each tensor, the first that shares its memory, and how far it lies from that one."""
+    firsts, found = {}, []
+    for position, x in enumerate(tensors):
+        key = x.untyped_storage().data_ptr() if is_plain(x) and x.numel() else -position - 1
+        first = firsts.setdefault(key, position)
+        found.append((first, first != position and x.data_ptr() - tensors[first].data_ptr()))
+    return found
+
+
+def in_float64(call, noise=0.0, seed=0):
+    """The call's results without rounding, after each float is moved by up to `noise` of itself."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def widen(x):
+        if not x.is_floating_point():
+            return x
+        wide = x.detach().double()
+        if noise and is_plain(x):
+            shifts = torch.rand(x.shape, generator=generator, dtype=torch.float64) * 2 - 1
+            wide = wide * (1 + noise * shifts)
+        return wide.requires_grad_(x.requires_grad)
+
+    def widen_dtype(dtype):
+        return torch.float64 if dtype.is_floating_point else dtype
+
+    arguments = pytree.tree_map_only(torch.dtype, widen_dtype, call.map(widen).arguments)
+    torch.set_default_dtype(torch.float64)
+    try:
+        return observe(call._replace(arguments=arguments), cotangent=lambda x: widen(x).to(x.dtype))
+    finally:
+        torch.set_default_dtype(torch.float32)
