@@ -55,7 +55,7 @@ def copy_unlike_outputs(graph: fx.Graph, eager: Eager) -> None:
             continue
         order, is_dense = strides.order_of(due), strides.is_dense(due)
         # Autograd forbids writes to a view that a compiled function returns.
-        is_new_view = view_base(due) is None and _is_autograd_view(node)
+        is_new_view = is_dense and view_base(due) is None and _is_autograd_view(node)
         is_shared = counts[storage_key(x)] > 1
         if is_shared or is_new_view or (is_dense and not strides.has_order(x, order)):
             counts[storage_key(x)] -= 1

@@ -27,6 +27,13 @@ _EXACT = f"""{_CHOICES} add sub rsub mul div neg abs reciprocal sign sgn copysig
     select_backward slice_backward diagonal_backward upsample_nearest1d upsample_nearest2d
     upsample_nearest3d sort topk empty empty_like new_empty new_empty_strided zero zeros zeros_like
     new_zeros ones ones_like new_ones fill full full_like new_full scalar_tensor eye""".split()
+#: With an infinity among their operands, the order of their steps decides between NaN and infinity.
+_MOMENTS = {
+    *"var_mean std_mean native_layer_norm native_group_norm native_batch_norm".split(),
+    *"_native_batch_norm_legit _batch_norm_with_update".split(),
+}
+#: At NaN, eager's vector loop and its scalar loop give different gradients.
+_TWO_LOOPS = {"elu_backward", "hardtanh_backward", "hardswish_backward"}
 #: A library function is within 3 units in the last place, and 16-bit results are rounded once.
 _UNITS = {torch.bfloat16: 1, torch.float16: 1}
 _PERTURBATIONS = 8
@@ -86,6 +93,10 @@ class Reference:
             signs = (x == 0) & (x.signbit() != due.signbit())
             if (wrong | signs).any():
                 ops = self._ops[name.startswith("gradient")]
+                if ops & _MOMENTS:
+                    wrong &= x.isfinite() | due.isfinite()
+                if ops & _TWO_LOOPS and x.shape == self.call.tensors[0].shape:
+                    wrong &= ~self.call.tensors[0].isnan()
                 if not ops.issubset(_EXACT):
                     wrong, rule = wrong & ~self._is_close(name, x, due), "nearly"
                 elif ops.isdisjoint(_CHOICES.split()):
@@ -138,7 +149,8 @@ def _numbers(x):
 def _wide(truth, eager):
     """Eager's own result serves where there is none in float64."""
     is_found = isinstance(truth, torch.Tensor) and _numbers(truth).shape == eager.shape
-    return (_numbers(truth) if is_found else eager).double()
+    truth = (_numbers(truth) if is_found else eager).double()
+    return truth.where(truth.isfinite() | ~eager.isfinite(), eager)
 
 
 def _strides(x):

@@ -4,7 +4,9 @@ import contextlib
 from typing import NamedTuple
 
 import torch
+from torch._decomp import decomposition_table
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.backend.opinfo.samples import copy_of, is_plain
 
@@ -70,14 +72,15 @@ def in_float64(call, noise=0.0, seed=0):
     """The call's results without rounding, after each float is moved by up to `noise` of itself."""
     generator = torch.Generator().manual_seed(seed)
 
-    def widen(x):
-        if not x.is_floating_point():
+    def moved(x, share):
+        if not x.is_floating_point() or not is_plain(x) or not noise:
             return x
-        wide = x.detach().double()
-        if noise and is_plain(x):
-            shifts = torch.rand(x.shape, generator=generator, dtype=torch.float64) * 2 - 1
-            wide = wide * (1 + noise * shifts)
-        return wide.requires_grad_(x.requires_grad)
+        shifts = torch.rand(x.shape, generator=generator, dtype=torch.float64) * 2 - 1
+        return (x * (1 + share * shifts)).to(x.dtype)
+
+    def widen(x):
+        wide = x.detach().double() if x.is_floating_point() else x.detach()
+        return moved(wide, noise).requires_grad_(x.requires_grad)
 
     def widen_dtype(dtype):
         return torch.float64 if dtype.is_floating_point else dtype
@@ -85,6 +88,33 @@ def in_float64(call, noise=0.0, seed=0):
     arguments = pytree.tree_map_only(torch.dtype, widen_dtype, call.map(widen).arguments)
     torch.set_default_dtype(torch.float64)
     try:
-        return observe(call._replace(arguments=arguments), cotangent=lambda x: widen(x).to(x.dtype))
+        return observe(
+            call._replace(arguments=arguments),
+            cotangent=lambda x: moved(x, noise),
+            backward=_RoundedNorms(lambda x: moved(x, 2**-23)) if noise else _NOTHING,
+        )
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+class _RoundedNorms(TorchDispatchMode):
+    """Computes a norm's gradient by PyTorch's formula, with float32's error in each step.
+
+    Its terms cancel, however well the whole is conditioned. Eager adds some of them in float64.
+    """
+
+    def __init__(self, rounded):
+        super().__init__()
+        self._rounded, self._is_inside = rounded, False
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if not self._is_inside and "_norm_backward" in op.__name__ and op in decomposition_table:
+            self._is_inside = True
+            try:
+                with self:
+                    return decomposition_table[op](*args, **(kwargs or {}))
+            finally:
+                self._is_inside = False
+        result = op(*args, **(kwargs or {}))
+        is_step = self._is_inside and not op.is_view and isinstance(result, torch.Tensor)
+        return self._rounded(result) if is_step else result
