@@ -11,8 +11,17 @@ from te_ops.torch._backend.lowerings import DECOMPOSITIONS, LOWERINGS
 
 aten = torch.ops.aten
 
-#: These stay whole, for PyTorch's libraries.
-_PRODUCTS = (aten.baddbmm, aten._scaled_dot_product_flash_attention_for_cpu, aten.mv, aten.addr)
+#: These run whole in PyTorch, though it has a decomposition for each.
+_WHOLE = {
+    # Its libraries are faster.
+    *(aten.baddbmm, aten._scaled_dot_product_flash_attention_for_cpu, aten.mv, aten.addr),
+    # The pieces that take the time have no lowering.
+    *(aten.mvlgamma, aten.special_log_ndtr, aten.resize_as),
+    # The pieces give other strides than the op.
+    *(aten.max_unpool2d, aten.max_unpool3d),
+    # `sigmoid(x) - 1` loses every digit of a small gradient.
+    aten.soft_margin_loss_backward,
+}
 
 
 @functools.cache
@@ -20,6 +29,6 @@ def table() -> dict[Any, Callable[..., Any]]:
     stock = {
         op: rule
         for op, rule in core_decompositions().items()
-        if op not in LOWERINGS and op.overloadpacket not in _PRODUCTS
+        if op not in LOWERINGS and op.overloadpacket not in _WHOLE
     }
     return stock | DECOMPOSITIONS

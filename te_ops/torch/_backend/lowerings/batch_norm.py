@@ -10,13 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from te_ops._frontend.values import dtype_of, shape_of
+from te_ops._frontend.values import dtype_of, ratio, shape_of
+from te_ops._symbolic.size import maximum
 from te_ops._torch_internals import suggested_memory_format
 from te_ops.ops._core.common import Channels
 from te_ops.ops._norm.gradient_stages import RANKS, bn_grad3, dx_coefficients
 from te_ops.ops._norm.layer import affine, gradient_sums, vector
-from te_ops.ops._norm.moments import Moments, batch_moments, centered, running_moments
+from te_ops.ops._norm.moments import Moments, batch_moments, centered
 from te_ops.torch._backend.lowerings.norms import empty_statistics, saved, why_not_split, widened
+from te_ops.torch._backend.lowerings.scalar import Scalar
 from te_ops.torch._backend.lowerings.stages import cast, elementwise, reshape, widen
 from te_ops.torch._backend.lowerings.table import (
     Kind,
@@ -100,9 +102,16 @@ def _track(
     momentum: float,
     count: int,
 ) -> Moments:
-    channels = Channels("x", (count, *shape_of(mean)), 1, dtype_of(mean))
-    old = Moments(widen(old_mean), widen(old_variance))
-    return running_moments(channels, old, Moments(mean, variance), rate=momentum)
+    """With a momentum of 0 or 1 a NaN still spreads, which TOPI's product would fold away."""
+    unbias = Scalar(ratio(count, maximum(count - 1, 1), dtype_of(variance)))
+
+    def blend(old: Scalar, new: Scalar) -> Scalar:
+        return old * (1 - momentum) + new * momentum
+
+    return Moments(
+        elementwise(blend, widen(old_mean), mean),
+        elementwise(lambda old, new: blend(old, new * unbias), widen(old_variance), variance),
+    )
 
 
 @primitive(

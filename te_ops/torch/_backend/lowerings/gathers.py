@@ -41,7 +41,7 @@ class Subscripts(NamedTuple):
     def of(x: Tensor, indices: Sequence[Tensor | None]) -> Subscripts:
         given = {axis: index for axis, index in enumerate(indices) if index is not None}
         shape = broadcast_shapes(*map(shape_of, given.values()))
-        positions = {a: broadcast(_wrapped(i, shape_of(x)[a]), shape) for a, i in given.items()}
+        positions = {a: broadcast(wrapped(i, shape_of(x)[a]), shape) for a, i in given.items()}
         are_adjacent = max(given) - min(given) + 1 == len(given)
         return Subscripts(positions, shape, min(given) if are_adjacent else 0)
 
@@ -58,7 +58,7 @@ class Subscripts(NamedTuple):
         return source
 
 
-def _wrapped(index: Tensor, extent: int) -> Tensor:
+def wrapped(index: Tensor, extent: int) -> Tensor:
     def element(at: Point) -> Scalar:
         given = integer(load(index, at))
         return where(given < 0, given + extent, given)

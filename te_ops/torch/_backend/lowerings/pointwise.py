@@ -133,7 +133,7 @@ def _where(out: Result, condition: Tensor, then: Any, otherwise: Any) -> Tensor:
     return elementwise(element, condition, then, otherwise, name="where")
 
 
-def _why_not_filler(out: Result, value: Any) -> str | None:
+def why_not_filler(out: Result, value: Any) -> str | None:
     """PyTorch takes a 0-d tensor for a number here, and checks that it fits."""
     if not has_dtype(value):
         return why_not_numbers(out.dtype, value)
@@ -143,7 +143,7 @@ def _why_not_filler(out: Result, value: Any) -> str | None:
     return f"its {dtype_of(value)} may not fit {out.dtype}"
 
 
-@lowers(aten.masked_fill, unless=lambda out, x, mask, value: _why_not_filler(out, value))
+@lowers(aten.masked_fill, unless=lambda out, x, mask, value: why_not_filler(out, value))
 def _masked_fill(out: Result, x: Tensor, mask: Tensor, value: Any) -> Tensor:
     return _where(out, mask, value, x)
 

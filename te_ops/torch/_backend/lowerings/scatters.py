@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from te_ops._frontend.values import dtype_of, shape_of
-from te_ops.torch._backend.lowerings.gathers import Subscripts, has_mask
+from te_ops.torch._backend.lowerings.gathers import Subscripts, has_mask, wrapped
+from te_ops.torch._backend.lowerings.pointwise import why_not_filler
 from te_ops.torch._backend.lowerings.positions import (
     Point,
     at_least_1d,
@@ -21,7 +22,7 @@ from te_ops.torch._backend.lowerings.positions import (
     replaced,
     tabulate,
 )
-from te_ops.torch._backend.lowerings.promotion import why_not_numbers
+from te_ops.torch._backend.lowerings.promotion import as_dtype, why_not_numbers
 from te_ops.torch._backend.lowerings.scalar import Scalar, number, opmath, where
 from te_ops.torch._backend.lowerings.stages import (
     broadcast,
@@ -183,6 +184,29 @@ def _index_copy(out: Result, x: Tensor, dim: int, index: Tensor, source: Tensor)
     return _along(x, dim, index).written(x, source)
 
 
+def _why_not_filled(out: Result, x: Any, dim: int, index: Any, value: Any) -> str | None:
+    if index.dtype is not torch.int64 or not x.ndim:
+        return "its operands have unusual dtypes or shapes"
+    return why_not_filler(out, value)
+
+
+@lowers(
+    aten.index_fill.int_Scalar,
+    aten.index_fill.int_Tensor,
+    kind=Kind.REDUCTION,
+    unless=_why_not_filled,
+)
+def _index_fill(out: Result, x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    """Unlike `index_copy`, it counts a negative index from the end."""
+    index, extent = at_least_1d(index), out.shape[dim]
+    ones = tabulate(shape_of(index), lambda at: number(1, "int32"), "ones")
+    hits = _rows(_checked(wrapped(index, extent), extent), 0).totals([extent], ones)
+    hits = reshape(hits, replaced([1] * x.ndim, dim % x.ndim, extent))
+    return elementwise(
+        lambda n, new, old: where(n > 0, as_dtype(new, out.dtype), old), hits, value, x, name="fill"
+    )
+
+
 def _why_not_put(out: Result, x: Any, indices: Any, values: Any, accumulate: bool) -> str | None:
     if (reason := has_mask(out, x, indices)) or accumulate:
         return reason
@@ -248,6 +272,12 @@ def _elements(x: Tensor, dim: int, index: Tensor, source: Tensor) -> tuple[_Upda
 def _scatter_add(out: Result, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     updates, terms = _elements(x := at_least_1d(x), dim, index, source)
     return reshape(updates.added(x, terms), out.shape)
+
+
+@decomposes(aten.scatter_reduce.two)
+def _scatter_sum(x: Any, dim: int, index: Any, source: Any, how: str, include_self: bool = True) -> Any:
+    is_plain = how == "sum" and include_self
+    return aten.scatter_add(x, dim, index, source) if is_plain else NotImplemented
 
 
 def _why_not_value(out: Result, x: Any, dim: int, index: Any, source: Any) -> str | None:
