@@ -162,3 +162,15 @@ def test_an_amount_that_varies_may_be_negative():
     with pytest.warns(RuntimeWarning, match="negative number"):
         for amount in (-2, 3, -3, 0):
             torch.testing.assert_close(compiled(x, amount), function(x, amount))
+
+
+def test_max_pooling_is_right_in_a_region_that_runs_in_pytorch():
+    def function(x, amount):
+        return F.pad(F.max_pool2d(F.pad(x, (amount, 0)), 3, 2, 1), (amount, 0))
+
+    x = leaf(2, 3, 9, 12, memory_format=torch.channels_last)
+    torch.compiler.reset()
+    compiled = torch.compile(function, backend="te_ops", dynamic=True)
+    with pytest.warns(RuntimeWarning, match="negative number"):
+        actual = observe(compiled, [x, -2])
+    torch.testing.assert_close(actual, observe(function, [x, -2]))

@@ -69,7 +69,7 @@ def _decoded(windows: Sequence[Sliding], code: Any, at: Sequence[Any], shape: Se
     return index
 
 
-def _grid(x: torch.Tensor, rank: int) -> list[torch.Tensor]:
+def _grid(x: torch.Tensor, rank: int) -> list[Any]:
     ranges = (torch.arange(n, device=x.device) for n in x.shape[-rank:])
     return [indices.view(-1, *[1] * (rank - 1 - axis)) for axis, indices in enumerate(ranges)]
 
@@ -83,7 +83,8 @@ def _fake_max_pool(x: torch.Tensor, *geometry: Any) -> tuple[torch.Tensor, torch
 def max_pool(x: torch.Tensor, *geometry: Any) -> tuple[torch.Tensor, torch.Tensor]:
     windows = _windows(geometry)
     values, rest = _FORWARD[len(windows)](x, *geometry)
-    offsets, distances = torch.empty_like(rest, dtype=torch.uint8), []
+    offsets = torch.empty_like(rest, dtype=torch.uint8)
+    distances: list[torch.Tensor] = []
     for axis, at in reversed([*enumerate(_grid(rest, len(windows)), -len(windows))]):
         distances.insert(0, rest % x.shape[axis] - windows[axis].start(at))
         rest = rest // x.shape[axis]

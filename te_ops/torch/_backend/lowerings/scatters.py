@@ -87,7 +87,8 @@ class _Updates(NamedTuple):
 
         def element(at: Point) -> Scalar:
             winner = load(winners, [i if axis in self.axes else 0 for axis, i in enumerate(at)])
-            point, rest = [], winner
+            point: list[Scalar] = []
+            rest = winner
             for extent in self.counts[::-1]:
                 # The clamps prove the index in range, which saves a check.
                 place = rest % extent if len(point) + 1 < len(self.counts) else rest
