@@ -13,8 +13,9 @@ aten = torch.ops.aten
 
 #: These run whole in PyTorch, though it has a decomposition for each.
 _WHOLE = {
-    # Its libraries are faster.
+    # Its own kernels are faster.
     *(aten.baddbmm, aten._scaled_dot_product_flash_attention_for_cpu, aten.mv, aten.addr),
+    *(aten.dot, aten.vdot, aten.block_diag),
     # The pieces that take the time have no lowering.
     *(aten.mvlgamma, aten.special_log_ndtr, aten.resize_as),
     # The pieces give other strides than the op.

@@ -20,6 +20,8 @@ class Eager(NamedTuple):
     outputs: dict[int, Tensor]
     #: The positions of the inputs that are parameters.
     parameters: frozenset[int]
+    #: The positions of the outputs whose fake tensors may have other strides than eager's.
+    doubted: frozenset[int]
 
     @classmethod
     def of(cls, module: fx.GraphModule, inputs: Sequence[Any]) -> "Eager":
@@ -28,13 +30,32 @@ class Eager(NamedTuple):
             return {i: x for i, x in enumerate(values) if strides.is_plain(x) and _has_memory(x)}
 
         graph = module.graph
-        outputs = examples(nodes.leaves(graph.output_node().args[0]))
+        returned, doubted = [*nodes.leaves(graph.output_node().args[0])], _doubted(graph)
+        outputs = examples(returned)
         sources = examples(node for node in graph.nodes if node.op in ("placeholder", "get_attr"))
         counts = Counter(map(storage_key, [*outputs.values(), *sources.values()]))
         return cls(
             {i: x for i, x in outputs.items() if counts[storage_key(x)] == 1},
             frozenset(i for i, x in enumerate(inputs) if isinstance(x, torch.nn.Parameter)),
+            frozenset(i for i in outputs if returned[i] in doubted),
         )
+
+
+def _doubted(graph: fx.Graph) -> set[fx.Node]:
+    """Dynamo lays a batch norm's result out like its input, but the CPU writes a named format."""
+    found: set[fx.Node] = set()
+    for node in graph.nodes:
+        y = next(nodes.leaves([node.meta.get("example_value")]), None)
+        is_norm = node.op == "call_function" and "batch_norm" in getattr(
+            node.target, "__name__", ""
+        )
+        if is_norm and strides.is_plain(y) and y.is_cpu:
+            orders = [tuple(range(y.ndim)), *[strides.channels_last(y.ndim)] * (y.ndim in (4, 5))]
+            if not any(strides.has_order(y, order) for order in orders):
+                found.add(node)
+        if found.intersection(node.all_input_nodes):
+            found.add(node)
+    return found
 
 
 def copy_unlike_outputs(graph: fx.Graph, eager: Eager) -> None:
@@ -45,7 +66,7 @@ def copy_unlike_outputs(graph: fx.Graph, eager: Eager) -> None:
     counts = Counter(s for x in returned if isinstance(x, fx.Node) for s in nodes.storages(x))
     counts.update(aliases.given(graph))
     for position, role in enumerate(reader.meta.get("desc", ())):
-        due = eager.outputs.get(_index(role, "PlainAOTOutput"))
+        due = eager.outputs.get(index := _index(role, "PlainAOTOutput"))
         node = returned[position]
         if (
             due is None
@@ -53,13 +74,14 @@ def copy_unlike_outputs(graph: fx.Graph, eager: Eager) -> None:
             or not strides.is_plain(x := value_of(node))
         ):
             continue
-        order, is_dense = strides.order_of(due), strides.is_dense(due)
+        model = x if index in eager.doubted else due
+        order, is_dense = strides.order_of(model), strides.is_dense(model)
         # Autograd forbids writes to a view that a compiled function returns.
         is_new_view = is_dense and view_base(due) is None and _is_autograd_view(node)
         is_shared = counts[storage_key(x)] > 1
         if is_shared or is_new_view or (is_dense and not strides.has_order(x, order)):
             counts[storage_key(x)] -= 1
-            steps = due.stride() if is_dense else strides.dense_strides(x.shape, order)
+            steps = model.stride() if is_dense else strides.dense_strides(x.shape, order)
             returned[position] = add_copy(reader, node, x.new_empty_strided(x.shape, steps))
     reader.args = (type(outputs)(returned),)
 

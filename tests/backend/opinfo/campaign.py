@@ -14,6 +14,7 @@ import gc
 import itertools
 import json
 import multiprocessing
+import random
 import signal
 import time
 import traceback
@@ -46,13 +47,16 @@ def _cases(options, log, start):
     if not names:
         raise SystemExit(f"no entry matches {' '.join(options.only)}")
     fused = {case[0] for case, record in records.items() if record.get("regions")}
-    for position, dtype, name in itertools.product(range(options.samples), options.dtypes, names):
+    pairs = [(n, dtype) for dtype in options.dtypes for n in names if samples.supports(n, dtype)]
+    if options.pick:
+        pairs = random.Random(options.seed).sample(pairs, min(options.pick, len(pairs)))
+    for position, (name, dtype) in itertools.product(range(options.samples), pairs):
         record = records.get(case := (name, dtype, position), {})
         if options.failed:
             is_due = record.get("faults") and record["time"] < start
         else:
             is_due = "time" not in record or (options.again and record["time"] < start)
-        if is_due and samples.supports(name, dtype) and (name in fused or not options.fused):
+        if is_due and (name in fused or not options.fused):
             yield case
 
 
@@ -98,6 +102,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--dtypes", nargs="+", choices=tally.DTYPES, default=tally.DTYPES)
     parser.add_argument("--only", nargs="+", default=["*"], metavar="PATTERN", help="of entries")
+    parser.add_argument("--pick", type=int, metavar="N", help="only N pairs of entry and dtype")
     parser.add_argument("--fused", action="store_true", help="only entries that had a region")
     parser.add_argument("--failed", action="store_true", help="only samples that had a fault")
     parser.add_argument("--again", action="store_true", help="also samples that have run")

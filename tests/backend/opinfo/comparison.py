@@ -9,8 +9,7 @@ import functools
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.backend.opinfo.observation import in_float64, observe
-from tests.backend.opinfo.samples import is_plain
+from tests.backend.opinfo.observation import in_float64, is_plain, observe
 
 #: Where both zeros meet, these may give either.
 _CHOICES = """amax amin aminmax clamp clamp_max clamp_min fmax fmin hardtanh max maximum min minimum
@@ -29,8 +28,8 @@ _EXACT = f"""{_CHOICES} add sub rsub mul div neg abs reciprocal sign sgn copysig
     new_zeros ones ones_like new_ones fill full full_like new_full scalar_tensor eye""".split()
 #: With an infinity among their operands, the order of their steps decides between NaN and infinity.
 _MOMENTS = {
-    *"var_mean std_mean native_layer_norm native_group_norm native_batch_norm".split(),
-    *"_native_batch_norm_legit _batch_norm_with_update".split(),
+    *["var_mean", "std_mean", "native_layer_norm", "native_group_norm", "native_batch_norm"],
+    *["_native_batch_norm_legit", "_batch_norm_with_update"],
 }
 #: At NaN, eager's vector loop and its scalar loop give different gradients.
 _TWO_LOOPS = {"elu_backward", "hardtanh_backward", "hardswish_backward"}

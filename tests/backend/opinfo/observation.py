@@ -1,6 +1,7 @@
 """Runs a call, and keeps all that its caller can see."""
 
 import contextlib
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -8,9 +9,41 @@ from torch._decomp import decomposition_table
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.backend.opinfo.samples import copy_of, is_plain
-
 _NOTHING = contextlib.nullcontext()
+
+
+class Call(NamedTuple):
+    function: Callable
+    #: `(args, kwargs)`
+    arguments: tuple
+    in_place: bool = False
+
+    def map(self, change):
+        return self._replace(arguments=pytree.tree_map_only(torch.Tensor, change, self.arguments))
+
+    @property
+    def tensors(self):
+        return [x for x in pytree.tree_leaves(self.arguments) if isinstance(x, torch.Tensor)]
+
+    def __str__(self):
+        def brief(x):
+            return f"{x.dtype}{[*x.shape]}/{x.stride() if is_plain(x) else x.layout}"
+
+        text = str(self.map(brief).arguments).replace("torch.", "").replace("'", "")
+        return "in place: " * self.in_place + text
+
+
+def is_plain(x):
+    return x.layout is torch.strided
+
+
+def copy_of(x):
+    """A leaf with the same values, strides and offset."""
+    if not is_plain(x):
+        return x.detach().clone().requires_grad_(x.requires_grad)
+    copy = torch.empty(0, dtype=x.dtype)
+    copy.set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
+    return copy.requires_grad_(x.requires_grad)
 
 
 class Observation(NamedTuple):

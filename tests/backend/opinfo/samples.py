@@ -1,54 +1,31 @@
-"""Seeded calls from PyTorch's OpInfo database, and other data for the same calls."""
+"""Seeded calls from PyTorch's OpInfo database, and other data for the same calls.
+
+Importing the database freezes the flags in `torch.backends`, so only a campaign's processes do.
+"""
 
 import functools
 import math
 import random
-from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch.testing._internal import common_methods_invocations as database
 from torch.testing._internal.common_utils import noncontiguous_like
-from torch.utils import _pytree as pytree
+
+from tests.backend.opinfo.observation import Call, copy_of, is_plain
 
 ENTRIES = {entry.full_name: entry for entry in database.op_db}
 #: These check their int64 operands as indices. Others would crash, or take them for sizes.
 INDEXED = {
-    *"__getitem__ gather index_add index_copy index_fill index_put index_select put".split(),
-    *"scatter scatter_add take take_along_dim".split(),
-    *(f"scatter_reduce.{name}" for name in "sum prod mean amin amax".split()),
-    *(f"nn.functional.{name}" for name in "cross_entropy embedding nll_loss one_hot".split()),
+    *("__getitem__", "gather", "index_select", "take", "take_along_dim"),
+    *("index_add", "index_copy", "index_fill", "index_put", "put", "scatter", "scatter_add"),
+    *(f"scatter_reduce.{name}" for name in ["sum", "prod", "mean", "amin", "amax"]),
+    *(f"nn.functional.{name}" for name in ["cross_entropy", "embedding", "nll_loss", "one_hot"]),
 }
 _EXTREMES = (math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0, -1.0, 0.5, 2.5, 100.0, -100.0)
 _WHOLE_EXTREMES = (0, 1, -1, 2**63 - 1, -(2**63) + 1, 2**31, 2**24 + 1)
 
 # Dynamo cannot trace the wrapper that seeds random ops.
 database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
-
-
-class Call(NamedTuple):
-    function: Callable
-    #: `(args, kwargs)`
-    arguments: tuple
-    in_place: bool = False
-
-    def map(self, change):
-        return self._replace(arguments=pytree.tree_map_only(torch.Tensor, change, self.arguments))
-
-    @property
-    def tensors(self):
-        return [x for x in pytree.tree_leaves(self.arguments) if isinstance(x, torch.Tensor)]
-
-    def __str__(self):
-        def brief(x):
-            return f"{x.dtype}{[*x.shape]}/{x.stride() if is_plain(x) else x.layout}"
-
-        text = str(self.map(brief).arguments).replace("torch.", "").replace("'", "")
-        return "in place: " * self.in_place + text
-
-
-def is_plain(x):
-    return x.layout is torch.strided
 
 
 def supports(name, dtype):
@@ -60,17 +37,19 @@ def supports(name, dtype):
 def draw(name, dtype, position, seed):
     """The sample at that place in a seeded order. Those without elements come after the third.
 
-    Some are laid out anew, and some call the in-place variant. None if there are too few.
+    Some are laid out anew. The calls are alternatives, of which the first that eager takes counts:
+    for some the in-place variant, and at last the sample as it was.
     """
     entry, samples = ENTRIES[name], _samples(name, dtype, seed)
     if position >= len(samples):
         return ()
-    call, choices = samples[position], random.Random(f"{seed} {name} {dtype} {position}")
+    call = original = samples[position]
+    choices = random.Random(f"{seed} {name} {dtype} {position}")
     if "as_strided" not in name and "resize" not in name:
         call = call.map(choices.choice([_same, _same, _reversed_axes, _with_gaps]))
     if entry.inplace_variant and choices.random() < 0.25:
-        return call._replace(function=entry.inplace_variant, in_place=True), call
-    return (call,)
+        return call._replace(function=entry.inplace_variant, in_place=True), call, original
+    return call, original
 
 
 @functools.lru_cache(maxsize=1)
@@ -112,15 +91,6 @@ def _reversed_axes(x):
 
 def _with_gaps(x):
     return noncontiguous_like(x) if is_plain(x) else x
-
-
-def copy_of(x):
-    """A leaf with the same values, strides and offset."""
-    if not is_plain(x):
-        return x.detach().clone().requires_grad_(x.requires_grad)
-    copy = torch.empty(0, dtype=x.dtype)
-    copy.set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
-    return copy.requires_grad_(x.requires_grad)
 
 
 def with_extremes(name, call):

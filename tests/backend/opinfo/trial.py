@@ -36,9 +36,11 @@ def judge(name, reference, dynamic=False):
     with watching() as graphs:
         trials = [("", reference, ours.observe(call))]
     regions = sum(len(graph.regions) for graph in graphs)
-    others = {}
+    left, others = sorted({entry for graph in graphs for entry in graph.left}), {}
     if regions and not trials[0][2].error:
-        others["with extreme values, "] = samples.with_extremes(name, call)
+        # How far a NaN spreads in PyTorch's convolutions depends on their operands' layout.
+        if not any("convolution" in op for op, _ in left):
+            others["with extreme values, "] = samples.with_extremes(name, call)
         if name in samples.INDEXED:
             others |= {f"with index {i}, ": samples.with_index(call, i) for i in (-1, -999, 999)}
     for label, other in others.items():
@@ -60,7 +62,7 @@ def judge(name, reference, dynamic=False):
         "faults": faults,
         "pytorch's faults": pytorchs,
         "regions": regions,
-        "left": sorted({entry for graph in graphs for entry in graph.left}),
+        "left": left,
         "is_traced": ours.is_whole,
         "is_empty": any(isinstance(x, torch.Tensor) and not x.numel() for x in _seen(reference)),
         "has_values": reference.has_values,

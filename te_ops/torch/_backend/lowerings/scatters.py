@@ -276,7 +276,9 @@ def _scatter_add(out: Result, x: Tensor, dim: int, index: Tensor, source: Tensor
 
 
 @decomposes(aten.scatter_reduce.two)
-def _scatter_sum(x: Any, dim: int, index: Any, source: Any, how: str, include_self: bool = True) -> Any:
+def _scatter_sum(
+    x: Any, dim: int, index: Any, source: Any, how: str, include_self: bool = True
+) -> Any:
     is_plain = how == "sum" and include_self
     return aten.scatter_add(x, dim, index, source) if is_plain else NotImplemented
 
