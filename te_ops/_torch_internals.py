@@ -227,13 +227,13 @@ suggested_memory_format: Callable[..., Any] = _at("torch._prims_common:suggest_m
 
 
 def accept_new_shape(placeholder: fx.Node, x: Tensor) -> None:
-    """Tell Dynamo that a back end has resized an input, so that it guards on the new, fixed shape."""
+    """Tell Dynamo that a back end has resized an input, so that it guards on the new shape."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
     from torch.fx.experimental.symbolic_shapes import DimDynamic
 
     output = InstructionTranslator.current_tx().output
     recorded = output.input_source_to_sizes_strides[placeholder._dynamo_source]  # type: ignore[attr-defined]
-    recorded.update(size=x.shape, stride=x.stride())
+    recorded["size"], recorded["stride"] = x.shape, x.stride()
     context = output.tracing_context.tensor_to_context[x]
     context.dynamic_sizes[:] = [DimDynamic.STATIC] * x.ndim
     context.shape_env_to_source_to_symbol_cache.clear()

@@ -7,8 +7,6 @@ A block's four words go to four positions in a row, and the high 24 bits of a wo
 from collections.abc import Callable
 from typing import Any
 
-from te_ops._frontend.lazy_tvm import tirx
-
 ROUNDS = 10
 WORDS = 4
 MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
@@ -49,6 +47,8 @@ def words(
 
 def lower(call: Any) -> Any:
     """A call of `markers.RANDOM` as plain arithmetic, for TVM's own compiler."""
+    from tvm import tirx  # `words` also serves arrays, where there is no compiler.
+
     bindings = []
 
     def shared(value: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from te_ops._torch_internals import accept_new_shape, is_func_wrapper
+from te_ops._torch_internals import accept_new_shape, is_func_wrapper, schema_of
 
 aten = torch.ops.aten
 
@@ -24,9 +24,8 @@ _OBSERVERS = {
     for name in ("fused_moving_avg_obs_fake_quant", "_fused_moving_avg_obs_fq_helper")
     for spelling in (getattr(torch, name), getattr(aten, name), getattr(aten, name).default)
 }
-_OBSERVER_PARAMETERS = dict.fromkeys(
-    ["input", "observer_on", "fake_quant_on", "running_min", "running_max", "scale", "zero_point", "averaging_const", "quant_min", "quant_max", "ch_axis", "per_row_fake_quant", "symmetric_quant"]
-)
+_OBSERVER_SCHEMA = schema_of(aten.fused_moving_avg_obs_fake_quant.default)
+_OBSERVER_PARAMETERS = dict.fromkeys(["input", *(x.name for x in _OBSERVER_SCHEMA.arguments[1:])])
 
 
 def prepare(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
@@ -85,12 +84,12 @@ def _spell_out_dropout(node: fx.Node, x: Any, p: Any, trains: Any, in_place: Any
     if trains is not True or in_place or not _is_plain_on_cpu(example):
         return False
     p = p.meta["example_value"] if isinstance(p, fx.Node) else p
-    if not isinstance(p, float | torch.SymFloat) or not 0 < (p := float(p)) < 1:
+    if not isinstance(p, float | torch.SymFloat) or not 0 < (chance := 1 - float(p)) < 1:
         return False
-    factor = torch.ones((), dtype=example.dtype, device="cpu").div_(1 - p).item()
+    factor = torch.ones((), dtype=example.dtype, device="cpu").div_(chance).item()
     with node.graph.inserting_before(node):
         blank = node.graph.call_function(torch.empty_like, (x,))
-        kept = node.graph.call_method("bernoulli_", (blank, 1 - p))
+        kept = node.graph.call_method("bernoulli_", (blank, chance))
         noise = node.graph.call_function(torch.mul, (kept, factor))
     node.target, node.args, node.kwargs = torch.mul, (x, noise), {}
     return True

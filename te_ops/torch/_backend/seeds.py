@@ -20,7 +20,7 @@ _NEVER_RECOMPUTED = {"recompute": CheckpointPolicy.MUST_SAVE}
 
 @primitive("draw_seeds(int count, Device device) -> Tensor[]")
 def _draw_seeds(count: int, device: torch.device) -> list[Tensor]:
-    return list(torch.unbind_copy(random_seeds([count], device)))
+    return list(torch.ops.aten.unbind_copy(random_seeds([count], device)))
 
 
 lowers(_draw_seeds, unless=lambda *_: "seeds come from PyTorch's generator")(_draw_seeds)

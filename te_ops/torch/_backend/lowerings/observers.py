@@ -42,10 +42,9 @@ def _fake_observe(x: Any, observes: Any, rounds: Any, *rest: Any) -> tuple[torch
 )
 def observe(x: Any, observes: Any, rounds: Any, *rest: Any) -> tuple[torch.Tensor, ...]:
     """The four new buffers, and a copy of `rounds`, which may change before backward runs."""
-    *rest, axis, symmetric = rest
-    return *_FUSED(x, observes, rounds, *rest, -(axis is None), axis == 0, symmetric)[
-        2:
-    ], rounds != 0
+    *arguments, axis, symmetric = rest
+    _, _, *buffers = _FUSED(x, observes, rounds, *arguments, -(axis is None), axis == 0, symmetric)
+    return *buffers, rounds != 0
 
 
 @lowers(observe, kind=Kind.REDUCTION)

@@ -5,7 +5,6 @@ The value and the mask of its gradient are two nodes, so backward may recompute 
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,7 +12,7 @@ import torch
 from te_ops.ops._quantize.affine_grid import LARGEST_CODE, AffineGrid, Groups
 from te_ops.torch._backend.lowerings.checks import within
 from te_ops.torch._backend.lowerings.scalar import Scalar, where
-from te_ops.torch._backend.lowerings.stages import cast, compute, elementwise, reshape, widen
+from te_ops.torch._backend.lowerings.stages import cast, elementwise, reshape, widen
 from te_ops.torch._backend.lowerings.table import Result, aten, decomposes_unless, lowers, primitive
 
 if TYPE_CHECKING:
