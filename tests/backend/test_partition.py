@@ -1,6 +1,8 @@
 """What forward saves for backward, and that the gradients are eager's whatever happens between."""
 
 import copy
+import itertools
+import random
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from torch._functorch import config
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from te_ops.torch._backend.cut import source_side
 from tests.backend.harness import check
 
 
@@ -119,3 +122,26 @@ def test_a_gated_layer_saves_only_what_products_write_and_read(dynamic):
     inputs = leaf(64, 16), leaf(16, 128), leaf(16, 128), leaf(128, 16)
     check(function, *inputs, dynamic=dynamic, rtol=1e-4, atol=1e-3)
     assert len(saved_by(compiled(function, dynamic=dynamic), *inputs)) == 3
+
+
+def test_each_reader_has_its_own_choice():
+    """The product reads what `relu` wrote, and the norm's gradient finds the signs by itself."""
+
+    def function(x, scale, w):
+        return functional.batch_norm(x, None, None, scale, training=True).relu() @ w
+
+    inputs = leaf(1024, 16), leaf(16), leaf(16, 4)
+    _, backward = check(function, *inputs, rtol=1e-4, atol=1e-3)
+    assert len(saved_by(compiled(function), *inputs, at_least=1024)) == 1
+    ((region, _),) = backward.regions
+    assert sum(1024 in x.spec.shape for x in region.program.inputs) == 2  # x and dy
+
+
+def test_the_cut_is_the_cheapest():
+    draw = random.Random(0)
+    pairs = list(itertools.permutations(range(6), 2))
+    sides = [{0, *some} for n in range(5) for some in itertools.combinations(range(1, 5), n)]
+    for _ in range(50):
+        edges = [(tail, head, draw.randrange(4)) for tail, head in draw.sample(pairs, 14)]
+        costs = [sum(c for a, b, c in edges if a in side and b not in side) for side in sides]
+        assert source_side(edges, 0, 5) == sides[costs.index(min(costs))]

@@ -105,7 +105,8 @@ def _copy(node: fx.Node) -> fx.Node:
         is_input = node.op == "placeholder"
         with graph.inserting_after(graph.find_nodes(op="placeholder")[-1] if is_input else node):
             copy = graph.call_function(op, (node,) * count)
+    call: Any = copy.target
     args, kwargs = fx.map_arg((copy.args, copy.kwargs), value_of)
     with source.fake_mode:
-        copy.meta["val"] = copy.target(*args, **kwargs)
+        copy.meta["val"] = call(*args, **kwargs)
     return copy

@@ -190,7 +190,10 @@ class _Grouper:
         # Within a slot too: what the early ones read is then still in the cache.
         for group in sorted(groups, key=lambda group: group not in early):
             slots[group.last].append(sorted(group.nodes, key=self._positions.__getitem__))
-        return [step for slot, node in enumerate(self._anchors) for step in (*slots[slot], node)]
+        steps: list[fx.Node | list[fx.Node]] = []
+        for slot, node in enumerate(self._anchors):
+            steps += [*slots[slot], node]
+        return steps
 
     def _frees_memory(self, group: Group) -> bool:
         def is_outside(node: fx.Node) -> bool:
