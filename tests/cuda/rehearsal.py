@@ -48,7 +48,7 @@ def emulate(patch, inductor=False):
     patch.setattr(torch.cuda, "Event", Event)
     for name, answer in {"is_cpu": False, "is_cuda": True}.items():
         real = getattr(torch._C.TensorBase, name).__get__
-        patch.setattr(torch.Tensor, name, property(_to_te_ops_alone(answer, real)))
+        patch.setattr(torch.Tensor, name, property(to_te_ops_alone(answer, real)))
     properties = SimpleNamespace(L2_cache_size=4096, multi_processor_count=1, total_memory=1 << 30)
     answers = {
         "is_available": True,
@@ -57,7 +57,7 @@ def emulate(patch, inductor=False):
         "synchronize": None,
     }
     for name, answer in answers.items():
-        patch.setattr(torch.cuda, name, _to_te_ops_alone(answer, getattr(torch.cuda, name)))
+        patch.setattr(torch.cuda, name, to_te_ops_alone(answer, getattr(torch.cuda, name)))
 
     def checked(name):
         def call(*arguments):
@@ -78,7 +78,7 @@ def emulate(patch, inductor=False):
         patch.setattr(torch.compiler, "reset", lambda: None)
 
 
-def _to_te_ops_alone(answer, real):
+def to_te_ops_alone(answer, real):
     """PyTorch itself must go on believing that it has no CUDA."""
 
     def call(*arguments):

@@ -123,7 +123,11 @@ class Region:
     def _find_kernel(self, inputs: Sequence[Array]) -> tuple[Any, Guards]:
         """If it cannot be built, later calls do not try again."""
         try:
-            return dynamic.find(request_for(self.op, tuple(x.spec for x in inputs), self.device))
+            request = request_for(self.op, tuple(x.spec for x in inputs), self.device)
+            found: tuple[Any, Guards] = dynamic.find(request)
+            if self.device.type == "cuda":  # Only now does NVIDIA's compiler see it.
+                found[0].launcher(self.device.index)
+            return found
         except Error as error:
             if not isinstance(error, OutOfMemory):
                 _unbuilt.add(self.op)

@@ -30,12 +30,15 @@ class Support:
         self.reasons: dict[fx.Node, str] = {}
         calls = [node for node in graph.nodes if node.op == "call_function"]
         read_later: set[int] = set()
+        #: Whether a later op may reach beyond a tensor, into the rest of its storage.
+        self._strays = False
         for node in reversed(calls):
             if nodes.is_item(node):
                 continue
             if reason := why_not(node, sizes) or self._why_not_here(node, read_later):
                 if tensors_in(value_of(node)):
                     self.reasons[node] = reason
+                self._strays |= "as_strided" in str(node.target)
             else:
                 items = filter(nodes.is_item, node.users)
                 self.kinds |= dict.fromkeys([node, *items], LOWERINGS[node.target].kind)
@@ -69,7 +72,10 @@ class Support:
                 return "the graph goes on to read what it writes"
             return None
         is_view = LOWERINGS[node.target].kind is Kind.VIEW
-        if is_view or all(map(_fills_its_storage, tensors_in(value_of(node)))):
+        results = tensors_in(value_of(node))
+        if not is_view and self._strays and any(map(_has_spare_storage, results)):
+            return "`as_strided` may read the memory around its result"
+        if is_view or all(map(_fills_its_storage, results)):
             return None
         return "its result has gaps in memory" if self._is_seen_by_pytorch(node) else None
 
@@ -126,6 +132,11 @@ def _why_not_operand(value: Any, sizes: Sizes) -> str | None:
     if not all(map(sizes.can_compute, (*value.shape, *value.stride()))):
         return "a size depends on data"
     return "a tensor has no elements" if 0 in map(present_value, value.shape) else None
+
+
+def _has_spare_storage(x: Tensor) -> bool:
+    """A write to a view of an input is traced as a copy of all the input's storage."""
+    return present_value(x.untyped_storage().nbytes()) > nodes.element_count(x) * x.element_size()
 
 
 def _fills_its_storage(x: Tensor) -> bool:

@@ -26,11 +26,12 @@ def shrink(program, cached):
     """A program that fails in the same way, and from which nothing more can be dropped."""
 
     def symptom(program):
-        fault, _ = fault_of(program, cached)
-        return fault and re.findall(r"^[\w.]+(?:Error|Failed|Warning)\b:? ?\w*", fault, re.M)[-1:]
+        fault, tally = fault_of(program, cached)
+        errors = re.findall(r"^[\w.]+(?:Error|Failed|Warning)\b:? ?\w*", fault or "", re.M)
+        return next(iter(tally)), errors[-1:]
 
     wanted, tried = symptom(program), set()
-    while wanted is not None:
+    while True:
         for change, simpler in _simpler(program):
             if change not in tried and simpler != program:
                 tried.add(change)
@@ -38,8 +39,7 @@ def shrink(program, cached):
                     program = simpler
                     break
         else:
-            break
-    return program
+            return program
 
 
 def _simpler(program):
@@ -82,8 +82,8 @@ def main():
         fault, tally = fault_of(program, is_cached(seed))
         total += tally
         print(next(iter(tally)), file=sys.stderr)
-        if fault:
-            print(f"seed {seed}: {program}\n{fault}", flush=True)
+        if fault or options.shrink:
+            print(f"seed {seed}: {program}\n{fault or ''}", flush=True)
     print(*(f"{name}: {count}" for name, count in total.items()), sep="\n")
     raise SystemExit(bool(total["faults"]))
 

@@ -7,6 +7,7 @@ from collections import Counter
 from unittest import mock
 
 import torch
+from torch._subclasses import FakeTensorMode
 
 from te_ops.torch._backend import grouping, sharing
 from te_ops.torch._backend.fusion import listening
@@ -135,6 +136,8 @@ def check(program, cached=False):
                 return Counter({"raises under aot_eager too": 1})
             raise
         if wrong := differences(actual, expected):
+            if all(name == "strides" and _as_fake(program, actual, i) for name, i in wrong):
+                return Counter({"fake tensors' strides, and not eager's": 1})
             theirs = _under_aot_eager(program)
             if ours := [key for key in differences(actual, theirs or expected) if key in wrong]:
                 name, call = key = ours[0]
@@ -156,6 +159,15 @@ def _under_aot_eager(program):
     """PyTorch's own tracing, with no compiler."""
     with contextlib.suppress(Exception):
         return observe(program, "aot_eager")
+
+
+def _as_fake(program, facts, call):
+    """Whether PyTorch's fake tensors predict these strides. A compiler has no other guide."""
+    sizes = program.sizes[call * len(program.sizes) // (max(i for _, i in facts) + 1)]
+    inputs, _ = program.arguments(sizes)
+    with contextlib.suppress(Exception), FakeTensorMode() as mode, torch.no_grad():
+        inputs = [*map(mode.from_tensor, inputs)]
+        return [*map(strides, (*inputs, *program.function()(*inputs)))] == facts["strides", call]
 
 
 @contextlib.contextmanager

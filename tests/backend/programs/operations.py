@@ -109,7 +109,7 @@ MOVES = [
     "{x}.repeat_interleave(2, {d})",
     "{x}.gather({d}, {y}.long() % {x}.shape[{d}])",
     "{x}.index_select({d}, {y}.flatten()[:3].long() % {x}.shape[{d}])",
-    "{x}[{y}.long() % {x}.shape[0]]",
+    "{x}[{y}.long().contiguous() % {x}.shape[0]]",
     "F.embedding({y}.long() % {x}.shape[0], {x})",
     "{x}.index_put(({y}.long() % {x}.shape[0],), {x}[0], accumulate=True)",
     "F.interpolate({x}, scale_factor=2.0)",
