@@ -269,6 +269,13 @@ def view_base(x: Tensor) -> Tensor | None:
     return x._base
 
 
+_SHAPES = "torch.fx.experimental.symbolic_shapes"
+#: Whether a condition on symbolic sizes can be proved. It makes no guard.
+statically_known_true: Callable[[Any], bool] = _at(f"{_SHAPES}:statically_known_true")
+#: The condition that two sizes, or two shapes, are equal.
+sym_eq: Callable[[Any, Any], Any] = _at(f"{_SHAPES}:sym_eq")
+
+
 def formula_of(size: torch.SymInt) -> Any:
     """Its SymPy expression, with all that the guards have shown to be equal replaced."""
     return size.node.expr

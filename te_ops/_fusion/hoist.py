@@ -47,9 +47,9 @@ def hoist(nest: Nest) -> list[Nest]:
 
 def _without_needless_mask(old: Node, args: list[Node]) -> Node:
     """A pad masks every load under it. That of gamma[c] would then vary with the pixel too."""
-    if old.op == "load" and args[1] is NO_SHIFT and not args[0].axes <= old.index.axes:
-        if old.index.within(old.attr.size):
-            return expr.load(old.attr, old.index)
+    is_plain_load = old.op == "load" and args[1] is NO_SHIFT
+    if is_plain_load and not args[0].axes <= old.index.axes and old.index.within(old.attr.size):
+        return expr.load(old.attr, old.index)
     return expr.with_args(old, args)
 
 

@@ -18,12 +18,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from te_ops._dtypes import HALVES
 from te_ops._frontend.values import shape_of
 from te_ops._spec import is_float
-from te_ops._torch_internals import multiply_add
+from te_ops._torch_internals import multiply_add, statically_known_true
 from te_ops.torch._backend.lowerings.functions import exp2
 from te_ops.torch._backend.lowerings.promotion import (
     ALL,

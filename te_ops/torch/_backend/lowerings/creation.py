@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from te_ops._dtypes import DTYPES, HALVES
 from te_ops._spec import is_float
+from te_ops._torch_internals import statically_known_true, sym_eq
 from te_ops.torch._backend.lowerings.promotion import why_not_numbers
 from te_ops.torch._backend.lowerings.scalar import Scalar, number
 from te_ops.torch._backend.lowerings.stages import compute

@@ -113,6 +113,6 @@ for _rank in ("1d", "2d", "3d"):
         (f"replication_pad{_rank}", _REPLICATION, _has_many_replicas),
     ):
         lowers(getattr(aten, _name).default, unless=_crops)(_border.pad)
-        _backward = getattr(aten, f"{_name}_backward").default
-        lowers(_backward, unless=_unless)(_border.gradient)
-        measures_its_input(_backward)
+        _gradient = getattr(aten, f"{_name}_backward").default
+        lowers(_gradient, unless=_unless)(_border.gradient)
+        measures_its_input(_gradient)

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from te_ops._torch_internals import schema_of
+
 aten = torch.ops.aten
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -110,6 +112,6 @@ def _overloads(ops: tuple[Any, ...]) -> Iterator[Any]:
             yield op
             continue
         for overload in (getattr(op, name) for name in op.overloads()):
-            schema = overload._schema
+            schema = schema_of(overload)
             if not schema.is_mutable and any("Tensor" in str(r.type) for r in schema.returns):
                 yield overload
