@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils import _pytree as pytree
 
 from te_ops import Error
 from te_ops._runtime.cuda import compiler
@@ -92,14 +93,19 @@ def cases():
 @pytest.mark.parametrize(("block", "trains"), [*cases()])
 def test_blocks(needs_emulator, block, trains, variant):
     torch.manual_seed(0)
-    model, tolerance, options = block(), 1e-4, (bool(trains), variant == "dynamic")
+    model, options = block(), (bool(trains), variant == "dynamic")
     if variant == "bfloat16":
-        tolerance = 0.1
-    with torch.autocast("cpu", enabled=variant == "bfloat16" and bool(trains)):
-        expected, on_cpu = run(model, *options)
-        with traced_as_cuda(by_pytorch_too=not trains):
-            actual, graphs = run(model, *options)
-    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
+        for layer in model.modules():  # An observer's buffers stay in float32.
+            if [*layer.parameters(recurse=False)]:
+                layer.bfloat16()
+        model.inputs = [x.bfloat16() if x.is_floating_point() else x for x in model.inputs]
+    expected, on_cpu = run(model, *options)
+    with traced_as_cuda(by_pytorch_too=not trains):
+        actual, graphs = run(model, *options)
+    for ours, theirs in zip(*map(pytree.tree_leaves, (actual, expected)), strict=True):
+        if theirs is not None:  # A rounding in bfloat16 can move a value to the next code.
+            error = (ours.double() - theirs.double()).norm() / (theirs.double().norm() + 1e-3)
+            assert ours.dtype == theirs.dtype and error < (0.1 if variant == "bfloat16" else 1e-4)
     assert {why for g in graphs for _, why in g.left} <= {why for g in on_cpu for _, why in g.left}
     regions = [pair for graph in graphs for pair in graph.regions]
     assert regions

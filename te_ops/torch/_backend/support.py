@@ -20,6 +20,7 @@ _MOVES = (
     *(aten._to_copy, aten.clone, aten.copy, aten.copy_, torch.ops.te_ops.copy_strided),
     torch.ops.prims.convert_element_type,
 )
+_WRITES = (aten.copy, aten.slice_scatter, aten.select_scatter, aten.diagonal_scatter)
 
 
 class Support:
@@ -72,10 +73,9 @@ class Support:
                 return "the graph goes on to read what it writes"
             return None
         is_view = LOWERINGS[node.target].kind is Kind.VIEW
-        results = tensors_in(value_of(node))
-        if not is_view and self._strays and any(map(_has_spare_storage, results)):
+        if self._strays and _copies_spare_storage(node):
             return "`as_strided` may read the memory around its result"
-        if is_view or all(map(_fills_its_storage, results)):
+        if is_view or all(map(_fills_its_storage, tensors_in(value_of(node)))):
             return None
         return "its result has gaps in memory" if self._is_seen_by_pytorch(node) else None
 
@@ -134,9 +134,14 @@ def _why_not_operand(value: Any, sizes: Sizes) -> str | None:
     return "a tensor has no elements" if 0 in map(present_value, value.shape) else None
 
 
-def _has_spare_storage(x: Tensor) -> bool:
-    """A write to a view of an input is traced as a copy of all the input's storage."""
-    return present_value(x.untyped_storage().nbytes()) > nodes.element_count(x) * x.element_size()
+def _copies_spare_storage(node: fx.Node) -> bool:
+    """A write to a view is traced as a copy of the whole storage, though not of a fake one."""
+    source = node
+    while getattr(source.target, "overloadpacket", None) in _WRITES:
+        source = source.all_input_nodes[0]
+    if source is node or source.op != "placeholder":
+        return False
+    return present_value(value_of(source).untyped_storage().nbytes()) > nodes.byte_count(source)
 
 
 def _fills_its_storage(x: Tensor) -> bool:

@@ -36,11 +36,8 @@ def test_programs_that_failed(name):
 
 
 def test_a_planted_fault_is_found_and_shrunk(monkeypatch, cache_dir):
-    program = Program(
-        "x0 = data(a, b, dtype=f32)",
-        "x0",
-        "v0 = x0.T\nv1 = x0 + 1\nv2 = x0 + 1\nreturn v0, v1, v2,",
-    )
+    body = "v0 = x0.T\nv1 = x0 + 1\nv2 = x0 + 1\nreturn v0, v1, v2,"
+    program = Program("x0 = data(a, b, dtype=f32)", "x0", body)
     monkeypatch.setattr(aliases, "exposed", lambda graph: set())
     with pytest.raises(AssertionError, match="sharing of call 0"):
         check(program)
