@@ -12,6 +12,7 @@ from te_ops._libraries import collector_paused
 from te_ops._torch_internals import aot_autograd, donate_no_saved_tensors
 from te_ops.torch._backend import decompositions, graph_cache
 from te_ops.torch._backend.captured import prepare
+from te_ops.torch._backend.fallback import unfused
 from te_ops.torch._backend.fusion import FusedGraph, fuse
 from te_ops.torch._backend.outputs import Eager
 from te_ops.torch._backend.partition import partition
@@ -38,16 +39,20 @@ def compile_graph(
     """AOTAutograd traces the graph and its gradient to ATen ops, and calls the passes below."""
     _check_request(mode, options, inputs)
     with collector_paused(), graph_cache.serving(module, inputs):
-        prepare(module, inputs)
-        eager = Eager.of(module, inputs)
-        return aot_autograd(
-            decompositions=decompositions.table(),
-            partition_fn=functools.partial(_split_training_graph, eager),
-            fw_compiler=_compile_and_start,
-            bw_compiler=_compile,
-            inference_compiler=functools.partial(_compile_inference_graph, eager),
-            keep_inference_input_mutations=True,
-        )(module, inputs)
+        try:
+            prepare(module, inputs)
+            eager = Eager.of(module, inputs)
+            return aot_autograd(
+                decompositions=decompositions.table(),
+                partition_fn=functools.partial(_split_training_graph, eager),
+                fw_compiler=_compile_and_start,
+                bw_compiler=_compile_backward_graph,
+                inference_compiler=functools.partial(_compile_inference_graph, eager),
+                keep_inference_input_mutations=True,
+            )(module, inputs)
+        except Exception as error:
+            whole = unfused(module, error)
+    return lambda *values: whole([*values])
 
 
 def _check_request(
@@ -84,6 +89,15 @@ def _compile_and_start(module: fx.GraphModule, inputs: Sequence[Any]) -> FusedGr
     fused = _compile(module, inputs)
     fused.start()
     return fused
+
+
+def _compile_backward_graph(module: fx.GraphModule, inputs: Sequence[Any]) -> FusedGraph:
+    """Forward may have run by now, so it is too late to give up on that."""
+    try:
+        return _compile(module, inputs)
+    except Exception as error:
+        module.recompile()
+        return unfused(module, error)
 
 
 def _compile(module: fx.GraphModule, inputs: Sequence[Any]) -> FusedGraph:
