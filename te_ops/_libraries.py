@@ -111,13 +111,22 @@ class _Hider:
             raise ModuleNotFoundError(f"No module named {name!r}", name=name)
 
 
+def read_symbols() -> None:
+    """Do now what TVM does at its first C++ exception, which its import throws and catches.
+
+    It reads the symbols of every loaded library, for a backtrace. With PyTorch's that takes most
+    of a second, but here it frees the GIL.
+    """
+    load_library("tvm_runtime").TVMFFIBacktrace(None, 0, None, 0)
+
+
 @functools.cache
-def load_library(name: str) -> ctypes.CDLL:
+def load_library(name: str, mode: int = ctypes.RTLD_GLOBAL) -> ctypes.CDLL:
     """Load one of TVM's shared libraries, such as "tvm_runtime", without importing tvm."""
     import_ffi()
     package = importlib.util.find_spec("tvm")
     for folder in (package and package.submodule_search_locations) or ():
         for path in Path(folder, "lib").iterdir():
             if path.stem.removeprefix("lib") == name:
-                return ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
+                return ctypes.CDLL(str(path), mode)
     raise Error(f"the kernel needs TVM's library {name}, which the installed apache-tvm lacks")

@@ -121,6 +121,14 @@ ID_MATCH: object = _at("torch._dynamo.guards:GuardBuilder.ID_MATCH")
 visit_variables: Callable[..., None] = _at("torch._dynamo.variables:VariableTracker.visit")
 #: The class of Dynamo's variable for a closure's cell.
 CellVariable: type = _at("torch._dynamo.variables.misc:CellVariable")
+#: Holds the functions that Dynamo calls before and after it compiles a frame.
+compile_callbacks: Any = _at("torch._dynamo:callback_handler")
+
+
+def backends_in_use() -> list[Any]:
+    """The function of each back end that `torch.compile` was given since Dynamo was reset."""
+    given = [*sys.modules["torch._dynamo.eval_frame"].cached_backends.values()]
+    return [getattr(backend, "compiler_fn", backend) for backend in given if callable(backend)]
 
 
 def local_variable(context: Any, name: str) -> Any:

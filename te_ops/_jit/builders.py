@@ -5,12 +5,16 @@ thread of ours to fork or to stop.
 """
 
 import contextlib
+import ctypes
+import functools
 import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent import futures
 from typing import Any, TypeVar
 
+from te_ops import _libraries
+from te_ops._errors import Error
 from te_ops._runtime import lock
 from te_ops._runtime.cpu import host
 
@@ -74,6 +78,15 @@ def submit(function: Callable[[], _Result]) -> Build[_Result]:
         while not has_begun.wait(lock.POLL_SECONDS):
             pass
     return build
+
+
+@functools.cache
+def warm_up() -> None:
+    """For a caller who will soon compile: start the native part of loading the compiler."""
+    with lock.LOCK, contextlib.suppress(Error, OSError):  # The import will say why.
+        _libraries.load_library("tvm_runtime")
+        _libraries.load_library("tvm_compiler", ctypes.RTLD_LOCAL)
+        submit(_libraries.read_symbols)
 
 
 def _work(has_begun: threading.Event) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from te_ops._errors import BadValue
 from te_ops._libraries import collector_paused
 from te_ops._torch_internals import aot_autograd, donate_no_saved_tensors
-from te_ops.torch._backend import decompositions, graph_cache
+from te_ops.torch._backend import collector, decompositions, graph_cache
 from te_ops.torch._backend.captured import prepare
 from te_ops.torch._backend.fusion import FusedGraph, fuse
 from te_ops.torch._backend.outputs import Eager
@@ -43,11 +43,14 @@ def compile_graph(
         return aot_autograd(
             decompositions=decompositions.table(),
             partition_fn=functools.partial(_split_training_graph, eager),
-            fw_compiler=_compile_and_start,
+            fw_compiler=_compile,
             bw_compiler=_compile,
             inference_compiler=functools.partial(_compile_inference_graph, eager),
             keep_inference_input_mutations=True,
         )(module, inputs)
+
+
+collector.pause_while_tracing_for(compile_graph)
 
 
 def _check_request(
@@ -76,16 +79,12 @@ def _compile_inference_graph(
     eager: Eager, module: fx.GraphModule, inputs: Sequence[Any]
 ) -> Callable[..., Any]:
     simplify(module, eager)
-    return _compile_and_start(module, inputs)
-
-
-def _compile_and_start(module: fx.GraphModule, inputs: Sequence[Any]) -> FusedGraph:
-    """LLVM then works while Dynamo finishes. A backward graph waits, as it may never run."""
-    fused = _compile(module, inputs)
-    fused.start()
-    return fused
+    return _compile(module, inputs)
 
 
 def _compile(module: fx.GraphModule, inputs: Sequence[Any]) -> FusedGraph:
+    """LLVM then works while Dynamo finishes."""
     donate_no_saved_tensors()
-    return fuse(module)
+    fused = fuse(module)
+    fused.start()
+    return fused

@@ -16,6 +16,7 @@ import torch
 from torch import fx
 
 from te_ops import _torch_internals
+from te_ops._jit import builders
 from te_ops._runtime import cache
 from te_ops.torch._backend import graph_key
 from te_ops.torch._backend.fusion import is_watched
@@ -59,6 +60,7 @@ class _Entry:
                     return None
                 _LOG.debug("loaded a graph from the disk cache")
                 return found, content
+        builders.warm_up()  # A new graph is likely to need new kernels, after seconds of tracing.
         return None
 
     def store(self, key: str, compiled: Any, guards: str | None) -> None:
