@@ -14,7 +14,7 @@ from te_ops.torch._backend import collector, decompositions, graph_cache
 from te_ops.torch._backend.captured import prepare
 from te_ops.torch._backend.fallback import unfused
 from te_ops.torch._backend.fusion import FusedGraph, fuse
-from te_ops.torch._backend.outputs import Eager
+from te_ops.torch._backend.outputs import Eager, return_views_of_inputs
 from te_ops.torch._backend.partition import partition
 from te_ops.torch._backend.simplify import simplify
 
@@ -77,13 +77,16 @@ def _split_training_graph(
     eager: Eager, joint: fx.GraphModule, inputs: Any, **options: Any
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
     simplify(joint, eager)
-    return partition(joint, inputs, eager, **options)
+    forward, backward = partition(joint, inputs, eager, **options)
+    return_views_of_inputs(forward.graph, eager)
+    return forward, backward
 
 
 def _compile_inference_graph(
     eager: Eager, module: fx.GraphModule, inputs: Sequence[Any]
 ) -> Callable[..., Any]:
     simplify(module, eager)
+    return_views_of_inputs(module.graph, eager)
     return _compile(module, inputs)
 
 

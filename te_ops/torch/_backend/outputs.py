@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, fx
 
 from te_ops._torch_internals import is_fake, storage_key, view_base
-from te_ops.torch._backend import aliases, nodes, strides
+from te_ops.torch._backend import aliases, nodes, sharing, strides
 from te_ops.torch._backend.editing import add_copy
 from te_ops.torch._backend.nodes import value_of
+from te_ops.torch._backend.sizes import Sizes
 
 
 class Eager(NamedTuple):
@@ -22,6 +23,8 @@ class Eager(NamedTuple):
     parameters: frozenset[int]
     #: The positions of the outputs whose fake tensors may have other strides than eager's.
     doubted: frozenset[int]
+    #: By position, each output that is a view of one input: that one's position, and the view.
+    views: dict[int, tuple[int, Tensor]]
 
     @classmethod
     def of(cls, module: fx.GraphModule, inputs: Sequence[Any]) -> "Eager":
@@ -34,10 +37,17 @@ class Eager(NamedTuple):
         outputs = examples(returned)
         sources = examples(node for node in graph.nodes if node.op in ("placeholder", "get_attr"))
         counts = Counter(map(storage_key, [*outputs.values(), *sources.values()]))
+        given = examples(graph.find_nodes(op="placeholder"))
+        bases = {
+            i: [j for j, x in given.items() if storage_key(x) == storage_key(y)]
+            for i, y in outputs.items()
+            if all(y is not x for x in given.values())
+        }
         return cls(
             {i: x for i, x in outputs.items() if counts[storage_key(x)] == 1},
             frozenset(i for i, x in enumerate(inputs) if isinstance(x, torch.nn.Parameter)),
             frozenset(i for i in outputs if returned[i] in doubted),
+            {i: (found[0], outputs[i]) for i, found in bases.items() if len(found) == 1},
         )
 
 
@@ -84,6 +94,32 @@ def copy_unlike_outputs(graph: fx.Graph, eager: Eager) -> None:
             steps = model.stride() if is_dense else strides.dense_strides(x.shape, order)
             returned[position] = add_copy(reader, node, x.new_empty_strided(x.shape, steps))
     reader.args = (type(outputs)(returned),)
+
+
+def return_views_of_inputs(forward: fx.Graph, eager: Eager) -> None:
+    """Return a view of an input that is written to as that, and not as a view of its new value.
+
+    AOTAutograd makes the caller's view with the strides and the offset of the one returned. Those
+    would pick the wrong elements of an input with gaps or an offset.
+    """
+    reader, sizes = forward.output_node(), Sizes(forward)
+    placeholders = forward.find_nodes(op="placeholder")
+    inputs = {_index(node.meta.get("desc"), "PlainAOTInput"): node for node in placeholders}
+    returned = list(nodes.leaves(reader.args))
+    for position, role in enumerate(reader.meta.get("desc", ())):
+        index, due = eager.views.get(_index(role, "PlainAOTOutput"), (None, None))
+        if due is None or index not in inputs:
+            continue
+        x, y = value_of(inputs[index]), value_of(returned[position])
+        if storage_key(x) == storage_key(y) or strides.geometry(y) == strides.geometry(due):
+            continue
+        layout = due.shape, due.stride(), [due.storage_offset() - x.storage_offset()]
+        if x.dtype == due.dtype and all(sizes.can_compute(n) for some in layout for n in some):
+            shape, steps, (offset,) = ([*map(sizes.node_for, some)] for some in layout)
+            with forward.inserting_before(reader):
+                view = forward.call_function(sharing.view_at, (inputs[index], shape, steps, offset))
+            returned[position] = view
+            reader.args = (tuple(returned),)
 
 
 def parameters_by_output(graph: fx.Graph, eager: Eager) -> dict[int, Tensor]:

@@ -1,5 +1,7 @@
 """Cheap views for PyTorch's ops to read, and the inputs whose memory a region may take."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, fx
 
@@ -49,6 +51,11 @@ def window(
             return reinterpret(x, shape, strides, offset)
         except RuntimeError:  # vmap's tensors have no storage.
             pass
+    return view_at(x, shape, strides, offset)
+
+
+def view_at(x: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> Tensor:
+    """The offset is from x's first element."""
     return x.as_strided(shape, strides, x.storage_offset() + offset)
 
 

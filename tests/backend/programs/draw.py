@@ -11,8 +11,9 @@ from tests.backend.programs.compare import USES, memory_of
 from tests.backend.programs.operations import DTYPES, FAMILIES, SUBSCRIPTS, WRITES
 from tests.backend.programs.program import Program, lines
 
-_LENGTHS = [1, 2, 2, 3, 3, 4, 4, 5, 6, 8, 17]
-_MOST_ELEMENTS = 17**4
+#: The values of a, b and c. Only c is ever longer than a vector, so that tensors stay small.
+_LENGTHS = [[1, 2, 2, 3, 3, 4, 4, 5]] * 2 + [[1, 2, 3, 4, 8, 17, 17]]
+_MOST_ELEMENTS = 10_000
 #: bfloat16 holds every integer up to this.
 _LARGEST = 256
 _REFUSALS = (RuntimeError, IndexError, ValueError, TypeError, ZeroDivisionError)
@@ -21,7 +22,7 @@ _REFUSALS = (RuntimeError, IndexError, ValueError, TypeError, ZeroDivisionError)
 def draw(seed):
     rng = random.Random(seed)
     dynamic = rng.choice([False, False, False, False, True, True, None])
-    sizes = [tuple(rng.choices(_LENGTHS, k=3)) for _ in range(1 if dynamic is False else 3)]
+    sizes = [tuple(map(rng.choice, _LENGTHS)) for _ in range(1 if dynamic is False else 3)]
     use = rng.choice(["infer", "infer", *USES])
     setup, inputs = _draw_inputs(rng, trains=use != "infer")
     program = Program(setup, inputs, "", tuple(sizes), use, dynamic, rng.random() < 0.7)
@@ -45,7 +46,7 @@ def draw(seed):
 
 def _draw_inputs(rng, trains):
     """Most have one shape, so that they can meet in an op, but each lies in memory its own way."""
-    common = rng.choices("aabbc12", k=rng.choice([1, 2, 2, 2, 3, 3, 4, 4, 4]))
+    common = rng.sample("aaabbbc122", k=rng.choice([1, 2, 2, 2, 3, 3, 4, 4, 4]))
     usual = rng.choice(["f32"] * 5 + ["bf16", "f64"] + ["i64"] * (not trains))
     setup, count = [], rng.randint(1, 4)
     for i in range(count):

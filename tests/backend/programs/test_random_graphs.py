@@ -9,6 +9,20 @@ from tests.backend.programs.draw import draw
 from tests.backend.programs.program import Program, lines
 
 FAILED = {
+    **{
+        f"a view of an input that has gaps and was written to, {use}": Program(
+            f"x0 = data(a + 1, 2 * b, dtype=f32, grad={use == 'train'}).clone()[1:, ::2]",
+            "x0",
+            """
+            x0.mul_(3)
+            return x0.view_as(x0), x0[x0.shape[0] // 2 :].T, x0 + 1,
+            """,
+            sizes=((3, 4, 1), (5, 2, 1)),
+            use=use,
+            dynamic=True,
+        )
+        for use in ("infer", "train")
+    },
     "as_strided reads beyond an input that was written to": Program(
         "x0 = data(3, 2, dtype=f32)[:1]",
         "x0",
