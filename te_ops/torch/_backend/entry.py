@@ -14,6 +14,7 @@ from te_ops.torch._backend import collector, decompositions, graph_cache
 from te_ops.torch._backend.captured import prepare
 from te_ops.torch._backend.fallback import unfused
 from te_ops.torch._backend.fusion import FusedGraph, fuse
+from te_ops.torch._backend.in_place import write_in_place
 from te_ops.torch._backend.outputs import Eager
 from te_ops.torch._backend.partition import partition
 from te_ops.torch._backend.simplify import simplify
@@ -84,6 +85,7 @@ def _compile_inference_graph(
     eager: Eager, module: fx.GraphModule, inputs: Sequence[Any]
 ) -> Callable[..., Any]:
     simplify(module, eager)
+    write_in_place(module.graph)
     return _compile(module, inputs)
 
 

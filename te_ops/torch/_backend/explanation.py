@@ -68,6 +68,8 @@ class Explanation:
     def _lines(self) -> Iterator[str]:
         calls = sum(region.calls for region in self.regions)
         yield f"Fused: {calls} region(s) in {self.graphs} graph(s), {len(self.regions)} kernel(s)"
+        if not self.graphs:
+            yield "torch.compile captured no graph. TORCH_LOGS=graph_breaks,recompiles shows why."
         if self.regions:
             yield "calls passes         bytes  kernel: ops"
         for one in self.regions:

@@ -1,5 +1,6 @@
 """Decides which nodes of a graph regions may hold, and why the others are left to PyTorch."""
 
+import operator
 from typing import Any
 
 import torch
@@ -34,7 +35,7 @@ class Support:
             if nodes.is_item(node):
                 continue
             if reason := why_not(node, sizes) or self._why_not_here(node, read_later):
-                if tensors_in(value_of(node)):
+                if tensors_in(value_of(node)) and node.target is not operator.getitem:
                     self.reasons[node] = reason
             else:
                 items = filter(nodes.is_item, node.users)
@@ -88,7 +89,7 @@ def why_not(node: fx.Node, sizes: Sizes) -> str | None:
         words = str(getattr(node.target, "__name__", "")).partition(".")[0].split("_")
         if any(word.endswith(_LIBRARY_WORDS) or word == "convolution" for word in words):
             return "products, convolutions and attention are PyTorch's"
-        return "te-ops has no lowering for it"
+        return "it writes in place" if nodes.mutates(node) else "te-ops has no lowering for it"
     args, kwargs = fx.map_arg((node.args, node.kwargs), value_of)
     values = list(nodes.leaves([value_of(node), args, [*kwargs.values()]]))
     tensors = tensors_in(values)
