@@ -144,3 +144,15 @@ def test_products_get_a_copy_only_of_an_operand_that_they_cannot_read_in_place()
     a, b = leaf(4, 6), leaf(4, 5)
     assert "aten.clone.default" not in fused_ops(check(transposed, a, b, **CLOSE))
     assert "te_ops.restride.default" in fused_ops(check(scattered, a.detach(), b.detach()))
+
+
+def test_a_transposed_residual_stream_is_laid_out_in_rows_for_its_norms():
+    def encoder(x, positions, weight):
+        x = x.transpose(1, 2) + positions
+        x = x + functional.layer_norm(x, (8,)) @ weight
+        return functional.layer_norm(x, (8,)), x * 2
+
+    forward, _ = check(encoder, leaf(2, 8, 5), leaf(5, 8), leaf(8, 8), **CLOSE)
+    steps = [(r.program, step) for r, _ in forward.regions for step in r.program.instructions]
+    normed = [program for program, step in steps if step.word == "norm_statistics"]
+    assert normed[-1].inputs[0].spec.order == (0, 1, 2)

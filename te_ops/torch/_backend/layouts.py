@@ -14,6 +14,7 @@ from torch import Tensor, fx
 from te_ops.torch._backend import aliases, convolutions, nodes, strides
 from te_ops.torch._backend.editing import add_copy, add_node, arguments, run_again
 from te_ops.torch._backend.lowerings.copies import restride
+from te_ops.torch._backend.lowerings.norms import statistics
 from te_ops.torch._backend.nodes import tensors_in, value_of
 from te_ops.torch._backend.sizes import Sizes
 from te_ops.torch._backend.strides import Order
@@ -119,10 +120,13 @@ class _Layouts:
         return not why_not(node, self._sizes)
 
     def _order_wanted(self, node: fx.Node) -> Order | None:
-        """The order of a convolution that reads the node."""
+        """The order of a convolution that reads the node, or else rows for a layer norm."""
         for user in node.users:
             if user in self._orders and node in user.args[: convolutions.OPERANDS[user.target]]:
                 return self._orders[user]
+        # A sum keeps its first operand's order, so one transpose would last through every layer.
+        if any(user.target is statistics for user in node.users) and not aliases.is_view(node):
+            return tuple(range(x.ndim)) if _has_spread_rows(x := value_of(node)) else None
         return None
 
     def _order_offered(self, node: fx.Node, result: Tensor) -> Order | None:
@@ -176,3 +180,8 @@ class _Layouts:
             for sizes in ([-1], list(shape)):
                 node = add_node(reader, aten.view.default, (node, sizes), x := x.view(sizes))
         return node
+
+
+def _has_spread_rows(x: Any) -> bool:
+    long = strides.long_axes(x) if strides.is_plain(x) else ()
+    return bool(long) and [a for a in strides.order_of(x) if a in long][-1] != max(long)
