@@ -9,9 +9,17 @@ from unittest import mock
 import torch
 from torch._subclasses import FakeTensorMode
 
-from te_ops.torch._backend import grouping, sharing
+from te_ops.torch._backend import costs, grouping, in_place, sharing
 from te_ops.torch._backend.fusion import listening
 from tests.backend.harness import strides
+
+#: With these at zero, the passes treat small tensors as they do large ones.
+_THRESHOLDS = {
+    costs: ["_TENSOR", "_OP"],
+    grouping: ["_SHARED_BYTES"],
+    in_place: ["_LEAST_BYTES", "_LEAST_RATIO"],
+    sharing: ["_WORTH_REUSING_BYTES"],
+}
 
 
 def memory_of(x):
@@ -174,8 +182,8 @@ def _as_fake(program, facts, call):
 def _thresholds(program):
     with contextlib.ExitStack() as stack:
         if program.as_large:
-            stack.enter_context(mock.patch.object(sharing, "_WORTH_REUSING_BYTES", 0))
-            stack.enter_context(mock.patch.object(grouping, "_SHARED_BYTES", 0))
+            for module, names in _THRESHOLDS.items():
+                stack.enter_context(mock.patch.multiple(module, **dict.fromkeys(names, 0)))
         yield
 
 
