@@ -53,12 +53,16 @@ class Call:
         return {
             "outputs": self.outputs,
             "inputs' storages": [x.new_empty(0).set_(x.untyped_storage()) for x in self.inputs],
-            "gradients": [x * 0 if x.grad is None else x.grad for x in self.leaves],
+            "gradients": [_gradient(x) for x in self.leaves],
             "cotangents": self.cotangents,
             "strides": [*map(strides, tensors)],
             "sharing": [*map(memories.index, memories)],
             "requires_grad": [y.requires_grad for y in tensors],
         }
+
+
+def _gradient(x):
+    return x.grad if x.is_leaf and x.grad is not None else torch.zeros_like(x)
 
 
 def _infer(call):

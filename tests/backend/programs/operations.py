@@ -123,7 +123,7 @@ LIBRARY = [
     "{x}.mT @ {y}",
     "{x}.mT.contiguous() @ {y}",
     "F.linear({x}, {y}, {y}[:, 0])",
-    "torch.autocast('cpu')(torch.matmul)({x}, {y}.mT)",
+    "torch.autocast('cpu')(lambda x, y: x @ y.mT)({x}, {y})",
     "{x}[{y} > 0].sum()",
     "{x}.sort(dim={d}, stable=True)[0]",
     "{x}.sort(dim={d}, stable=True)[1]",

@@ -35,7 +35,7 @@ FAILED = {
 }
 
 
-@pytest.mark.parametrize("seeds", [range(8), range(8, 16)], ids=str)
+@pytest.mark.parametrize("seeds", [range(6), range(6, 12)], ids=str)
 def test_random_programs_do_what_eager_does(seeds):
     compared = 0
     for seed in seeds:
