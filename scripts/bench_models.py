@@ -24,7 +24,7 @@ QUIET = {"PYTHONWARNINGS": "ignore", "TRANSFORMERS_VERBOSITY": "error", "KINETO_
 Model = Enum("Model", {name: name for name in zoo.MODELS | zoo.HELD_OUT})
 Kind = Enum("Kind", {name: name for name in ("float", "qat")})
 Figure = Enum("Figure", {name: name for name in (STEPS, MEMORY, COLD, WARM)})
-REUSE = "Use this folder and keep it, in place of an empty one. There is no cold figure then."
+REUSE = "Keep each case's cache in this folder. Only its first run has a cold figure."
 
 
 def main(

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -32,16 +32,18 @@ class Job:
     compilers: Sequence[str]
     figures: Sequence[str]
     rounds: int
-    caches: Mapping[str, Path]  # The compilers that have none here start from an empty one.
+    caches: Mapping[str, Path]  # In the case's own process, only those that an earlier run filled.
 
 
 def run(job: Job) -> dict[str, Any]:
     """Each contender's figures, and the error that cut the case short if there was one."""
     with tempfile.TemporaryDirectory() as folder:
-        caches = {
-            variable: str(job.caches.get(name, Path(folder, name)).absolute())
-            for name, variable in _CACHE_VARIABLES.items()
+        folders = {
+            name: (job.caches.get(name, Path(folder, name)) / str(job.case)).absolute()
+            for name in _CACHE_VARIABLES
         }
+        caches = {_CACHE_VARIABLES[name]: str(path) for name, path in folders.items()}
+        job = replace(job, caches={name: path for name, path in folders.items() if path.exists()})
         exchange = Path(folder, "job")
         exchange.write_bytes(pickle.dumps(job))
         code = f"import {__name__} as m; m.serve({str(exchange)!r})"
