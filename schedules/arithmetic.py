@@ -45,6 +45,8 @@ class Arithmetic:
         self._extremes: dict[Node, _Extreme] = {}
 
     def value(self, root: Node) -> Node:
+        if root in self._values:
+            return self._values[root]
         for node in expr.walk([root], enter=lambda node: node not in self._values):
             if node not in self._values:
                 if self._picks_a_bfloat16(node):

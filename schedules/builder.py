@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from tvm import ir, tirx
+from tvm_ffi import Array
 
 from te_ops._ir.index import Index
 from te_ops._spec import is_float
@@ -54,7 +55,12 @@ def shuffle(vectors: Sequence[Any], picks: Sequence[int]) -> Any:
     # TIR refuses a result that is wider than its sources, so they are repeated.
     lanes = sum(vector.ty.dtype.lanes for vector in vectors)
     vectors = list(vectors) * math.ceil(len(picks) / lanes)
-    return tirx.Shuffle(vectors, [integer(pick, "int32") for pick in picks])
+    return tirx.Shuffle(vectors, _lane_numbers(tuple(picks)))
+
+
+@lru_cache(maxsize=1024)
+def _lane_numbers(picks: tuple[int, ...]) -> Any:
+    return Array([integer(pick, "int32") for pick in picks])
 
 
 def typed(dtype: str, width: int) -> str:

@@ -146,6 +146,8 @@ def cell_contents(context: Any, cell: Any) -> Any:
 
 #: Makes a back end of compilers for the forward, backward and inference graphs of ATen ops.
 aot_autograd: Callable[..., Any] = _at("torch._dynamo.backends.common:aot_autograd")
+#: Within `lazy_modules(True)`, a traced module's Python code is generated only if it is needed.
+lazy_modules: Callable[[bool], Any] = _at("torch.fx._lazy_graph_module:_use_lazy_graph_module")
 #: The decompositions into the core ATen ops, as a dictionary.
 core_decompositions: Callable[[], dict[Any, Any]] = _at(
     "torch._decomp:_core_aten_decompositions_post_autograd"

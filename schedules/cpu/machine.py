@@ -1,5 +1,6 @@
 """What the rules know about a CPU."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +32,7 @@ class Machine:
     nontemporal: bool
 
     @staticmethod
+    @functools.lru_cache(maxsize=32)
     def of(target: Any) -> "Machine":
         features = codegen.llvm_get_cpu_features(target)
         return Machine(

@@ -23,6 +23,7 @@ from te_ops.schedules.cpu.vectors import Vector
 _TASK_BYTES = 32 << 10
 _LIGHT_NODES, _HEAVY_NODES = 20, 64
 _SMALL_NEST, _LARGE_NEST = 4096, 1 << 18
+_SMALL_TABLE = 1 << 14
 _SHORT_ROW = 32
 
 
@@ -120,6 +121,9 @@ def _vectors(nest: Nest, machine: Machine, config: Config) -> tuple[int, int]:
     # Each lane of a gather by a run-time stride takes a register for its offset.
     if nest.size_hint < _SMALL_NEST or _has_run_time_stride(nest):
         return 1, 4
+    # A sine is hundreds of instructions for each vector, which a small table does not repay.
+    if nest.size_hint < _SMALL_TABLE and any(node.op in ("sin", "cos") for node in nest.nodes):
+        return 1, 1
     if len(nest.nodes) > _HEAVY_NODES:
         return 2, 4
     itemsize = min((buffer.itemsize for buffer, _ in nest.streams), default=4)

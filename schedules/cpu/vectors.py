@@ -144,10 +144,12 @@ class Vector:
         return node not in self._registers and node not in self._branching
 
     def _register(self, root: Node) -> Register:
-        for node in expr.walk([root], enter=self._needs_operands):
-            if node not in self._registers:
-                self._registers[node] = self._evaluate(node)
-        return self._registers[root]
+        registers = self._registers
+        is_ready = root in registers or all(map(registers.__contains__, root.args))
+        for node in [root] if is_ready else expr.walk([root], enter=self._needs_operands):
+            if node not in registers:
+                registers[node] = self._evaluate(node)
+        return registers[root]
 
     def _evaluate(self, node: Node) -> Register:
         match node.op:

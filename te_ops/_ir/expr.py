@@ -61,8 +61,11 @@ class Node(Printable):
         self, op: str, dtype: str, args: tuple[Node, ...], attr: Any, index: Index
     ) -> None:
         self.op, self.dtype, self.args, self.attr, self.index = op, dtype, args, attr, index
-        self.axes: frozenset[Axis] = index.axes.union(*(arg.axes for arg in args))
-        self.depth: int = 1 + max((arg.depth for arg in args), default=0)
+        axes, depth = index.axes, 0
+        for arg in args:
+            axes, depth = axes | arg.axes, max(depth, arg.depth)
+        self.axes: frozenset[Axis] = axes
+        self.depth: int = 1 + depth
 
     def __add__(self, other: Node | float) -> Node:
         return apply("add", self, other)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import json
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -63,9 +64,10 @@ def source_digest() -> str:
     """This package's version and source, so that edits to a checkout count too."""
     root = Path(__file__).parents[1]
     digest = hashlib.sha256(VERSION.encode())
-    # In a checkout, schedules is a link, which a glob does not follow.
-    patterns = ("*.py", "*.ll", "*.cuh", "*.in")
-    files = {f for top in (root, root / "schedules") for kind in patterns for f in top.rglob(kind)}
-    for path in sorted(filter(Path.is_file, files)):
-        digest.update(f"{path.relative_to(root)}\0".encode() + path.read_bytes())
+    # In a checkout, schedules is a link.
+    for folder, _, names in sorted(os.walk(root, followlinks=True)):
+        for name in sorted(name for name in names if name.endswith((".py", ".ll", ".cuh", ".in"))):
+            if (path := Path(folder, name)).is_file():
+                digest.update(f"{folder.removeprefix(str(root))}/{name}\0".encode())
+                digest.update(path.read_bytes())
     return digest.hexdigest()

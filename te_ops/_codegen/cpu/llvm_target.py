@@ -37,6 +37,7 @@ def triple(target: tvm.target.Target) -> str:
     return str(target.attrs["mtriple"])
 
 
+@functools.lru_cache(maxsize=32)
 def required_features(target: tvm.target.Target) -> tuple[str, ...]:
     optional = host.FEATURES[architecture(triple(target))]
     return tuple(sorted(optional.keys() & codegen.llvm_get_cpu_features(target)))

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from te_ops._errors import BadValue
 from te_ops._libraries import collector_paused
-from te_ops._torch_internals import aot_autograd, donate_no_saved_tensors
+from te_ops._torch_internals import aot_autograd, donate_no_saved_tensors, lazy_modules
 from te_ops.torch._backend import collector, decompositions, graph_cache
 from te_ops.torch._backend.captured import prepare
 from te_ops.torch._backend.fallback import unfused
@@ -38,7 +38,7 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """AOTAutograd traces the graph and its gradient to ATen ops, and calls the passes below."""
     _check_request(mode, options, inputs)
-    with collector_paused(), graph_cache.serving(module, inputs):
+    with collector_paused(), lazy_modules(True), graph_cache.serving(module, inputs):
         try:
             prepare(module, inputs)
             eager = Eager.of(module, inputs)

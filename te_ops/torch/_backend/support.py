@@ -123,8 +123,9 @@ def _why_not_operand(value: Any, sizes: Sizes) -> str | None:
         return None if sizes.can_compute(value) else "a size depends on data"
     if not isinstance(value, Tensor):
         return None
-    if value.device.type not in ("cpu", "cuda") or (value.is_cuda and torch.version.hip):
-        return f"te-ops has no kernels for {value.device.type}"
+    device = value.device.type  # A fake tensor's `is_cuda` would go through the dispatcher.
+    if device not in ("cpu", "cuda") or (device == "cuda" and torch.version.hip):
+        return f"te-ops has no kernels for {device}"
     if nodes.dtype_name(value) not in DTYPES:
         return f"te-ops has no {nodes.dtype_name(value)}"
     if value.layout is not torch.strided or value.is_nested or value.is_neg():
