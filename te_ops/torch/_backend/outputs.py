@@ -42,20 +42,22 @@ class Eager(NamedTuple):
 
 
 def _doubted(graph: fx.Graph) -> set[fx.Node]:
-    """Dynamo lays a batch norm's result out like its input, but the CPU writes a named format."""
     found: set[fx.Node] = set()
     for node in graph.nodes:
-        y = next(nodes.leaves([node.meta.get("example_value")]), None)
-        is_norm = node.op == "call_function" and "batch_norm" in getattr(
-            node.target, "__name__", ""
-        )
-        if is_norm and strides.is_plain(y) and y.is_cpu:
-            orders = [tuple(range(y.ndim)), *[strides.channels_last(y.ndim)] * (y.ndim in (4, 5))]
-            if not any(strides.has_order(y, order) for order in orders):
-                found.add(node)
-        if found.intersection(node.all_input_nodes):
+        if _is_mislaid(node) or found.intersection(node.all_input_nodes):
             found.add(node)
     return found
+
+
+def _is_mislaid(node: fx.Node) -> bool:
+    """Dynamo lays a batch norm's result out like its input, but the CPU writes a named format."""
+    if "batch_norm" not in getattr(node.target, "__name__", ""):
+        return False
+    y = next(nodes.leaves([node.meta.get("example_value")]), None)
+    if not strides.is_plain(y) or not y.is_cpu:
+        return False
+    is_channels_last = y.ndim in (4, 5) and strides.has_order(y, strides.channels_last(y.ndim))
+    return not is_channels_last and not strides.has_order(y, tuple(range(y.ndim)))
 
 
 def copy_unlike_outputs(graph: fx.Graph, eager: Eager) -> None:

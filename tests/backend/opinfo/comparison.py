@@ -9,7 +9,7 @@ import functools
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.backend.opinfo.observation import in_float64, is_plain, observe
+from tests.backend.opinfo.observation import in_float64, is_plain, observe, strides_of
 
 #: Where both zeros meet, these may give either.
 _CHOICES = """amax amin aminmax clamp clamp_max clamp_min fmax fmin hardtanh max maximum min minimum
@@ -74,6 +74,10 @@ class Reference:
             name: self._difference(name, value, expected.values[name])
             for name, value in actual.values.items()
         }
+        for name, x in actual.values.items():
+            ours, due = strides_of(x), strides_of(expected.values[name])
+            if ours != due and not name.startswith("gradient"):
+                found[f"strides of {name}"] = f"{ours}, not {due}"
         return {name: why for name, why in found.items() if why}
 
     def _difference(self, name, x, due):
@@ -81,8 +85,6 @@ class Reference:
             return None if repr(x) == repr(due) else f"{x!r:.200}, not {due!r:.200}"
         if (x.dtype, x.shape, x.layout) != (due.dtype, due.shape, due.layout):
             return f"{x.dtype}{[*x.shape]}, not {due.dtype}{[*due.shape]}"
-        if not name.startswith("gradient") and _strides(x) != _strides(due):
-            return f"strides {x.stride()}, not {due.stride()}, for {[*x.shape]}"
         if not self.has_values:
             return None
         x, due = _numbers(x), _numbers(due)
@@ -113,7 +115,9 @@ class Reference:
         # Eager may be lucky in one element, so its worst errors count, absolute and relative.
         relative = (eagers / truth.abs().clamp(min=info.tiny)).nan_to_num(0).max()
         bound = 2 * (relative * truth.abs().clamp(min=info.tiny)).clamp(max=eagers.max())
-        bound += _UNITS.get(x.dtype, 4) * info.eps * truth.abs() + info.tiny
+        # In float64 nothing wider tells eager's own error, so the largest value sets the unit.
+        sizes = truth.abs().nan_to_num(0, 0).max() if x.dtype is torch.float64 else truth.abs()
+        bound += _UNITS.get(x.dtype, 4) * info.eps * sizes + info.tiny
         is_close = (error <= bound) & truth.isfinite() | (x == truth.to(x.dtype))
         if (is_close | (x == eager) | x.isnan() & eager.isnan()).all():
             return is_close
@@ -150,9 +154,3 @@ def _wide(truth, eager):
     is_found = isinstance(truth, torch.Tensor) and _numbers(truth).shape == eager.shape
     truth = (_numbers(truth) if is_found else eager).double()
     return truth.where(truth.isfinite() | ~eager.isfinite(), eager)
-
-
-def _strides(x):
-    if not is_plain(x) or not x.numel():
-        return None
-    return [step for n, step in zip(x.shape, x.stride(), strict=True) if n > 1]

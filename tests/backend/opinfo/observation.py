@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import torch
 from torch._decomp import decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses import FakeTensorMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -35,6 +37,13 @@ class Call(NamedTuple):
 
 def is_plain(x):
     return x.layout is torch.strided
+
+
+def strides_of(x):
+    """Those that tell where an element lies."""
+    if not isinstance(x, torch.Tensor) or not is_plain(x) or not x.numel():
+        return None
+    return [step for n, step in zip(x.shape, x.stride(), strict=True) if n > 1]
 
 
 def copy_of(x):
@@ -101,6 +110,14 @@ def _aliases(tensors):
     return found
 
 
+def fake_strides(call):
+    """By name, the strides that PyTorch's fake tensors predict for the outputs."""
+    with contextlib.suppress(Exception), FakeTensorMode() as mode, enable_python_dispatcher():
+        outputs = apply(call.function, call.in_place, *call.map(mode.from_tensor).arguments)
+        return {f"output {i}": strides_of(y) for i, y in enumerate(pytree.tree_leaves(outputs))}
+    return {}
+
+
 def in_float64(call, noise=0.0, seed=0):
     """The call's results without rounding, after each float is moved by up to `noise` of itself."""
     generator = torch.Generator().manual_seed(seed)
@@ -124,14 +141,14 @@ def in_float64(call, noise=0.0, seed=0):
         return observe(
             call._replace(arguments=arguments),
             cotangent=lambda x: moved(x, noise),
-            backward=_RoundedNorms(lambda x: moved(x, 2**-23)) if noise else _NOTHING,
+            backward=_RoundedSteps(lambda x: moved(x, 2**-23)) if noise else _NOTHING,
         )
     finally:
         torch.set_default_dtype(torch.float32)
 
 
-class _RoundedNorms(TorchDispatchMode):
-    """Computes a norm's gradient by PyTorch's formula, with float32's error in each step.
+class _RoundedSteps(TorchDispatchMode):
+    """A norm's or softmax's gradient by PyTorch's formula, with float32's error in each step.
 
     Its terms cancel, however well the whole is conditioned. Eager adds some of them in float64.
     """
@@ -141,7 +158,8 @@ class _RoundedNorms(TorchDispatchMode):
         self._rounded, self._is_inside = rounded, False
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if not self._is_inside and "_norm_backward" in op.__name__ and op in decomposition_table:
+        cancels = "_norm_backward" in op.__name__ or "softmax_backward" in op.__name__
+        if cancels and not self._is_inside and op in decomposition_table:
             self._is_inside = True
             try:
                 with self:

@@ -43,7 +43,9 @@ def lines(records):
     for title, holds in {
         "Not traceable as one graph": lambda record: not record["is_traced"],
         "Random or uninitialised, so values are not compared": lambda r: not r["has_values"],
-        "Unlike eager, as with PyTorch's own aot_eager": lambda r: r["pytorch's faults"],
+        "Unlike eager, as with aot_eager or PyTorch's fake tensors": lambda r: r[
+            "pytorch's faults"
+        ],
     }.items():
         yield f"{title}: {' '.join(sorted({case[0] for case, r in ran.items() if holds(r)}))}"
 

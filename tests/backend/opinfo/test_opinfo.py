@@ -36,7 +36,7 @@ def _with_other_gradient(x):
         (torch.exp, lambda x: x.exp() * (1 + 2e-6), "output 0"),
         (lambda x: x.sum(0), lambda x: x.bfloat16().float().sum(0), "output 0"),
         (torch.exp, _with_other_gradient, "gradient 0"),
-        (lambda x: -x.T, lambda x: -x.T.contiguous(), "output 0"),
+        (lambda x: -x.T, lambda x: -x.T.contiguous(), "strides of output 0"),
         (torch.clone, lambda x: x[:], "aliases"),
         (torch.neg, lambda x: (-x, x.data.zero_())[0], "input 0"),
         (lambda x: x[99], lambda x: x[0], "error"),

@@ -8,7 +8,7 @@ from te_ops.torch._backend.entry import compile_graph
 from te_ops.torch._backend.fusion import watching
 from tests.backend.opinfo import samples
 from tests.backend.opinfo.comparison import Reference
-from tests.backend.opinfo.observation import Observation, apply, observe
+from tests.backend.opinfo.observation import Observation, apply, fake_strides, observe, strides_of
 
 _FALLBACK = "a region runs in PyTorch"
 
@@ -52,11 +52,16 @@ def judge(name, reference, dynamic=False):
         if wrong := due.differences(actual):
             traced = traced or _Compiled("aot_eager", dynamic)
             theirs = traced.observe(due.call)
-            # It is PyTorch's fault only if its own tracing gives the same wrong result.
+            # It is PyTorch's fault if its own tracing gives the same wrong result.
             unlike = due.differences(actual, theirs)
+            # Or if its fake tensors, which a kernel's outputs follow, predict the wrong strides.
+            for part, predicted in fake_strides(due.call).items():
+                if predicted == strides_of(actual.values.get(part)):
+                    unlike.pop(f"strides of {part}", None)
             for part, why in wrong.items():
                 is_ours = unlike.keys() & {part, "error", "results"}
                 (faults if is_ours else pytorchs).append(f"{label}{part}: {why}")
+    seen = reference.eager.values.values()
     return {
         "call": str(call),
         "faults": faults,
@@ -64,13 +69,9 @@ def judge(name, reference, dynamic=False):
         "regions": regions,
         "left": left,
         "is_traced": ours.is_whole,
-        "is_empty": any(isinstance(x, torch.Tensor) and not x.numel() for x in _seen(reference)),
+        "is_empty": any(isinstance(x, torch.Tensor) and not x.numel() for x in seen),
         "has_values": reference.has_values,
     }
-
-
-def _seen(reference):
-    return reference.eager.values.values()
 
 
 class _Compiled:
