@@ -1,5 +1,6 @@
 """Decides which nodes of a graph regions may hold, and why the others are left to PyTorch."""
 
+import operator
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ _MOVES = (
     *(aten._to_copy, aten.clone, aten.copy, aten.copy_, torch.ops.te_ops.copy_strided),
     torch.ops.prims.convert_element_type,
 )
+_WRITES = (aten.copy, aten.slice_scatter, aten.select_scatter, aten.diagonal_scatter)
 
 
 class Support:
@@ -30,12 +32,15 @@ class Support:
         self.reasons: dict[fx.Node, str] = {}
         calls = [node for node in graph.nodes if node.op == "call_function"]
         read_later: set[int] = set()
+        #: Whether a later op may reach beyond a tensor, into the rest of its storage.
+        self._strays = False
         for node in reversed(calls):
             if nodes.is_item(node):
                 continue
             if reason := why_not(node, sizes) or self._why_not_here(node, read_later):
-                if tensors_in(value_of(node)):
+                if tensors_in(value_of(node)) and node.target is not operator.getitem:
                     self.reasons[node] = reason
+                self._strays |= "as_strided" in str(node.target)
             else:
                 items = filter(nodes.is_item, node.users)
                 self.kinds |= dict.fromkeys([node, *items], LOWERINGS[node.target].kind)
@@ -69,6 +74,8 @@ class Support:
                 return "the graph goes on to read what it writes"
             return None
         is_view = LOWERINGS[node.target].kind is Kind.VIEW
+        if self._strays and _copies_spare_storage(node):
+            return "`as_strided` may read the memory around its result"
         if is_view or all(map(_fills_its_storage, tensors_in(value_of(node)))):
             return None
         return "its result has gaps in memory" if self._is_seen_by_pytorch(node) else None
@@ -88,7 +95,7 @@ def why_not(node: fx.Node, sizes: Sizes) -> str | None:
         words = str(getattr(node.target, "__name__", "")).partition(".")[0].split("_")
         if any(word.endswith(_LIBRARY_WORDS) or word == "convolution" for word in words):
             return "products, convolutions and attention are PyTorch's"
-        return "te-ops has no lowering for it"
+        return "it writes in place" if nodes.mutates(node) else "te-ops has no lowering for it"
     args, kwargs = fx.map_arg((node.args, node.kwargs), value_of)
     values = list(nodes.leaves([value_of(node), args, [*kwargs.values()]]))
     tensors = tensors_in(values)
@@ -126,6 +133,16 @@ def _why_not_operand(value: Any, sizes: Sizes) -> str | None:
     if not all(map(sizes.can_compute, (*value.shape, *value.stride()))):
         return "a size depends on data"
     return "a tensor has no elements" if 0 in map(present_value, value.shape) else None
+
+
+def _copies_spare_storage(node: fx.Node) -> bool:
+    """A write to a view is traced as a copy of the whole storage, though not of a fake one."""
+    source = node
+    while getattr(source.target, "overloadpacket", None) in _WRITES:
+        source = source.all_input_nodes[0]
+    if source is node or source.op != "placeholder":
+        return False
+    return present_value(value_of(source).untyped_storage().nbytes()) > nodes.byte_count(source)
 
 
 def _fills_its_storage(x: Tensor) -> bool:
