@@ -55,6 +55,7 @@ def test_what_pytorchs_decompositions_and_fake_tensors_get_wrong():
     def function(x, index, margins, planes, places, broken, mean, variance):
         return (
             x.index_fill(1, index, 7),
+            x.take(index.max()),
             F.batch_norm(x.transpose(1, 2), None, None, training=True).relu(),
             F.batch_norm(broken, mean, variance, training=True, momentum=0.0),
             x.clone().as_strided_((2, 2), (1, 1)),

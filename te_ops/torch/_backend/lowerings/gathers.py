@@ -22,7 +22,7 @@ from te_ops.torch._backend.lowerings.positions import (
 )
 from te_ops.torch._backend.lowerings.scalar import Scalar, where
 from te_ops.torch._backend.lowerings.stages import broadcast, reshape
-from te_ops.torch._backend.lowerings.table import Result, aten, lowers
+from te_ops.torch._backend.lowerings.table import Result, aten, decomposes, lowers
 
 if TYPE_CHECKING:
     from tvm.te import Tensor
@@ -101,3 +101,11 @@ def _gather(out: Result, x: Tensor, dim: int, index: Tensor, *, sparse_grad: boo
         return load(x, replaced(at, dim % x.ndim, load(index, at)))
 
     return reshape(tabulate(shape_of(index), element, "gather"), out.shape)
+
+
+@decomposes(aten.take.default)
+def _take(x: torch.Tensor, index: torch.Tensor) -> Any:
+    """PyTorch's decomposition asks for the value of a 0-d index, and so cannot be traced."""
+    if index.dtype is not torch.int64 or index.device != x.device:
+        return NotImplemented
+    return aten.index.Tensor(x.reshape(-1), [index]).contiguous()
