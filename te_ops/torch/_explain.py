@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -33,7 +34,7 @@ def explain(model: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Expl
 
     model = _torch_internals.uncompiled(model)
     with _keeping_buffers(model), torch.random.fork_rng(_gpus()), listening() as graphs:
-        results = torch.compile(model, backend=compile_graph)(*inputs, **keywords)
+        results = torch.compile(model, backend=compile_graph, **_isolation())(*inputs, **keywords)
         tensors = (y for y in _torch_internals.tree_leaves(results) if isinstance(y, Tensor))
         roots = [y for y in tensors if y.grad_fn]
         # Beside a loss, the other results are there to be looked at.
@@ -41,6 +42,12 @@ def explain(model: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Expl
             cotangents = [*map(torch.ones_like, roots)]
             torch.autograd.grad(roots, _leaves_of(roots), cotangents, allow_unused=True)
     return Explanation.of(graphs)
+
+
+def _isolation() -> dict[str, Any]:
+    """Without it, each call would use up one of the few compilations that Dynamo allows a model."""
+    option = "isolate_recompiles"
+    return {option: True} if option in inspect.signature(torch.compile).parameters else {}
 
 
 def _gpus() -> range:

@@ -39,3 +39,15 @@ def test_it_sees_backward_and_compiled_models_and_changes_nothing():
 def test_it_refuses_what_cannot_be_called():
     with pytest.raises(te_ops.Error, match="`model` must be a module or a function, got Tensor"):
         explain(torch.ones(2))
+
+
+def test_it_does_not_use_up_the_recompile_limit():
+    def ordered(x, way):
+        return x.sort(descending=way == "down").values
+
+    with torch._dynamo.config.patch(recompile_limit=1):
+        assert [explain(ordered, torch.ones(2), way).graphs for way in ("up", "down")] == [1, 1]
+
+
+def test_it_says_when_nothing_was_captured():
+    assert "captured no graph" in str(explain(lambda x: x, torch.ones(2)))

@@ -88,7 +88,8 @@ class Region:
         results = self._run_in_pytorch(values)
         if failure and self.op not in _warned_of:
             _warned_of.add(self.op)
-            warnings.warn(f"a region runs in PyTorch: {failure}", RuntimeWarning, stacklevel=2)
+            message = f"a region runs in PyTorch: {failure} (in te_ops::{self.__name__})"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
         return results
 
     def _run_kernel(self, values: Sequence[Any], key: Hashable) -> Sequence[Tensor]:
