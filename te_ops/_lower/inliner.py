@@ -49,7 +49,7 @@ class Inliner:
             except Unreadable as reason:
                 self._read_extern(op, f"{op.name}: {reason}")
             if op.tag == markers.STORED and not self.tensors[op, 0].storage:
-                self._materialise(op.output(0), "it asks to be")
+                self._keep(op)
         elif op.tag == markers.SCAN:
             self._read_scan(op)
         else:
@@ -74,6 +74,16 @@ class Inliner:
         tensor = self.tensors[key_of(source)]
         if not tensor.storage and (why := inline_limits.why_not_across_cut(tensor.element)):
             self._materialise(source, why)
+
+    def _keep(self, copy: Any) -> None:
+        """Store a copy that asks for it, unless its original is in memory anyway."""
+        (source,) = copy.input_tensors
+        original, outputs = self.tensors[key_of(source)], self._output_storages
+        if (copy, 0) in outputs or not (original.storage or key_of(source) in outputs):
+            self._materialise(copy.output(0), "it asks to be")
+        else:
+            storage = original.storage or self._materialise(source, "it asks to be")
+            self.tensors[copy, 0] = Tensor.stored_in(storage)
 
     def _fetch(self, source: Any, indices: Sequence[Index | Node], mask: Node) -> Node:
         tensor = self.tensors[key_of(source)]
