@@ -134,6 +134,32 @@ def test_a_folded_batch_norm_is_observed_exactly():
     assert ends == (y.min(), y.max())
 
 
+def test_a_pad_between_two_observers_adds_no_pass():
+    def block(x, weight, kernel, *state):
+        def rounded(y, buffers):
+            return torch.fused_moving_avg_obs_fake_quant(y, on, on, *buffers, 0.5, 0, 15, -1)
+
+        on = torch.ones(1, dtype=torch.int64)
+        y = nn.functional.batch_norm(x, None, None, weight, None, True)
+        y = rounded(nn.functional.hardtanh(y, 0.4, 99), state[:4])
+        return torch.conv2d(rounded(nn.functional.pad(y, [1] * 4), state[4:]), kernel)
+
+    torch.manual_seed(0)
+    x, kernel = (torch.randn(4, 4, n, n, requires_grad=True) for n in (6, 3))
+    # The ranges lag behind the data, so both grids clamp. Only the pad pulls the second towards 0.
+    grids = [[*torch.tensor([1.0, high]), torch.ones(1), torch.zeros(1).int()] for high in (3, 1)]
+    weight = torch.tensor([1.0, -3, 2, 0.5])
+    graphs = check(block, x, weight, kernel, *grids[0], *grids[1], rtol=1e-4, atol=1e-4)
+    shapes = {
+        step.results.shape
+        for graph in graphs
+        for region, _ in graph.regions
+        for step in region.program.instructions
+        if step.word == "constant_pad_nd"
+    }
+    assert shapes == {(2, 4, 1, 2)}
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_a_pt2e_model_trains_from_its_first_call():
     from torchao.quantization.pt2e.quantize_pt2e import prepare_qat_pt2e

@@ -13,7 +13,7 @@ from torch import Tensor, fx
 
 from te_ops.torch._backend import aliases, strides
 from te_ops.torch._backend.editing import add_call, add_node, operand_of
-from te_ops.torch._backend.lowerings import batch_norm, ranges
+from te_ops.torch._backend.lowerings import batch_norm, quantizers, ranges
 from te_ops.torch._backend.nodes import value_of
 
 aten = torch.ops.aten
@@ -90,20 +90,43 @@ def _eps_of(rstd: fx.Node, u: fx.Node) -> float | None:
     return total.args[1] if is_known else None
 
 
-def observe_before_norm(observer: Any) -> None:
+def observe_before_norm(images: dict[fx.Node, Any], observer: Any) -> None:
     """Each rounding of a batch norm and a ReLU is monotonic, so extremes map to extremes.
 
     Those of the norm's input are found in the pass for its moments, and observing adds no pass.
+    `images` has, for each node so far, a small tensor with the same extremes, if there is one.
     """
-    chain = [observer.args[0]]
-    while chain[0].target in _MONOTONIC and len(chain[0].all_input_nodes) == 1:
-        chain.insert(0, chain[0].args[0])
-    x = operand_of(chain[0], batch_norm.normalise)
-    is_simple = observer.args[-2] is None and not any(step.kwargs for step in chain)
-    if x and is_simple and any(user.target is batch_norm.moments for user in x.users):
-        dims = [0, *range(2, value_of(x).ndim)]
-        ends = [add_call(observer, op.default, x, dims, True) for op in (aten.amin, aten.amax)]
-        image = add_node(observer, aten.cat.default, (ends,), torch.cat([*map(value_of, ends)]))
-        for step in chain:
-            image = add_call(observer, step.target, image, *step.args[1:])
+
+    def image_of(node: Any) -> Any:
+        if node not in images:
+            images[node] = None if node.kwargs else find(node)
+        return images[node]
+
+    def find(node: Any) -> Any:
+        if x := operand_of(node, batch_norm.normalise):
+            if operand_of(operand_of(node.args[3], operator.getitem), batch_norm.moments) is not x:
+                return None
+            dims = [0, *range(2, value_of(x).ndim)]
+            ends = [add_call(observer, op.default, x, dims, True) for op in (aten.amin, aten.amax)]
+            both = add_node(observer, aten.cat.default, (ends,), torch.cat([*map(value_of, ends)]))
+            return add_call(observer, node.target, both, *node.args[1:])
+        if adds_margins(node):
+            source = image_of(node.args[0])
+            return source and add_call(observer, node.target, source, [0, 1], *node.args[2:])
+        source = _is_monotonic(node) and image_of(node.args[0])
+        return source and add_call(observer, node.target, source, *node.args[1:])
+
+    if observer.args[-2] is None and (image := image_of(observer.args[0])):
         observer.update_arg(0, image)
+
+
+def adds_margins(node: Any) -> bool:
+    """Whether it pads with a constant, and crops nothing."""
+    amounts = node.args[1] if operand_of(node, aten.constant_pad_nd.default) else ()
+    return all(type(n) is int and n >= 0 for n in amounts) and any(amounts)
+
+
+def _is_monotonic(node: Any) -> bool:
+    if node.target is quantizers.fake_quantize:
+        return node.args[4] is None  # One grid for all the channels.
+    return node.target in _MONOTONIC and len(node.all_input_nodes) == 1

@@ -1,14 +1,15 @@
 """Rewrites of what quantisation-aware training adds to a graph."""
 
+import functools
 import operator
 from typing import Any
 
 import torch
 from torch import fx
 
-from te_ops.torch._backend import aliases, folded_norms, nodes, strides
-from te_ops.torch._backend.editing import add_call, operand_of
-from te_ops.torch._backend.lowerings import observers, ranges
+from te_ops.torch._backend import aliases, convolutions, folded_norms, nodes, strides
+from te_ops.torch._backend.editing import add_call, add_node, operand_of
+from te_ops.torch._backend.lowerings import observers, quantizers, ranges
 from te_ops.torch._backend.nodes import value_of
 
 aten = torch.ops.aten
@@ -23,7 +24,8 @@ def speed_up_quantizers(graph: fx.Graph) -> None:
         (aten.maximum.default, _find_one_end),
         (aten.amax.default, _compare_as_integers),
         (aten.div.Tensor, folded_norms.multiply_before_norm),
-        (observers.observe, folded_norms.observe_before_norm),
+        (observers.observe, functools.partial(folded_norms.observe_before_norm, {})),
+        (quantizers.fake_quantize, _pad_afterwards),
     ):
         for node in graph.find_nodes(op="call_function", target=op):
             rewrite(node)
@@ -88,3 +90,25 @@ def _compare_as_integers(high: fx.Node) -> None:
         both = add_call(min(low, high), ranges.extremes, *rows)
         for position, end in enumerate((low, high)):
             end.replace_all_uses_with(add_call(end, operator.getitem, both, position))
+
+
+def _pad_afterwards(rounded: Any) -> None:
+    """An observer's grid has a code for 0, so a convolution can add the zeros by itself."""
+    pad, *grid = rounded.args
+    is_observed = operand_of(operand_of(grid[2], operator.getitem), observers.observe)
+    if not (is_observed and folded_norms.adds_margins(pad)) or any(pad.args[2:]) or pad.kwargs:
+        return
+    if grid[3] is not None or any(u.target not in convolutions.OPERANDS for u in rounded.users):
+        return
+    x, amounts = pad.args[:2]
+    inner = add_call(rounded, rounded.target, x, *grid)
+    rounded.replace_all_uses_with(add_node(rounded, pad.target, (inner, amounts), value_of(rounded)))
+    masks = [user for user in pad.users if user.target is quantizers.mask]
+    for mask, product in [(mask, user) for mask in masks for user in mask.users]:
+        dy = operand_of(product, aten.mul.Tensor)
+        if dy and product.args[1] is mask and mask.args[4] is None and _kind(dy) == _kind(pad):
+            for crop in list(product.users):
+                if operand_of(crop, pad.target) and crop.args[1] == [-n for n in amounts]:
+                    inside = add_call(crop, crop.target, dy, crop.args[1])
+                    passes = add_call(mask, mask.target, x, *mask.args[1:])
+                    crop.target, crop.args = product.target, (inside, passes)

@@ -59,14 +59,14 @@ def _in_pytorch(x: Any, scale: Any, zero_point: Any, enabled: Any, axis: Any, *c
 fake_quantize = primitive(
     f"fake_quantize({_OPERANDS}) -> Tensor", fake=lambda x, *_: torch.empty_like(x)
 )(lambda *operands: _in_pytorch(*operands)[0])
-_mask = primitive(
+mask = primitive(
     f"fake_quantize_mask({_OPERANDS}) -> Tensor",
     fake=lambda x, *_: torch.empty_like(x, dtype=torch.bool),
 )(lambda *operands: _in_pytorch(*operands)[1])
 
 
 def value_and_mask(*operands: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    return fake_quantize(*operands), _mask(*operands)
+    return fake_quantize(*operands), mask(*operands)
 
 
 def _grid(
@@ -102,7 +102,7 @@ def _lower_value(out: Result, x: Tensor, scale: Any, zero: Any, enabled: Any, *r
     return _if_enabled(enabled, rounded, x)
 
 
-@lowers(_mask)
+@lowers(mask)
 def _lower_mask(out: Result, x: Tensor, scale: Any, zero: Any, enabled: Any, *rest: Any) -> Tensor:
     return _if_enabled(enabled, _grid(x, scale, zero, *rest).holds(widen(x)), True)
 

@@ -69,6 +69,8 @@ class Scalar:
         """As in PyTorch, a 16-bit float is reached through float32, and a byte through int64."""
         if dtype == self.dtype:
             return self
+        if self.dtype == "bool" and dtype == "float32":  # One instruction, where a cast has three.
+            return where(self, number(1, dtype), 0)
         through = "int64" if (self.dtype, dtype) == ("float64", "uint8") else opmath(dtype)
         source = self if through == dtype else self.to(through)
         return Scalar(tirx.Cast(dtype, source.expr))
