@@ -110,7 +110,8 @@ def why_not_recomputed(element: Node, size: int, largest: int, passes: int) -> s
     repeats = min(passes - 1, _PASSES_IN_SIGHT)
     if repeats and (work := _work(element)) * repeats > _RECOMPUTED_WORK:
         return f"its {work} operations per element would be computed in {passes} passes"
-    return None
+    # Otherwise each pass would store whatever it had built on the tensor.
+    return why_not_copied(element) if repeats else None
 
 
 def _work(element: Node) -> int:

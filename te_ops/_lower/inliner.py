@@ -76,14 +76,14 @@ class Inliner:
             self._materialise(source, why)
 
     def _keep(self, copy: Any) -> None:
-        """Store a copy that asks for it, unless its original is in memory anyway."""
-        (source,) = copy.input_tensors
-        original, outputs = self.tensors[key_of(source)], self._output_storages
-        if (copy, 0) in outputs or not (original.storage or key_of(source) in outputs):
-            self._materialise(copy.output(0), "it asks to be")
-        else:
-            storage = original.storage or self._materialise(source, "it asks to be")
-            self.tensors[copy, 0] = Tensor.stored_in(storage)
+        """Store a copy that asks for it. Unless it is an output, storing its original will do."""
+        (source,), kept = copy.input_tensors, copy.output(0)
+        original = self.tensors[key_of(source)]
+        if key_of(kept) not in self._output_storages:
+            self.tensors[key_of(kept)], kept = original, source
+            if original.storage or original.element.op == "load":
+                return
+        self._materialise(kept, "it asks to be")
 
     def _fetch(self, source: Any, indices: Sequence[Index | Node], mask: Node) -> Node:
         tensor = self.tensors[key_of(source)]

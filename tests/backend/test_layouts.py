@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from te_ops.torch._backend.explanation import Explanation
 from te_ops.torch._backend.fusion import watching
 from tests.backend.harness import check
 
@@ -156,3 +157,24 @@ def test_a_transposed_residual_stream_is_laid_out_in_rows_for_its_norms():
     steps = [(r.program, step) for r, _ in forward.regions for step in r.program.instructions]
     normed = [program for program, step in steps if step.word == "norm_statistics"]
     assert normed[-1].inputs[0].spec.order == (0, 1, 2)
+
+
+def test_a_wide_depthwise_weight_gets_its_gradient_from_a_region():
+    def block(x, weight):
+        return functional.conv2d(x, weight, None, (1, 2), (1, 2), groups=3).sin()
+
+    graphs = check(block, leaf(2, 3, 5, 8), leaf(3, 1, 2, 5), **CLOSE)
+    names = [region.program.name for graph in graphs for region, _ in graph.regions]
+    assert any("depthwise" in name for name in names)
+
+
+def test_spelt_out_attention_transposes_nothing_in_a_region():
+    def scores(q, k):
+        q, k = ((x * 2).view(2, 24, 3, 16).transpose(1, 2) for x in (q, k))
+        return q @ (k.transpose(2, 3) * 0.5)
+
+    def block(x, weight):
+        return scores(x, x @ weight)
+
+    for graph in check(block, leaf(2, 24, 48), leaf(48, 48), rtol=1e-3, atol=1e-2):
+        assert "slow:" not in "".join(r.schedule for r in Explanation.of([graph]).regions)

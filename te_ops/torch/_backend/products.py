@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, fx
 
 from te_ops.torch._backend import aliases, nodes, strides
-from te_ops.torch._backend.editing import add_copy, arguments, run_again
-from te_ops.torch._backend.lowerings import LOWERINGS
+from te_ops.torch._backend.editing import add_call, add_copy, arguments, run_again
+from te_ops.torch._backend.lowerings import LOWERINGS, Kind
 from te_ops.torch._backend.nodes import value_of
 
 aten = torch.ops.aten
@@ -40,11 +40,60 @@ def drop_needless_copies(graph: fx.Graph) -> None:
             and _is_matrix(x := value_of(source))
             and _is_read_only_by_products(copy, _is_contiguous_along(x, -1))
         ):
-            readers = copy.replace_all_uses_with(source)
-            while readers:
-                if _transposes(view := readers.pop()):
-                    view.meta["val"] = run_again(view)
-                    readers += view.users
+            _follow_views(copy.replace_all_uses_with(source))
+
+
+def leave_transposing_to_products(graph: fx.Graph) -> None:
+    """A batched product takes or gives a transposed matrix for free, where a copy is slow."""
+    for copy in graph.find_nodes(op="call_function", target=aten.clone.default):
+        source, y = aliases.base_of(copy), value_of(copy)
+        if copy.kwargs.get("memory_format") is not torch.contiguous_format:
+            continue
+        if not _is_matrix(y) or not strides.is_plain(x := value_of(source)):
+            continue
+        if _is_contiguous_along(x, -2) and all(map(_joins_batches_for_products, copy.users)):
+            order = (*range(y.ndim - 2), y.ndim - 1, y.ndim - 2)
+            readers = copy.replace_all_uses_with(add_copy(copy, source, strides.in_order(y, order)))
+            _follow_views(readers)
+        elif (product := _lone_product(source)) and not _is_contiguous_along(x, -1):
+            step, row = strides.formulas([x.stride(-1), value_of(product).shape[-1]])
+            if step == row:  # The copy reads down the product's columns.
+                _swap_operands(product)
+
+
+def _joins_batches_for_products(view: fx.Node) -> bool:
+    if view.target not in aliases.RESHAPES or not _is_read_only_by_products(view, has_rows=False):
+        return False
+    old, new = (strides.formulas(value_of(x).shape[-2:]) for x in (aliases.base_of(view), view))
+    return old == new and value_of(view).ndim == 3
+
+
+def _follow_views(readers: list[fx.Node]) -> None:
+    """Give the views on the way to products the strides that their new base leads to."""
+    while readers:
+        if (view := readers.pop()).target not in _MATRICES | _ROWS:
+            view.meta["val"] = run_again(view)
+            readers += view.users
+
+
+def _lone_product(node: fx.Node) -> fx.Node | None:
+    """The batched product that it comes from, by views and pointwise ops with no other reader."""
+    while len(node.users) == 1:
+        if node.target is aten.bmm.default:
+            return node if _is_matrix(value_of(node)) and not node.kwargs else None
+        lowering = LOWERINGS.get(node.target)
+        operands = [x for x in node.all_input_nodes if getattr(value_of(x), "ndim", 0)]
+        if not lowering or lowering.kind is Kind.REDUCTION or len(operands) != 1:
+            return None
+        (node,) = operands
+    return None
+
+
+def _swap_operands(product: fx.Node) -> None:
+    """a·b is (bᵀ·aᵀ)ᵀ. The copy to the traced strides fuses with its reader, at no cost."""
+    a, b = (add_call(product, aten.transpose.int, x, 1, 2) for x in arguments(product))
+    swapped = add_call(product, aten.transpose.int, add_call(product, product.target, b, a), 1, 2)
+    product.replace_all_uses_with(add_copy(product, swapped, value_of(product)))
 
 
 def copy_scattered_operands(graph: fx.Graph) -> None:

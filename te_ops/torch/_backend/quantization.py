@@ -102,13 +102,21 @@ def _pad_afterwards(rounded: Any) -> None:
         return
     x, amounts = pad.args[:2]
     inner = add_call(rounded, rounded.target, x, *grid)
-    rounded.replace_all_uses_with(add_node(rounded, pad.target, (inner, amounts), value_of(rounded)))
-    masks = [user for user in pad.users if user.target is quantizers.mask]
-    for mask, product in [(mask, user) for mask in masks for user in mask.users]:
+    padded = add_node(rounded, pad.target, (inner, amounts), value_of(rounded))
+    rounded.replace_all_uses_with(padded)
+    for mask in [user for user in pad.users if user.target is quantizers.mask]:
+        _mask_after_crop(mask)
+
+
+def _mask_after_crop(mask: Any) -> None:
+    """The same for the gradient: crop(dy·mask(pad(x))) is crop(dy)·mask(x)."""
+    pad, *grid = mask.args
+    x, amounts = pad.args[:2]
+    for product in list(mask.users):
         dy = operand_of(product, aten.mul.Tensor)
-        if dy and product.args[1] is mask and mask.args[4] is None and _kind(dy) == _kind(pad):
+        if dy and product.args[1] is mask and grid[3] is None and _kind(dy) == _kind(pad):
             for crop in list(product.users):
                 if operand_of(crop, pad.target) and crop.args[1] == [-n for n in amounts]:
                     inside = add_call(crop, crop.target, dy, crop.args[1])
-                    passes = add_call(mask, mask.target, x, *mask.args[1:])
+                    passes = add_call(mask, mask.target, x, *grid)
                     crop.target, crop.args = product.target, (inside, passes)

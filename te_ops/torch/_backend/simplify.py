@@ -28,5 +28,6 @@ def simplify(module: fx.GraphModule, eager: Eager) -> None:
         graph.eliminate_dead_code()
         choose_layouts(graph, outputs.parameters_by_output(graph, eager))
         convolutions.take_sums_from_gradients(graph)
+        products.leave_transposing_to_products(graph)
         products.copy_scattered_operands(graph)
     graph.eliminate_dead_code()

@@ -30,6 +30,7 @@ from te_ops.torch._backend.lowerings.stages import (
     elementwise,
     is_tensor,
     reshape,
+    stored,
     widen,
 )
 from te_ops.torch._backend.lowerings.table import Kind, Result, aten, decomposes, lowers
@@ -152,7 +153,7 @@ def _embedding_backward(
         given = integer(given)
         return given if padding == -1 else where(given.equals(padding), -1, given)
 
-    return _rows(elementwise(row, ids), 0).totals(out.shape, widen(dy))
+    return _rows(elementwise(row, ids), 0).totals(out.shape, widen(stored(dy)))
 
 
 def _along(x: Tensor, dim: int, index: Tensor) -> _Updates:
