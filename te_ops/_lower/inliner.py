@@ -49,7 +49,7 @@ class Inliner:
             except Unreadable as reason:
                 self._read_extern(op, f"{op.name}: {reason}")
             if op.tag == markers.STORED and not self.tensors[op, 0].storage:
-                self._materialise(op.output(0), "it asks to be")
+                self._keep(op)
         elif op.tag == markers.SCAN:
             self._read_scan(op)
         else:
@@ -74,6 +74,16 @@ class Inliner:
         tensor = self.tensors[key_of(source)]
         if not tensor.storage and (why := inline_limits.why_not_across_cut(tensor.element)):
             self._materialise(source, why)
+
+    def _keep(self, copy: Any) -> None:
+        """Store a copy that asks for it. Unless it is an output, storing its original will do."""
+        (source,), kept = copy.input_tensors, copy.output(0)
+        original = self.tensors[key_of(source)]
+        if key_of(kept) not in self._output_storages:
+            self.tensors[key_of(kept)], kept = original, source
+            if original.storage or original.element.op == "load":
+                return
+        self._materialise(kept, "it asks to be")
 
     def _fetch(self, source: Any, indices: Sequence[Index | Node], mask: Node) -> Node:
         tensor = self.tensors[key_of(source)]
