@@ -9,11 +9,13 @@ from torch import Tensor, fx
 
 from te_ops._errors import BadValue
 from te_ops._libraries import collector_paused
-from te_ops._torch_internals import aot_autograd, donate_no_saved_tensors
-from te_ops.torch._backend import decompositions, graph_cache
+from te_ops._torch_internals import aot_autograd, donate_no_saved_tensors, lazy_modules
+from te_ops.torch._backend import collector, decompositions, graph_cache
 from te_ops.torch._backend.captured import prepare
+from te_ops.torch._backend.fallback import unfused
 from te_ops.torch._backend.fusion import FusedGraph, fuse
-from te_ops.torch._backend.outputs import Eager
+from te_ops.torch._backend.in_place import write_in_place
+from te_ops.torch._backend.outputs import Eager, return_views_of_inputs
 from te_ops.torch._backend.partition import partition
 from te_ops.torch._backend.simplify import simplify
 
@@ -37,17 +39,24 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """AOTAutograd traces the graph and its gradient to ATen ops, and calls the passes below."""
     _check_request(mode, options, inputs)
-    with collector_paused(), graph_cache.serving(module, inputs):
-        prepare(module, inputs)
-        eager = Eager.of(module, inputs)
-        return aot_autograd(
-            decompositions=decompositions.table(),
-            partition_fn=functools.partial(_split_training_graph, eager),
-            fw_compiler=_compile_and_start,
-            bw_compiler=_compile,
-            inference_compiler=functools.partial(_compile_inference_graph, eager),
-            keep_inference_input_mutations=True,
-        )(module, inputs)
+    with collector_paused(), lazy_modules(True), graph_cache.serving(module, inputs):
+        try:
+            prepare(module, inputs)
+            eager = Eager.of(module, inputs)
+            return aot_autograd(
+                decompositions=decompositions.table(),
+                partition_fn=functools.partial(_split_training_graph, eager),
+                fw_compiler=_compile,
+                bw_compiler=_compile_backward_graph,
+                inference_compiler=functools.partial(_compile_inference_graph, eager),
+                keep_inference_input_mutations=True,
+            )(module, inputs)
+        except Exception as error:
+            whole = unfused(module, error)
+    return lambda *values: whole([*values])
+
+
+collector.pause_while_tracing_for(compile_graph)
 
 
 def _check_request(
@@ -69,23 +78,32 @@ def _split_training_graph(
     eager: Eager, joint: fx.GraphModule, inputs: Any, **options: Any
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
     simplify(joint, eager)
-    return partition(joint, inputs, eager, **options)
+    forward, backward = partition(joint, inputs, eager, **options)
+    return_views_of_inputs(forward.graph, eager)
+    return forward, backward
 
 
 def _compile_inference_graph(
     eager: Eager, module: fx.GraphModule, inputs: Sequence[Any]
 ) -> Callable[..., Any]:
     simplify(module, eager)
-    return _compile_and_start(module, inputs)
+    return_views_of_inputs(module.graph, eager)
+    write_in_place(module.graph)
+    return _compile(module, inputs)
 
 
-def _compile_and_start(module: fx.GraphModule, inputs: Sequence[Any]) -> FusedGraph:
-    """LLVM then works while Dynamo finishes. A backward graph waits, as it may never run."""
-    fused = _compile(module, inputs)
-    fused.start()
-    return fused
+def _compile_backward_graph(module: fx.GraphModule, inputs: Sequence[Any]) -> FusedGraph:
+    """Forward may have run by now, so it is too late to give up on that."""
+    try:
+        return _compile(module, inputs)
+    except Exception as error:
+        module.recompile()
+        return unfused(module, error)
 
 
 def _compile(module: fx.GraphModule, inputs: Sequence[Any]) -> FusedGraph:
+    """LLVM then works while Dynamo finishes."""
     donate_no_saved_tensors()
-    return fuse(module)
+    fused = fuse(module)
+    fused.start()
+    return fused

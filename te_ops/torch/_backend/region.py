@@ -88,7 +88,8 @@ class Region:
         results = self._run_in_pytorch(values)
         if failure and self.op not in _warned_of:
             _warned_of.add(self.op)
-            warnings.warn(f"a region runs in PyTorch: {failure}", RuntimeWarning, stacklevel=2)
+            message = f"a region runs in PyTorch: {failure} (in te_ops::{self.__name__})"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
         return results
 
     def _run_kernel(self, values: Sequence[Any], key: Hashable) -> Sequence[Tensor]:
@@ -123,7 +124,11 @@ class Region:
     def _find_kernel(self, inputs: Sequence[Array]) -> tuple[Any, Guards]:
         """If it cannot be built, later calls do not try again."""
         try:
-            return dynamic.find(request_for(self.op, tuple(x.spec for x in inputs), self.device))
+            request = request_for(self.op, tuple(x.spec for x in inputs), self.device)
+            found: tuple[Any, Guards] = dynamic.find(request)
+            if self.device.type == "cuda":  # Only now does NVIDIA's compiler see it.
+                found[0].launcher(self.device.index)
+            return found
         except Error as error:
             if not isinstance(error, OutOfMemory):
                 _unbuilt.add(self.op)
