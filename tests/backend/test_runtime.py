@@ -164,3 +164,14 @@ def test_running_out_of_memory_and_interrupts_pass_through(monkeypatch, error):
         with pytest.raises(error):
             function(x)
     assert torch.equal(function(x), x * 13)
+
+
+def test_a_saved_tensor_may_come_back_in_another_layout():
+    def function(x, w):
+        return x.permute(1, 2, 0).flatten(0, 1) @ w
+
+    x, w = torch.randn(3, 4, 5).permute(2, 0, 1), torch.randn(5, 7)
+    inputs, dy = (x.requires_grad_(), w.requires_grad_()), torch.randn(12, 7)
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.contiguous, lambda saved: saved):
+        results = [f(*inputs) for f in (compiled(function, dynamic=True), function)]
+    torch.testing.assert_close(*(torch.autograd.grad(y, inputs, dy) for y in results))

@@ -39,14 +39,21 @@ class Sizes:
         self._latest = inputs[-1] if inputs else None
         self._nodes: dict[Any, fx.Node] = {}
         self._measures: dict[Any, tuple[Any, fx.Node, int]] = {}
+        tensors: dict[fx.Node, Tensor] = {}
         for node in inputs:
             if isinstance(value := value_of(node), torch.SymInt):
                 self._nodes[formula_of(value)] = node
             elif isinstance(value, Tensor) and value.layout is torch.strided:
-                for op, sizes in ((aten.sym_size, value.shape), (aten.sym_stride, value.stride())):
-                    for axis, size in enumerate(sizes):
-                        if isinstance(size, torch.SymInt):
-                            self._measures.setdefault(formula_of(size), (op.int, node, axis))
+                tensors[node] = value
+        for node, x in tensors.items():
+            for axis, size in enumerate(x.shape):
+                if isinstance(size, torch.SymInt):
+                    self._measures.setdefault(formula_of(size), (aten.sym_size.int, node, axis))
+        # A stride is the last resort: a saved tensor may come back from a hook in another layout.
+        for node, x in tensors.items():
+            for axis, step in enumerate(x.stride()):
+                if isinstance(step, torch.SymInt) and not self._is_known(formula_of(step)):
+                    self._measures[formula_of(step)] = aten.sym_stride.int, node, axis
 
     def can_compute(self, size: Any) -> bool:
         if not isinstance(size, torch.SymInt):
