@@ -156,3 +156,14 @@ def test_a_transposed_residual_stream_is_laid_out_in_rows_for_its_norms():
     steps = [(r.program, step) for r, _ in forward.regions for step in r.program.instructions]
     normed = [program for program, step in steps if step.word == "norm_statistics"]
     assert normed[-1].inputs[0].spec.order == (0, 1, 2)
+
+
+def test_an_axis_of_length_one_may_grow():
+    def function(x):
+        return x.t() * 2
+
+    torch.compiler.reset()
+    compiled = torch.compile(function, backend="te_ops", dynamic=True)
+    with torch.fx.experimental._config.patch(backed_size_oblivious=True):
+        for x in (torch.randn(5, 1), torch.randn(5, 3)):
+            assert torch.equal(compiled(x), function(x))

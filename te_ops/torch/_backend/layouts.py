@@ -13,12 +13,15 @@ from torch import Tensor, fx
 
 from te_ops.torch._backend import aliases, convolutions, nodes, strides
 from te_ops.torch._backend.editing import add_copy, add_node, arguments, run_again
+from te_ops.torch._backend.lowerings import LOWERINGS
 from te_ops.torch._backend.lowerings.copies import restride
+from te_ops.torch._backend.lowerings.creation import is_plain as has_plain_strides
 from te_ops.torch._backend.lowerings.norms import statistics
 from te_ops.torch._backend.nodes import tensors_in, value_of
 from te_ops.torch._backend.sizes import Sizes
 from te_ops.torch._backend.strides import Order
 from te_ops.torch._backend.support import why_not
+from te_ops.torch._core.tensor_checks import present_value
 
 aten = torch.ops.aten
 
@@ -31,6 +34,20 @@ def choose_layouts(graph: fx.Graph, parameters: Mapping[int, Tensor]) -> None:
     layouts = _Layouts(graph, parameters)
     for node in list(graph.nodes):
         layouts.visit(node)
+
+
+def guard_hidden_orders(graph: fx.Graph) -> None:
+    """An axis of length 1 has no place in the order that a region writes, so it must stay so short.
+
+    PyTorch has nearly always made that guard, but never does with `backed_size_oblivious`.
+    """
+    for node in graph.nodes:
+        if node.target in LOWERINGS and not aliases.is_view(node):
+            for x in filter(strides.is_plain, tensors_in(value_of(node))):
+                short = [n for n in x.shape if type(n) is not int and present_value(n) == 1]
+                if short and not has_plain_strides(x, x.stride()):
+                    for n in short:
+                        bool(n == 1)
 
 
 class _Layouts:

@@ -3,7 +3,7 @@
 from torch import fx
 
 from te_ops.torch._backend import aliases, convolutions, outputs, products
-from te_ops.torch._backend.layouts import choose_layouts
+from te_ops.torch._backend.layouts import choose_layouts, guard_hidden_orders
 from te_ops.torch._backend.lowerings.as_strided import drop_known_offsets
 from te_ops.torch._backend.lowerings.max_pools import read_offsets_in_backward
 from te_ops.torch._backend.outputs import Eager
@@ -30,3 +30,4 @@ def simplify(module: fx.GraphModule, eager: Eager) -> None:
         convolutions.take_sums_from_gradients(graph)
         products.copy_scattered_operands(graph)
     graph.eliminate_dead_code()
+    guard_hidden_orders(graph)
