@@ -164,6 +164,15 @@ def test_an_amount_that_varies_may_be_negative():
             torch.testing.assert_close(compiled(x, amount), function(x, amount))
 
 
+def test_a_number_that_varies_may_be_huge():
+    x = torch.arange(4)
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x, n: x + n, backend="te_ops", dynamic=True)
+    with pytest.warns(RuntimeWarning, match="huge number"):
+        for n in (5, 2**62):
+            assert torch.equal(compiled(x, n), x + n)
+
+
 def test_max_pooling_is_right_in_a_region_that_runs_in_pytorch():
     def function(x, amount):
         return F.pad(F.max_pool2d(F.pad(x, (amount, 0)), 3, 2, 1), (amount, 0))

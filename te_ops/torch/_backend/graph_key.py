@@ -108,4 +108,7 @@ def _target(module: fx.GraphModule, node: fx.Node) -> Any:
         return str(target), importlib.import_module(namespace).__version__
     if namespace and namespace not in _NAMESPACES:
         raise Uncacheable(f"it calls {target}")
-    return str(target) if namespace else _torch_internals.qualified_name(target)
+    name = str(target) if namespace else _torch_internals.qualified_name(target)
+    if "triton" in name:  # Its arguments give only the kernel's place in a table of this process's.
+        raise Uncacheable("it calls a Triton kernel")
+    return name

@@ -24,6 +24,9 @@ from te_ops.torch._backend.direct import direct_call
 from te_ops.torch._backend.program import Input, Program
 from te_ops.torch._bridge.library import request_for
 
+#: A ruler takes memory, though nothing reads it. A hash or a time may be any 64-bit number.
+_LONGEST_RULER = 1 << 30
+
 _ops: "weakref.WeakValueDictionary[str, Op]" = weakref.WeakValueDictionary()
 _unbuilt: "weakref.WeakSet[Op]" = weakref.WeakSet()
 _warned_of: "weakref.WeakSet[Op]" = weakref.WeakSet()
@@ -94,6 +97,8 @@ class Region:
     def _run_kernel(self, values: Sequence[Any], key: Hashable) -> Sequence[Tensor]:
         if any(length < 0 for length in values[self._tensors :]):
             raise Error("it takes a negative number that varies from call to call")
+        if any(length > _LONGEST_RULER for length in values[self._tensors :]):
+            raise Error("it takes a huge number that varies from call to call")
         arguments = values if self._is_dense else self._arguments(values)
         if not self._is_dense:
             self._check_strides(values, arguments)
