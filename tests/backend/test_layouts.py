@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from te_ops.torch._backend.explanation import Explanation
 from te_ops.torch._backend.fusion import watching
 from tests.backend.harness import check
 
@@ -167,3 +168,24 @@ def test_an_axis_of_length_one_may_grow():
     with torch.fx.experimental._config.patch(backed_size_oblivious=True):
         for x in (torch.randn(5, 1), torch.randn(5, 3)):
             assert torch.equal(compiled(x), function(x))
+
+
+def test_a_wide_depthwise_weight_gets_its_gradient_from_a_region():
+    def block(x, weight):
+        return functional.conv2d(x, weight, None, (1, 2), (1, 2), groups=3).sin()
+
+    graphs = check(block, leaf(2, 3, 5, 8), leaf(3, 1, 2, 5), **CLOSE)
+    names = [region.program.name for graph in graphs for region, _ in graph.regions]
+    assert any("depthwise" in name for name in names)
+
+
+def test_spelt_out_attention_transposes_nothing_in_a_region():
+    def scores(q, k):
+        q, k = ((x * 2).view(2, 24, 3, 16).transpose(1, 2) for x in (q, k))
+        return q @ (k.transpose(2, 3) * 0.5)
+
+    def block(x, weight):
+        return scores(x, x @ weight)
+
+    for graph in check(block, leaf(2, 24, 48), leaf(48, 48), rtol=1e-3, atol=1e-2):
+        assert "slow:" not in "".join(r.schedule for r in Explanation.of([graph]).regions)
