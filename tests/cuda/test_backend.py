@@ -45,13 +45,17 @@ class Transformer(nn.Module):
         return x + F.dropout(self.down(F.gelu(self.up(self.second(x)))), 0.5)
 
 
-class Convolution(nn.Sequential):
+class Convolution(nn.Module):
     def __init__(self):
         from torchao.quantization.pt2e.fake_quantize import default_fused_act_fake_quant
 
-        layers = nn.Conv2d(3, 8, 3, bias=False), nn.BatchNorm2d(8), nn.ReLU()
-        super().__init__(*layers, default_fused_act_fake_quant(), nn.MaxPool2d(3, 2, 1))
+        super().__init__()
+        self.layers = nn.Sequential(nn.Conv2d(3, 8, 3, bias=False), nn.BatchNorm2d(8), nn.ReLU())
+        self.observer = default_fused_act_fake_quant()
         self.inputs = [torch.randn(4, 3, 9, 9)]
+
+    def forward(self, x):
+        return F.max_pool2d(self.observer(self.layers(x).float()), 3, 2, 1)
 
 
 class CrossEntropy(nn.CrossEntropyLoss):
