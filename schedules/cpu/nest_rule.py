@@ -11,7 +11,7 @@ from te_ops._ir.index import Axis, Index
 from te_ops._ir.nest import Nest, Write
 from te_ops._symbolic.assumptions import may_specialise
 from te_ops._symbolic.size import Size, are_constant, ceil_div, count, fix, hint, maximum
-from te_ops.schedules.cpu import branches
+from te_ops.schedules.cpu import branches, transposes
 from te_ops.schedules.cpu.builder import Builder
 from te_ops.schedules.cpu.cache_policy import CachePolicy, dense_axes
 from te_ops.schedules.cpu.config import Config
@@ -88,6 +88,8 @@ def fix_short_rows(nest: Nest) -> None:
 
 def tile_for(nest: Nest, machine: Machine, config: Config) -> Tile:
     """A tile with vectors enough to hide latency, and few enough to compile quickly."""
+    if square := transposes.tile_for(nest, machine.lanes):
+        return square
     if nest.size_hint < _SMALL_NEST and _has_run_time_stride(nest):
         # A gather is as slow as scalar code, and takes many times as long to compile.
         return Tile(nest.axes[-1], 1, (), 1)
@@ -181,6 +183,11 @@ class TileEmitter:
     def run(self, tile: Sequence[Lanes], *, is_tail: bool) -> list[Vector]:
         """Store a tile's elementwise results. The vectors then hold the terms of its reductions."""
         vectors = list(map(Vector.moved_to, self._prepared, tile))
+        for node in expr.walk(self._lowered()) if self._tile.is_square else ():
+            if transposes.is_transposed(node, *self._tile.axes):
+                registers = transposes.load(self._builder, node, tile)
+                for vector, register in zip(vectors, registers, strict=True):
+                    vector.give(node, register)
         with contextlib.ExitStack() as stack:
             targets = [self._target(write, tile, stack, is_tail) for write in self._plain]
             for first in range(0, len(vectors), self._interleave):

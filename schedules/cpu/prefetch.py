@@ -9,7 +9,7 @@ from te_ops._ir.expr import Buffer
 from te_ops._ir.index import Axis, Index, flatten
 from te_ops._ir.nest import Nest
 from te_ops._symbolic.size import Size, count, floor_divide
-from te_ops.schedules.cpu import branches, memory
+from te_ops.schedules.cpu import branches, memory, transposes
 from te_ops.schedules.cpu.builder import Builder
 from te_ops.schedules.cpu.cache_policy import CachePolicy, dense_axes
 from te_ops.schedules.cpu.machine import CACHE_LINE
@@ -51,6 +51,15 @@ def prefetch(
                 jumps = _jumps(builder, walked, ahead)
                 here += jumps * (offset.coefficient(walked.axis) - walked.length)
             fetch(buffer, here + ahead, soon=True)
+
+    if policy.next_block and transposes.tile_for(nest, tile[0].width):
+        # Squares hop about their block, so each fetches the stretch that is next in turn.
+        place = flatten(nest.axes).substitute(origin)
+        for buffer, offset in nest.streams:
+            if (step := offset.coefficient(policy.next_block)) != 0:
+                start = offset.substitute(dict.fromkeys(nest.axes, Index()))
+                fetch(buffer, start + place + step, soon=False)
+        return
 
     streams = [s for s in nest.streams if s[1].coefficient(tile[0].axes[-1]) == 1]
     # Where a part of a join is masked, its offsets point at data that is not wanted soon.

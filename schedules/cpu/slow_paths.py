@@ -7,6 +7,7 @@ from te_ops._ir.index import Axis, Quotient
 from te_ops._ir.nest import Nest
 from te_ops._symbolic.size import divides, hint
 from te_ops.schedules.arithmetic import Arithmetic
+from te_ops.schedules.cpu import transposes
 from te_ops.schedules.cpu.memory import SHUFFLE_REACH
 from te_ops.schedules.cpu.vectors import library_calls
 from te_ops.schedules.philox import slow_draws
@@ -15,8 +16,10 @@ _FEWEST_LANES = 4
 
 
 def slow_paths(nest: Nest, names: Mapping[Buffer, str]) -> Iterator[str]:
-    fastest = nest.axes[-1]
+    fastest, across = nest.axes[-1], transposes.across(nest)
     for load in nest.loads:
+        if across and transposes.is_transposed(load, across, fastest):
+            continue
         divided = any(_is_irregular(quotient, fastest) for quotient in load.index.quotients())
         far_apart = abs(hint(load.index.coefficient(fastest))) > SHUFFLE_REACH
         if divided or far_apart or fastest in load.args[1].axes:

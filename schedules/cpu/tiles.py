@@ -106,6 +106,8 @@ class Tile:
     tail_step: int = 1
     #: Whether every tile has a run-time count of live lanes, so that the short one is no exception.
     masked: bool = False
+    #: Whether it reads some arrays across their rows, as `transposes.py` has it.
+    is_square: bool = False
 
     @staticmethod
     def of(nest: Nest, width: int, vectors: int, *, row_vectors: int) -> "Tile":
@@ -153,7 +155,8 @@ class Tile:
         return [axis for axis in nest.axes if axis not in self.axes]
 
     def describe(self) -> str:
-        return f"{math.ceil(self.size / self.width)} x {self.width}{' masked' * self.masked} lanes"
+        kind = " masked" * self.masked + " transposing" * self.is_square
+        return f"{math.ceil(self.size / self.width)} x {self.width}{kind} lanes"
 
     def vectors(
         self, origin: Mapping[Axis, Index], number: Index, tail: Index | None = None

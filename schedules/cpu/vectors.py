@@ -72,6 +72,10 @@ class Vector:
         moved._known = self._known
         return moved
 
+    def give(self, lowered: Node, register: Register) -> None:
+        """Take a value that was computed for the whole tile."""
+        self._registers[lowered] = register
+
     def compute(self, values: Sequence[Node]) -> list[Node]:
         """Evaluate now, giving nodes that stand for the results."""
         lowered = map(self._builder.arithmetic.value, values)

@@ -82,3 +82,16 @@ def test_work_for_each_channel_is_hoisted_from_under_a_pad():
     expected = np.pad(x * deviation, ((1, 1), (1, 1), (0, 0)))
     kernel = assert_computes(scale_and_pad, [x, deviation**2], [expected], "cpu")
     assert "writes 128 bytes" in kernel.explain()
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=target_name)
+@pytest.mark.parametrize("shape", [(40, 32, 27), (90, 9, 41)])
+def test_an_array_is_read_across_its_rows_by_squares(shape, target):
+    def mixed(x, y):
+        product = topi.transpose(x, (0, 2, 1)) * y
+        return y + product, topi.sum(y + product, (1, 2))
+
+    x, y = integers(*shape), integers(shape[0], shape[2], shape[1])
+    whole = y + x.transpose(0, 2, 1) * y
+    kernel = assert_computes(mixed, [x, y], [whole, whole.sum((1, 2))], target)
+    assert "transposing" in kernel.explain()
