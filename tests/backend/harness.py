@@ -35,7 +35,9 @@ def observe(function, inputs):
 def check(function, *inputs, exact=False, left=(), dynamic=False, **tolerances):
     """`left` names the ops besides products that may run in PyTorch. Returns the fused graphs."""
     torch.compiler.reset()
-    compiled = torch.compile(function, backend="te_ops", fullgraph=True, dynamic=dynamic)
+    # PyTorch 2.10 does not compile one of its own functions, unless ours calls it.
+    caller = (lambda *xs: function(*xs)) if torch.__version__ < "2.11" else function
+    compiled = torch.compile(caller, backend="te_ops", fullgraph=True, dynamic=dynamic)
     expected = observe(function, inputs)
     with watching() as graphs, warnings.catch_warnings():
         warnings.filterwarnings("error", "a region runs in PyTorch")

@@ -11,6 +11,8 @@ from te_ops.torch._backend import entry
 def fused(monkeypatch, tmp_path):
     """The graphs that were compiled, and not loaded."""
     monkeypatch.setenv("TE_OPS_CACHE_DIR", str(tmp_path / "cache"))
+    if not hasattr(torch._functorch.config, "force_autograd_cache"):
+        pytest.skip("this PyTorch caches only Inductor's graphs")
     graphs, fuse = [], entry.fuse
     monkeypatch.setattr(entry, "fuse", lambda module: graphs.append(module) or fuse(module))
     return graphs

@@ -36,7 +36,9 @@ def test_every_16_bit_value_meets_a_number_as_in_eager(dtype):
     x = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
     # Rounded once and rounded through float32, it gives different 16-bit values.
     wide = torch.tensor(1 + 2**-8 + 2**-11 + 2**-40, dtype=torch.float64)
-    check(function, x, wide, torch.tensor([2307]), exact=True)
+    saturates = torch.tensor(1e4).to(torch.float8_e4m3fn).item() == 448
+    left = () if saturates else ["aten._to_copy.default"]
+    check(function, x, wide, torch.tensor([2307]), exact=True, left=left)
 
 
 def test_zeros_keep_their_signs_and_nans_pass():

@@ -22,6 +22,8 @@ _MOVES = (
     torch.ops.prims.convert_element_type,
 )
 _WRITES = (aten.copy, aten.slice_scatter, aten.select_scatter, aten.diagonal_scatter)
+#: Whether eager's cast saturates, as it does in PyTorch 2.13 and not in 2.10.
+_SATURATES = not torch.tensor(1e4, device="cpu").to(torch.float8_e4m3fn).isnan()
 
 
 class Support:
@@ -109,10 +111,16 @@ def why_not(node: fx.Node, sizes: Sizes) -> str | None:
     is_move = lowering.kind is Kind.VIEW or node.target.overloadpacket in _MOVES
     if not is_move and any(nodes.dtype_name(x) in FLOAT8 for x in tensors):
         return "it computes in float8"
+    if not _SATURATES and lowering.kind is not Kind.VIEW and _makes_e4m3(node):
+        return "this PyTorch's cast to float8_e4m3fn overflows to NaN, and te-ops' saturates"
     if lowering.unless is None:
         return None
     args, kwargs = nodes.as_lowering_takes(node.target, args, kwargs)
     return lowering.unless(nodes.results_of(value_of(node)), *args, **kwargs)
+
+
+def _makes_e4m3(node: fx.Node) -> bool:
+    return any(x.dtype is torch.float8_e4m3fn for x in tensors_in(value_of(node)))
 
 
 def _why_not_operand(value: Any, sizes: Sizes) -> str | None:

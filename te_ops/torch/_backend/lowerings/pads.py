@@ -107,12 +107,12 @@ def _has_many_replicas(out: Result, dy: Any, x: Any, pad: Sequence[int]) -> str 
 
 _REFLECTION = _Border(operator.neg, lambda i, last: 2 * last - i, _reflections)
 _REPLICATION = _Border(lambda i: 0, lambda i, last: last, _replicas)
-for _rank in ("1d", "2d", "3d"):
-    for _name, _border, _unless in (
-        (f"reflection_pad{_rank}", _REFLECTION, _crops),
-        (f"replication_pad{_rank}", _REPLICATION, _has_many_replicas),
-    ):
-        lowers(getattr(aten, _name).default, unless=_crops)(_border.pad)
-        _gradient = getattr(aten, f"{_name}_backward").default
+for _kind, _border, _unless in (
+    ("reflection", _REFLECTION, _crops),
+    ("replication", _REPLICATION, _has_many_replicas),
+):
+    for _rank in (1, 2, 3):
+        lowers(getattr(aten, f"{_kind}_pad{_rank}d").default, unless=_crops)(_border.pad)
+        _gradient = getattr(aten, f"{_kind}_pad{_rank}d_backward").default
         lowers(_gradient, unless=_unless)(_border.gradient)
         measures_its_input(_gradient)
