@@ -159,6 +159,17 @@ def test_a_transposed_residual_stream_is_laid_out_in_rows_for_its_norms():
     assert normed[-1].inputs[0].spec.order == (0, 1, 2)
 
 
+def test_an_axis_of_length_one_may_grow():
+    def function(x):
+        return x.t() * 2
+
+    torch.compiler.reset()
+    compiled = torch.compile(function, backend="te_ops", dynamic=True)
+    with torch.fx.experimental._config.patch(backed_size_oblivious=True):
+        for x in (torch.randn(5, 1), torch.randn(5, 3)):
+            assert torch.equal(compiled(x), function(x))
+
+
 def test_a_wide_depthwise_weight_gets_its_gradient_from_a_region():
     def block(x, weight):
         return functional.conv2d(x, weight, None, (1, 2), (1, 2), groups=3).sin()

@@ -44,6 +44,7 @@ def test_joins_and_rearrangements():
     check(function, leaf(2, 4, 5, 6), leaf(2, 4, 5, 2, dtype=torch.bfloat16))
 
 
+@pytest.mark.xfail(torch.__version__ < "2.11", reason="its fake pads lose channels_last")
 def test_pads():
     def function(x):
         return (
@@ -162,6 +163,15 @@ def test_an_amount_that_varies_may_be_negative():
     with pytest.warns(RuntimeWarning, match="negative number"):
         for amount in (-2, 3, -3, 0):
             torch.testing.assert_close(compiled(x, amount), function(x, amount))
+
+
+def test_a_number_that_varies_may_be_huge():
+    x = torch.arange(4)
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x, n: x + n, backend="te_ops", dynamic=True)
+    with pytest.warns(RuntimeWarning, match="huge number"):
+        for n in (5, 2**62):
+            assert torch.equal(compiled(x, n), x + n)
 
 
 def test_max_pooling_is_right_in_a_region_that_runs_in_pytorch():

@@ -22,6 +22,8 @@ _MOVES = (
     torch.ops.prims.convert_element_type,
 )
 _WRITES = (aten.copy, aten.slice_scatter, aten.select_scatter, aten.diagonal_scatter)
+#: Whether eager's cast saturates, as it does in PyTorch 2.13 and not in 2.10.
+_SATURATES = not torch.tensor(1e4, device="cpu").to(torch.float8_e4m3fn).isnan()
 
 
 class Support:
@@ -109,10 +111,16 @@ def why_not(node: fx.Node, sizes: Sizes) -> str | None:
     is_move = lowering.kind is Kind.VIEW or node.target.overloadpacket in _MOVES
     if not is_move and any(nodes.dtype_name(x) in FLOAT8 for x in tensors):
         return "it computes in float8"
+    if not _SATURATES and lowering.kind is not Kind.VIEW and _makes_e4m3(node):
+        return "this PyTorch's cast to float8_e4m3fn overflows to NaN, and te-ops' saturates"
     if lowering.unless is None:
         return None
     args, kwargs = nodes.as_lowering_takes(node.target, args, kwargs)
     return lowering.unless(nodes.results_of(value_of(node)), *args, **kwargs)
+
+
+def _makes_e4m3(node: fx.Node) -> bool:
+    return any(x.dtype is torch.float8_e4m3fn for x in tensors_in(value_of(node)))
 
 
 def _why_not_operand(value: Any, sizes: Sizes) -> str | None:
@@ -124,8 +132,9 @@ def _why_not_operand(value: Any, sizes: Sizes) -> str | None:
         return None if sizes.can_compute(value) else "a size depends on data"
     if not isinstance(value, Tensor):
         return None
-    if value.device.type not in ("cpu", "cuda") or (value.is_cuda and torch.version.hip):
-        return f"te-ops has no kernels for {value.device.type}"
+    device = value.device.type  # A fake tensor's `is_cuda` would go through the dispatcher.
+    if device not in ("cpu", "cuda") or (device == "cuda" and torch.version.hip):
+        return f"te-ops has no kernels for {device}"
     if nodes.dtype_name(value) not in DTYPES:
         return f"te-ops has no {nodes.dtype_name(value)}"
     if value.layout is not torch.strided or value.is_nested or value.is_neg():

@@ -9,9 +9,17 @@ from unittest import mock
 import torch
 from torch._subclasses import FakeTensorMode
 
-from te_ops.torch._backend import grouping, sharing
+from te_ops.torch._backend import costs, grouping, in_place, sharing
 from te_ops.torch._backend.fusion import listening
 from tests.backend.harness import strides
+
+#: With these at zero, the passes treat small tensors as they do large ones.
+_THRESHOLDS = {
+    costs: ["_TENSOR", "_OP"],
+    grouping: ["_SHARED_BYTES"],
+    in_place: ["_LEAST_BYTES", "_LEAST_RATIO"],
+    sharing: ["_WORTH_REUSING_BYTES"],
+}
 
 
 def memory_of(x):
@@ -45,12 +53,16 @@ class Call:
         return {
             "outputs": self.outputs,
             "inputs' storages": [x.new_empty(0).set_(x.untyped_storage()) for x in self.inputs],
-            "gradients": [x * 0 if x.grad is None else x.grad for x in self.leaves],
+            "gradients": [_gradient(x) for x in self.leaves],
             "cotangents": self.cotangents,
             "strides": [*map(strides, tensors)],
             "sharing": [*map(memories.index, memories)],
             "requires_grad": [y.requires_grad for y in tensors],
         }
+
+
+def _gradient(x):
+    return x.grad if x.is_leaf and x.grad is not None else torch.zeros_like(x)
 
 
 def _infer(call):
@@ -174,8 +186,8 @@ def _as_fake(program, facts, call):
 def _thresholds(program):
     with contextlib.ExitStack() as stack:
         if program.as_large:
-            stack.enter_context(mock.patch.object(sharing, "_WORTH_REUSING_BYTES", 0))
-            stack.enter_context(mock.patch.object(grouping, "_SHARED_BYTES", 0))
+            for module, names in _THRESHOLDS.items():
+                stack.enter_context(mock.patch.multiple(module, **dict.fromkeys(names, 0)))
         yield
 
 
