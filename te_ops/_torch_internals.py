@@ -208,7 +208,10 @@ def partition_with(choose: Callable[..., list[fx.Node] | None]) -> Callable[...,
             return _look_up("choose_saved_values")(graph, info, memory_budget)
         return saved
 
-    names = {"choose_saved_values_set": choose_saved_values_set, "fx_graph_cse": lambda g: g}
+    names = {
+        "choose_saved_values_set": choose_saved_values_set,
+        "fx_graph_cse": lambda graph, *_, **__: graph,
+    }
     copy = types.FunctionType(
         original.__code__, original.__globals__ | names, argdefs=original.__defaults__
     )

@@ -39,7 +39,8 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 def is_item(node: fx.Node) -> bool:
     """Whether it picks one result of an op that has several."""
-    return node.target is operator.getitem and isinstance(value_of(node.args[0]), list | tuple)
+    whole: Any = node.target is operator.getitem and node.args[0]
+    return bool(whole) and isinstance(value_of(whole), list | tuple)
 
 
 def mutates(node: fx.Node) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor, fx
 from te_ops._spec import Spec
 from te_ops._symbolic.size import as_symbol, symbol
 from te_ops.torch._backend import nodes
+from te_ops.torch._backend.editing import arguments
 from te_ops.torch._backend.nodes import layout_of, value_of
 from te_ops.torch._backend.program import Input, Instruction, Output, Program, Value
 from te_ops.torch._backend.sizes import Extents
@@ -42,10 +43,11 @@ def outline(group: Sequence[fx.Node], support: Support) -> Outlined:
     given += [Input(Spec([n], "uint8")) for n in [*map(symbol, missing)] or rulers]
 
     values = {node: Value(position) for position, node in enumerate(inputs)}
-    instructions = []
+    instructions: list[Instruction] = []
     for node in steps:
         if nodes.is_item(node):
-            values[node] = Value(values[node.all_input_nodes[0]].position, node.args[1])
+            whole, item = arguments(node)
+            values[node] = Value(values[whole].position, item)
         else:
             values[node] = Value(len(given) + len(instructions))
             instructions.append(_instruction(node, values, extents))
@@ -55,7 +57,7 @@ def outline(group: Sequence[fx.Node], support: Support) -> Outlined:
         Output(
             values[node],
             _spec(value_of(node), extents),
-            inputs.index(node.args[0]) if nodes.mutates(node) else None,
+            inputs.index(arguments(node)[0]) if nodes.mutates(node) else None,
         )
         for node in outputs
     )

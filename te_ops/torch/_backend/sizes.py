@@ -70,7 +70,8 @@ class Sizes:
                 self._nodes[formula] = self._call(*self._measures[formula])
             else:
                 call = functools.partial(self._call, _FUNCTIONS[type(formula).__name__])
-                self._nodes[formula] = functools.reduce(call, map(self.node_for, formula.args))
+                operands: list[Any] = [*map(self.node_for, formula.args)]
+                self._nodes[formula] = functools.reduce(call, operands)
         return self._nodes[formula]
 
     def stop_measuring_results(self) -> None:

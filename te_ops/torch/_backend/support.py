@@ -108,15 +108,16 @@ def why_not(node: fx.Node, sizes: Sizes) -> str | None:
             return reason
     if len({x.device for x in tensors}) > 1 or kwargs.get("pin_memory"):
         return "its tensors are on several devices"
-    is_move = lowering.kind is Kind.VIEW or node.target.overloadpacket in _MOVES
+    op: Any = node.target
+    is_move = lowering.kind is Kind.VIEW or op.overloadpacket in _MOVES
     if not is_move and any(nodes.dtype_name(x) in FLOAT8 for x in tensors):
         return "it computes in float8"
     if not _SATURATES and lowering.kind is not Kind.VIEW and _makes_e4m3(node):
         return "this PyTorch's cast to float8_e4m3fn overflows to NaN, and te-ops' saturates"
     if lowering.unless is None:
         return None
-    args, kwargs = nodes.as_lowering_takes(node.target, args, kwargs)
-    return lowering.unless(nodes.results_of(value_of(node)), *args, **kwargs)
+    positional, keywords = nodes.as_lowering_takes(op, args, kwargs)
+    return lowering.unless(nodes.results_of(value_of(node)), *positional, **keywords)
 
 
 def _makes_e4m3(node: fx.Node) -> bool:

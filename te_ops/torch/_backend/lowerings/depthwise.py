@@ -49,7 +49,8 @@ def _gradient(out: Result, dy: Tensor, x: Tensor, size: Sequence[int], *settings
 
     def factors(at: Point, column: int, step: int) -> tuple[Scalar, Scalar]:
         image, *rest, stretch, channel = at
-        offsets, places = [*rest[: rank - 1], column], [*rest[rank - 1 :], stretch * span + step]
+        offsets: Point = [*rest[: rank - 1], column]
+        places = [*rest[rank - 1 :], stretch * span + step]
         axes = zip(windows, places, offsets, shape_of(x)[2:], strict=True)
         taps = [w.tap(place, offset * w.dilation, length) for w, place, offset, length in axes]
         exists = functools.reduce(operator.and_, (tap.exists for tap in taps))
