@@ -49,7 +49,7 @@ def _gradient(out: Result, dy: Tensor, x: Tensor, size: Sequence[int], *settings
 
     def factors(at: Point, column: int, step: int) -> tuple[Scalar, Scalar]:
         image, *rest, stretch, channel = at
-        offsets: Point = [*rest[: rank - 1], column]
+        offsets: list[Scalar | int] = [*rest[: rank - 1], column]
         places = [*rest[rank - 1 :], stretch * span + step]
         axes = zip(windows, places, offsets, shape_of(x)[2:], strict=True)
         taps = [w.tap(place, offset * w.dilation, length) for w, place, offset, length in axes]
