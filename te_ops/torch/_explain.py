@@ -30,7 +30,7 @@ def explain(model: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Expl
     # These import Dynamo, which takes seconds.
     from te_ops.torch._backend.entry import compile_graph
     from te_ops.torch._backend.explanation import Explanation
-    from te_ops.torch._backend.fusion import listening
+    from te_ops.torch._backend.regions.fusion import listening
 
     model = _torch_internals.uncompiled(model)
     with _keeping_buffers(model), torch.random.fork_rng(_gpus()), listening() as graphs:

@@ -5,7 +5,7 @@ import warnings
 import torch
 from torch.utils import _pytree as pytree
 
-from te_ops.torch._backend.fusion import watching
+from te_ops.torch._backend.regions.fusion import watching
 
 PRODUCTS = "products, convolutions and attention are PyTorch's"
 

@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
-from te_ops.torch._backend.fusion import watching
+from te_ops.torch._backend.regions.fusion import watching
 from tests.torch import ranks
 
 WIDTH = 520

@@ -4,8 +4,11 @@ import pytest
 import torch
 
 import te_ops.torch
-from te_ops.torch._backend import entry, grouping, saving, simplify
-from te_ops.torch._backend.fusion import watching
+from te_ops.torch._backend import entry
+from te_ops.torch._backend.partition import saving
+from te_ops.torch._backend.regions import grouping
+from te_ops.torch._backend.regions.fusion import watching
+from te_ops.torch._backend.rewrites import simplify
 from tests.backend.harness import observe
 
 

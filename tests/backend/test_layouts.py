@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 from te_ops.torch._backend.explanation import Explanation
-from te_ops.torch._backend.fusion import watching
+from te_ops.torch._backend.regions.fusion import watching
 from tests.backend.harness import check
 
 aten = torch.ops.aten

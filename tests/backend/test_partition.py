@@ -11,7 +11,7 @@ from torch._functorch import config
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from te_ops.torch._backend.cut import source_side
+from te_ops.torch._backend.partition.cut import source_side
 from tests.backend.harness import check
 
 

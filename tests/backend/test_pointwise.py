@@ -6,8 +6,8 @@ import torch
 from torch.nn import functional
 
 import te_ops
-from te_ops.torch._backend.fusion import watching
 from te_ops.torch._backend.lowerings import LOWERINGS, Result
+from te_ops.torch._backend.regions.fusion import watching
 from tests.backend.harness import check
 
 aten = torch.ops.aten

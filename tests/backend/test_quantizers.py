@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from te_ops.torch._backend.fusion import watching
+from te_ops.torch._backend.regions.fusion import watching
 from tests.backend.harness import PRODUCTS, check
 
 pt2e = pytest.importorskip("torchao.quantization.pt2e")

@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from te_ops.torch._backend.fusion import watching
+from te_ops.torch._backend.regions.fusion import watching
 from tests.backend.harness import strides
 
 SEEDS = "te_ops.draw_seeds.default"

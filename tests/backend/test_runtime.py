@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from te_ops import _errors
 from te_ops._jit import lookup, memory_cache
-from te_ops.torch._backend.fusion import watching
+from te_ops.torch._backend.regions.fusion import watching
 
 SIDE = 128  # A square of float32 is then large enough to be written over.
 

@@ -9,7 +9,7 @@ from torch import nn
 import te_ops
 from te_ops.lang import topi
 from te_ops.torch import accelerate, wrap
-from te_ops.torch._backend.fusion import watching
+from te_ops.torch._backend.regions.fusion import watching
 from tests.backend.harness import check
 
 SETTINGS = {"gain": 2.0}

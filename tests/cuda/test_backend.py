@@ -16,7 +16,7 @@ from torch.utils import _pytree as pytree
 from te_ops import Error
 from te_ops._runtime.cuda import compiler
 from te_ops._spec import specs_at
-from te_ops.torch._backend.fusion import watching
+from te_ops.torch._backend.regions.fusion import watching
 from tests.cuda.traced_as_cuda import traced_as_cuda
 
 IS_FULL = os.environ.get("TE_OPS_TEST_BACKEND") == "full"

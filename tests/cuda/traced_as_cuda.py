@@ -13,7 +13,7 @@ import torch
 from torch._subclasses import FakeTensor
 from torch._subclasses.meta_utils import MetaTensorDescriber
 
-from te_ops.torch._backend import script
+from te_ops.torch._backend.regions import script
 from tests.cuda import rehearsal
 from tests.cuda.emulator import memory
 

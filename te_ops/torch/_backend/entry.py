@@ -11,13 +11,13 @@ from te_ops._errors import BadValue
 from te_ops._libraries import collector_paused
 from te_ops._torch_internals import aot_autograd, donate_no_saved_tensors, lazy_modules
 from te_ops.torch._backend import collector, decompositions, graph_cache
-from te_ops.torch._backend.captured import prepare
 from te_ops.torch._backend.fallback import unfused
-from te_ops.torch._backend.fusion import FusedGraph, fuse
-from te_ops.torch._backend.in_place import write_in_place
-from te_ops.torch._backend.outputs import Eager, return_views_of_inputs
-from te_ops.torch._backend.partition import partition
-from te_ops.torch._backend.simplify import simplify
+from te_ops.torch._backend.partition.split import partition
+from te_ops.torch._backend.regions.fusion import FusedGraph, fuse
+from te_ops.torch._backend.rewrites.captured import prepare
+from te_ops.torch._backend.rewrites.in_place import write_in_place
+from te_ops.torch._backend.rewrites.outputs import Eager, return_views_of_inputs
+from te_ops.torch._backend.rewrites.simplify import simplify
 
 _NO_CUDA_GRAPHS = "te-ops does not capture CUDA graphs: it launches each kernel"
 _NO_TUNING = "te-ops does not tune while it compiles: give a step to `te_ops.tune`, once"

@@ -8,9 +8,9 @@ from te_ops._errors import Error
 from te_ops._jit import dynamic
 from te_ops._runtime.domain import Extents
 from te_ops._spec import byte_size
-from te_ops.torch._backend.fusion import FusedGraph
 from te_ops.torch._backend.lowerings import Kind
-from te_ops.torch._backend.region import Region
+from te_ops.torch._backend.regions.fusion import FusedGraph
+from te_ops.torch._backend.regions.region import Region
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from torch import fx
 
-from te_ops.torch._backend.fusion import FusedGraph
-from te_ops.torch._backend.script import Script
+from te_ops.torch._backend.regions.fusion import FusedGraph
+from te_ops.torch._backend.regions.script import Script
 
 _PASSES = Path(__file__).parent
 _CALL = "def run(inputs):\n    values = inputs[:]; inputs.clear()\n    return c0(*values)"

@@ -19,8 +19,8 @@ from te_ops import _torch_internals
 from te_ops._jit import builders
 from te_ops._runtime import cache
 from te_ops.torch._backend import graph_key
-from te_ops.torch._backend.fusion import is_watched
 from te_ops.torch._backend.graph_key import Uncacheable
+from te_ops.torch._backend.regions.fusion import is_watched
 
 _LOG = logging.getLogger("te_ops.cache")
 _MOST_VERSIONS = 8

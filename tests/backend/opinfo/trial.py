@@ -5,7 +5,7 @@ import warnings
 import torch
 
 from te_ops.torch._backend.entry import compile_graph
-from te_ops.torch._backend.fusion import watching
+from te_ops.torch._backend.regions.fusion import watching
 from tests.backend.opinfo import samples
 from tests.backend.opinfo.comparison import Reference
 from tests.backend.opinfo.observation import Observation, apply, fake_strides, observe, strides_of

@@ -9,8 +9,10 @@ from unittest import mock
 import torch
 from torch._subclasses import FakeTensorMode
 
-from te_ops.torch._backend import costs, grouping, in_place, sharing
-from te_ops.torch._backend.fusion import listening
+from te_ops.torch._backend.partition import costs
+from te_ops.torch._backend.regions import grouping, sharing
+from te_ops.torch._backend.regions.fusion import listening
+from te_ops.torch._backend.rewrites import in_place
 from tests.backend.harness import strides
 
 #: With these at zero, the passes treat small tensors as they do large ones.

@@ -2,7 +2,7 @@
 
 import pytest
 
-from te_ops.torch._backend import aliases
+from te_ops.torch._backend.graphs import aliases
 from tests.backend.programs.campaign import is_cached, shrink
 from tests.backend.programs.compare import check
 from tests.backend.programs.draw import draw

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, fx
 from torch.utils.checkpoint import CheckpointPolicy
 
+from te_ops.torch._backend.graphs.nodes import value_of
 from te_ops.torch._backend.lowerings.random import random_seeds, uniform
 from te_ops.torch._backend.lowerings.table import lowers, primitive
-from te_ops.torch._backend.nodes import value_of
 
 #: It overrides the mark of a checkpoint.
 _NEVER_RECOMPUTED = {"recompute": CheckpointPolicy.MUST_SAVE}

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from te_ops.torch._backend import aliases, nodes, strides
-from te_ops.torch._backend.editing import add_call, add_copy, arguments, run_again
+from te_ops.torch._backend.graphs import aliases, nodes, strides
+from te_ops.torch._backend.graphs.editing import add_call, add_copy, arguments, run_again
+from te_ops.torch._backend.graphs.nodes import value_of
 from te_ops.torch._backend.lowerings import LOWERINGS, Kind
-from te_ops.torch._backend.nodes import value_of
 
 aten = torch.ops.aten
 

@@ -2,14 +2,15 @@
 
 from torch import fx
 
-from te_ops.torch._backend import aliases, convolutions, outputs, products
-from te_ops.torch._backend.layouts import choose_layouts, guard_hidden_orders
+from te_ops.torch._backend.graphs import aliases
 from te_ops.torch._backend.lowerings.as_strided import drop_known_offsets
 from te_ops.torch._backend.lowerings.max_pools import read_offsets_in_backward
-from te_ops.torch._backend.outputs import Eager
-from te_ops.torch._backend.quantization import speed_up_quantizers
-from te_ops.torch._backend.redundancy import remove_redundancy
-from te_ops.torch._backend.seeds import draw_seeds_together
+from te_ops.torch._backend.rewrites import convolutions, outputs, products
+from te_ops.torch._backend.rewrites.layouts import choose_layouts, guard_hidden_orders
+from te_ops.torch._backend.rewrites.outputs import Eager
+from te_ops.torch._backend.rewrites.quantization import speed_up_quantizers
+from te_ops.torch._backend.rewrites.redundancy import remove_redundancy
+from te_ops.torch._backend.rewrites.seeds import draw_seeds_together
 
 
 def simplify(module: fx.GraphModule, eager: Eager) -> None:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, fx
 
 from te_ops._torch_internals import reinterpret, schema_of
-from te_ops.torch._backend import nodes
-from te_ops.torch._backend.nodes import value_of
+from te_ops.torch._backend.graphs import nodes
+from te_ops.torch._backend.graphs.nodes import value_of
 
 aten = torch.ops.aten
 

@@ -2,7 +2,7 @@
 
 from torch import fx
 
-from te_ops.torch._backend.nodes import byte_count, element_count, tensors_in, value_of
+from te_ops.torch._backend.graphs.nodes import byte_count, element_count, tensors_in, value_of
 
 #: To hold a byte until backward. At 2, a value that a product reads is just worth holding, against
 #: a pass that reads its operand and writes it again. A mask is just not, against reading floats.

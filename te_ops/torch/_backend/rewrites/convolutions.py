@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from te_ops.torch._backend import aliases, nodes, strides
-from te_ops.torch._backend.editing import add_node, arguments
+from te_ops.torch._backend.graphs import aliases, nodes, strides
+from te_ops.torch._backend.graphs.editing import add_node, arguments
+from te_ops.torch._backend.graphs.nodes import value_of
+from te_ops.torch._backend.graphs.sizes import Sizes
+from te_ops.torch._backend.graphs.strides import Order
+from te_ops.torch._backend.graphs.support import why_not
 from te_ops.torch._backend.lowerings import LOWERINGS
 from te_ops.torch._backend.lowerings.depthwise import depthwise_weight_gradient
-from te_ops.torch._backend.nodes import value_of
-from te_ops.torch._backend.sizes import Sizes
-from te_ops.torch._backend.strides import Order
-from te_ops.torch._backend.support import why_not
 from te_ops.torch._core.tensor_checks import present_value
 
 aten = torch.ops.aten

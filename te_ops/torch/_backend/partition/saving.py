@@ -19,12 +19,14 @@ import torch
 from torch import Tensor, fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from te_ops.torch._backend import costs, cut, grouping, nodes
-from te_ops.torch._backend.exposure import Exposure
+from te_ops.torch._backend.graphs import nodes
+from te_ops.torch._backend.graphs.nodes import byte_count, tensors_in, value_of
+from te_ops.torch._backend.graphs.sizes import Sizes
+from te_ops.torch._backend.graphs.support import Support
 from te_ops.torch._backend.lowerings import Kind
-from te_ops.torch._backend.nodes import byte_count, tensors_in, value_of
-from te_ops.torch._backend.sizes import Sizes
-from te_ops.torch._backend.support import Support
+from te_ops.torch._backend.partition import costs, cut
+from te_ops.torch._backend.partition.exposure import Exposure
+from te_ops.torch._backend.regions import grouping
 
 
 @dataclass

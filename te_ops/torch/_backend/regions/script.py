@@ -19,7 +19,7 @@ import torch
 from torch import fx
 
 from te_ops._torch_internals import native_function, profiled_as, schema_of
-from te_ops.torch._backend.region import Region
+from te_ops.torch._backend.regions.region import Region
 
 aten = torch.ops.aten
 

@@ -11,16 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from te_ops.torch._backend import aliases, convolutions, nodes, strides
-from te_ops.torch._backend.editing import add_copy, add_node, arguments, run_again
+from te_ops.torch._backend.graphs import aliases, nodes, strides
+from te_ops.torch._backend.graphs.editing import add_copy, add_node, arguments, run_again
+from te_ops.torch._backend.graphs.nodes import tensors_in, value_of
+from te_ops.torch._backend.graphs.sizes import Sizes
+from te_ops.torch._backend.graphs.strides import Order
+from te_ops.torch._backend.graphs.support import why_not
 from te_ops.torch._backend.lowerings import LOWERINGS
 from te_ops.torch._backend.lowerings.copies import restride
 from te_ops.torch._backend.lowerings.creation import is_plain as has_plain_strides
 from te_ops.torch._backend.lowerings.norms import statistics
-from te_ops.torch._backend.nodes import tensors_in, value_of
-from te_ops.torch._backend.sizes import Sizes
-from te_ops.torch._backend.strides import Order
-from te_ops.torch._backend.support import why_not
+from te_ops.torch._backend.rewrites import convolutions
 from te_ops.torch._core.tensor_checks import present_value
 
 aten = torch.ops.aten

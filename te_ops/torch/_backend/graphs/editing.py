@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, fx
 
 from te_ops._torch_internals import make_no_guards
-from te_ops.torch._backend import strides
+from te_ops.torch._backend.graphs import strides
+from te_ops.torch._backend.graphs.nodes import value_of
 from te_ops.torch._backend.lowerings.copies import restride
-from te_ops.torch._backend.nodes import value_of
 
 #: What a new node shares with its reader: whether it is checkpointed.
 _INHERITED = ("recompute", "ac_graph_id")

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from te_ops.torch._backend import aliases, strides
-from te_ops.torch._backend.editing import add_call, add_node, operand_of
+from te_ops.torch._backend.graphs import aliases, strides
+from te_ops.torch._backend.graphs.editing import add_call, add_node, operand_of
+from te_ops.torch._backend.graphs.nodes import value_of
 from te_ops.torch._backend.lowerings import batch_norm, quantizers, ranges
-from te_ops.torch._backend.nodes import value_of
 
 aten = torch.ops.aten
 

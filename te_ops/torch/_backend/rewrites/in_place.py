@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from te_ops.torch._backend import aliases, nodes, strides
-from te_ops.torch._backend.editing import add_node, arguments
-from te_ops.torch._backend.nodes import byte_count, value_of
+from te_ops.torch._backend.graphs import aliases, nodes, strides
+from te_ops.torch._backend.graphs.editing import add_node, arguments
+from te_ops.torch._backend.graphs.nodes import byte_count, value_of
 
 aten = torch.ops.aten
 

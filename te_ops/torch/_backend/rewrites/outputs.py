@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, fx
 
 from te_ops._torch_internals import is_fake, storage_key, view_base
-from te_ops.torch._backend import aliases, nodes, sharing, strides
-from te_ops.torch._backend.editing import add_copy
-from te_ops.torch._backend.nodes import value_of
-from te_ops.torch._backend.sizes import Sizes
+from te_ops.torch._backend.graphs import aliases, nodes, strides
+from te_ops.torch._backend.graphs.editing import add_copy
+from te_ops.torch._backend.graphs.nodes import value_of
+from te_ops.torch._backend.graphs.sizes import Sizes
+from te_ops.torch._backend.regions import sharing
 
 
 class Eager(NamedTuple):

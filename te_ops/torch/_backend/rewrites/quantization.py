@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from te_ops.torch._backend import aliases, convolutions, folded_norms, nodes, strides
-from te_ops.torch._backend.editing import add_call, add_node, operand_of
+from te_ops.torch._backend.graphs import aliases, nodes, strides
+from te_ops.torch._backend.graphs.editing import add_call, add_node, operand_of
+from te_ops.torch._backend.graphs.nodes import value_of
 from te_ops.torch._backend.lowerings import observers, quantizers, ranges
-from te_ops.torch._backend.nodes import value_of
+from te_ops.torch._backend.rewrites import convolutions, folded_norms
 
 aten = torch.ops.aten
 

@@ -16,11 +16,11 @@ from torch import Tensor
 from te_ops._frontend.values import shape_of
 from te_ops._spec import Spec
 from te_ops._symbolic.size import Size, as_symbol, evaluate, substitute
+from te_ops.torch._backend.graphs.nodes import as_lowering_takes
 from te_ops.torch._backend.lowerings import LOWERINGS, Kind, Result
 from te_ops.torch._backend.lowerings.stages import cast
 from te_ops.torch._backend.lowerings.views import strided
 from te_ops.torch._backend.lowerings.wrapped import KERNEL
-from te_ops.torch._backend.nodes import as_lowering_takes
 from te_ops.torch._bridge.names import op_named
 from te_ops.torch._bridge.partition import stable_name
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, fx
 
 from te_ops._dtypes import DTYPES, FLOAT8
-from te_ops.torch._backend import nodes
+from te_ops.torch._backend.graphs import nodes
+from te_ops.torch._backend.graphs.nodes import tensors_in, value_of
+from te_ops.torch._backend.graphs.sizes import Sizes
 from te_ops.torch._backend.lowerings import LOWERINGS, Kind
-from te_ops.torch._backend.nodes import tensors_in, value_of
-from te_ops.torch._backend.sizes import Sizes
 from te_ops.torch._core.tensor_checks import present_value
 
 aten = torch.ops.aten

@@ -20,8 +20,8 @@ from te_ops._runtime.arrays import Array, tensor_strides
 from te_ops._runtime.domain import Extents
 from te_ops._spec import Spec, Specs, is_fixed, specs_at, with_extents
 from te_ops._symbolic.size import as_symbol, evaluate
-from te_ops.torch._backend.direct import direct_call
-from te_ops.torch._backend.program import Input, Program
+from te_ops.torch._backend.regions.direct import direct_call
+from te_ops.torch._backend.regions.program import Input, Program
 from te_ops.torch._bridge.library import request_for
 
 #: A ruler takes memory, though nothing reads it. A hash or a time may be any 64-bit number.

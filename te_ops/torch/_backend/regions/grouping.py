@@ -16,9 +16,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import fx
 
-from te_ops.torch._backend import nodes
-from te_ops.torch._backend.nodes import byte_count
-from te_ops.torch._backend.support import Support
+from te_ops.torch._backend.graphs import nodes
+from te_ops.torch._backend.graphs.nodes import byte_count
+from te_ops.torch._backend.graphs.support import Support
 
 aten = torch.ops.aten
 

@@ -7,11 +7,12 @@ import torch
 from torch import fx
 
 from te_ops._torch_internals import partition_with
-from te_ops.torch._backend import nodes, saving
-from te_ops.torch._backend.exposure import Exposure
-from te_ops.torch._backend.nodes import value_of
-from te_ops.torch._backend.ordering import order_products
-from te_ops.torch._backend.outputs import Eager
+from te_ops.torch._backend.graphs import nodes
+from te_ops.torch._backend.graphs.nodes import value_of
+from te_ops.torch._backend.partition import saving
+from te_ops.torch._backend.partition.exposure import Exposure
+from te_ops.torch._backend.partition.ordering import order_products
+from te_ops.torch._backend.rewrites.outputs import Eager
 
 #: A key of `Node.meta`, which is copied to both graphs.
 _RAN = "te_ops_runs_in_forward"

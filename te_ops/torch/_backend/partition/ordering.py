@@ -10,8 +10,8 @@ from collections.abc import Callable
 import torch
 from torch import fx
 
-from te_ops.torch._backend import aliases, nodes
-from te_ops.torch._backend.nodes import byte_count
+from te_ops.torch._backend.graphs import aliases, nodes
+from te_ops.torch._backend.graphs.nodes import byte_count
 
 aten = torch.ops.aten
 

@@ -11,9 +11,10 @@ import torch
 from torch import fx
 
 from te_ops._torch_internals import inputs_mutated_after, is_traced_in_backward
-from te_ops.torch._backend import aliases, nodes, outputs, strides
-from te_ops.torch._backend.nodes import byte_count, storages, value_of
-from te_ops.torch._backend.outputs import Eager
+from te_ops.torch._backend.graphs import aliases, nodes, strides
+from te_ops.torch._backend.graphs.nodes import byte_count, storages, value_of
+from te_ops.torch._backend.rewrites import outputs
+from te_ops.torch._backend.rewrites.outputs import Eager
 from te_ops.torch._core.tensor_checks import present_value
 
 aten = torch.ops.aten

@@ -8,12 +8,12 @@ from torch import Tensor, fx
 
 from te_ops._spec import Spec
 from te_ops._symbolic.size import as_symbol, symbol
-from te_ops.torch._backend import nodes
-from te_ops.torch._backend.editing import arguments
-from te_ops.torch._backend.nodes import layout_of, value_of
-from te_ops.torch._backend.program import Input, Instruction, Output, Program, Value
-from te_ops.torch._backend.sizes import Extents
-from te_ops.torch._backend.support import Support
+from te_ops.torch._backend.graphs import nodes
+from te_ops.torch._backend.graphs.editing import arguments
+from te_ops.torch._backend.graphs.nodes import layout_of, value_of
+from te_ops.torch._backend.graphs.sizes import Extents
+from te_ops.torch._backend.graphs.support import Support
+from te_ops.torch._backend.regions.program import Input, Instruction, Output, Program, Value
 
 
 class Outlined(NamedTuple):

@@ -14,14 +14,15 @@ from te_ops._libraries import collector_paused
 from te_ops._runtime.arrays import tensor_strides
 from te_ops._runtime.domain import Extents
 from te_ops._torch_internals import OutputCode, is_profiling, take_inputs_in_a_list
-from te_ops.torch._backend import grouping, nodes, script, sharing
+from te_ops.torch._backend.graphs import nodes
+from te_ops.torch._backend.graphs.nodes import value_of
+from te_ops.torch._backend.graphs.sizes import Sizes
+from te_ops.torch._backend.graphs.support import Support
 from te_ops.torch._backend.lowerings import Kind
-from te_ops.torch._backend.nodes import value_of
-from te_ops.torch._backend.outline import outline
-from te_ops.torch._backend.region import Region
-from te_ops.torch._backend.script import Script
-from te_ops.torch._backend.sizes import Sizes
-from te_ops.torch._backend.support import Support
+from te_ops.torch._backend.regions import grouping, script, sharing
+from te_ops.torch._backend.regions.outline import outline
+from te_ops.torch._backend.regions.region import Region
+from te_ops.torch._backend.regions.script import Script
 from te_ops.torch._core.tensor_checks import present_value
 
 _watchers: list[list["FusedGraph"]] = []

@@ -1,0 +1,1 @@
+"""What the passes ask of an FX graph, and how they edit one."""

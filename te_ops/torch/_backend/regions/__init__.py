@@ -1,0 +1,1 @@
+"""Cuts a graph into regions, and runs each as a kernel."""

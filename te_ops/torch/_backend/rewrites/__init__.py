@@ -1,0 +1,1 @@
+"""The passes over a whole graph, before it is cut into regions."""
