@@ -277,6 +277,13 @@ def make_no_guards(x: Any) -> AbstractContextManager[Any]:
     return environment.suppress_guards() if environment else nullcontext()
 
 
+def was_written(fake: object) -> bool:
+    """Whether it is a fake tensor that Dynamo's graph may have changed in place."""
+    return isinstance(fake, sys.modules["torch"].Tensor) and (
+        fake.is_inference() or fake._version > 0
+    )
+
+
 def view_base(x: Tensor) -> Tensor | None:
     """The tensor that autograd takes it to be a view of."""
     return x._base

@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 from tests.backend.harness import check
@@ -18,7 +19,7 @@ def test_all_between_two_products_is_one_region():
         return h @ w
 
     inputs = (draw(*shape, requires_grad=True) for shape in [(3, 5, 16), (16, 16), (16,)])
-    forward, _ = check(block, *inputs, left=["aten.pow.Tensor_Scalar"], rtol=1e-4, atol=1e-4)
+    forward, _ = check(block, *inputs, rtol=1e-4, atol=1e-4)
     assert len(forward.regions) == 1
 
 
@@ -44,5 +45,15 @@ def test_run_time_extents():
         return (y - y.sum(1, keepdim=True) / x.shape[1])[:, 1:]
 
     x, w = draw(3, 5, 8, requires_grad=True), draw(8, 8)
-    check(centre, x, w, dynamic=True, left=["aten.slice_scatter.default"], rtol=1e-4, atol=1e-4)
+    check(centre, x, w, dynamic=True, rtol=1e-4, atol=1e-4)
     check(lambda a: a[1:] * 2, draw(6, 10)[:, 1::3], dynamic=True)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_float64_counter_is_written(trains):
+    def count(steps, x):
+        steps += 1
+        return x * steps
+
+    steps = torch.tensor(1.0, dtype=torch.float64)
+    check(count, steps, draw(3, requires_grad=trains), exact=True)

@@ -14,7 +14,7 @@ from te_ops.torch._backend import collector, decompositions, graph_cache
 from te_ops.torch._backend.fallback import unfused
 from te_ops.torch._backend.partition.split import partition
 from te_ops.torch._backend.regions.fusion import FusedGraph, fuse
-from te_ops.torch._backend.rewrites.captured import prepare
+from te_ops.torch._backend.rewrites.captured import prepare, writes_to_a_lone_double
 from te_ops.torch._backend.rewrites.in_place import write_in_place
 from te_ops.torch._backend.rewrites.outputs import Eager, return_views_of_inputs
 from te_ops.torch._backend.rewrites.simplify import simplify
@@ -49,7 +49,7 @@ def compile_graph(
                 fw_compiler=_compile,
                 bw_compiler=_compile_backward_graph,
                 inference_compiler=functools.partial(_compile_inference_graph, eager),
-                keep_inference_input_mutations=True,
+                keep_inference_input_mutations=not writes_to_a_lone_double(module),
             )(module, inputs)
         except Exception as error:
             whole = unfused(module, error)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from te_ops._torch_internals import accept_new_shape, is_func_wrapper, schema_of
+from te_ops._torch_internals import accept_new_shape, was_written, is_func_wrapper, schema_of
 
 aten = torch.ops.aten
 
@@ -30,6 +30,17 @@ _OBSERVER_PARAMETERS = dict.fromkeys(["input", *(x.name for x in _OBSERVER_SCHEM
 
 def prepare(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
     _prepare(module, dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True)), {})
+
+
+def writes_to_a_lone_double(module: fx.GraphModule) -> bool:
+    """PyTorch 2.13 takes a 0-d float64 input on the CPU for a Python float, and drops a write to it
+    that the graph itself makes. AOTAutograd must then make the writes, after the graph."""
+    inputs = (node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder"))
+    return any(
+        isinstance(x, Tensor) and x.is_cpu and x.dtype is torch.float64 and not x.ndim
+        for x in inputs
+        if was_written(x)
+    )
 
 
 def _prepare(module: fx.GraphModule, inputs: dict[Any, Any], outer: dict[Any, Any]) -> None:
