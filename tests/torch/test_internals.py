@@ -14,7 +14,7 @@ import te_ops
 from te_ops import _torch_internals as internals
 
 PACKAGE = Path(te_ops.__file__).parent
-INTERNALS = Path(internals.__file__)
+INTERNALS = sorted(Path(internals.__file__).parent.glob("*.py"))
 
 #: PyTorch calls these protected hooks by name, so an override cannot move.
 OVERRIDES = {
@@ -34,7 +34,7 @@ def private_members():
     optimiser = torch.optim.SGD([torch.zeros(1)])
     objects = torch.Tensor, torch.nn.Conv2d(1, 1, 1), torch.nn.BatchNorm2d(1), optimiser
     names = {name for each in objects for name in dir(each)} | {"_opoverload"}
-    for node in ast.walk(ast.parse(INTERNALS.read_text())):
+    for node in ast.walk(ast.Module([ast.parse(path.read_text()) for path in INTERNALS], [])):
         if isinstance(node, ast.Attribute):
             names.add(node.attr)
         elif isinstance(node, ast.Constant) and isinstance(node.value, str):
@@ -96,7 +96,7 @@ def test_the_search_finds_each_kind_of_use(source):
 def test_no_other_module_uses_a_private_name():
     # The schedules are a part of the package that lies outside its folder.
     paths = {*PACKAGE.rglob("*.py"), *(PACKAGE / "schedules").rglob("*.py")}
-    paths -= {INTERNALS, PACKAGE / "_old_modules.py"}  # Its "torch." is our own package.
+    paths -= {*INTERNALS, PACKAGE / "_old_modules.py"}  # Its "torch." is our own package.
     found = {
         path.relative_to(PACKAGE).as_posix(): names
         for path in paths

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from te_ops._libraries import collector_paused
-from te_ops._torch_internals import backends_in_use, compile_callbacks
+from te_ops._torch_internals.backend import backends_in_use, compile_callbacks
 
 
 def pause_while_tracing_for(backend: Callable[..., Any]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from te_ops._torch_internals import core_decompositions
+from te_ops._torch_internals.backend import core_decompositions
 from te_ops.torch._backend.lowerings import DECOMPOSITIONS, LOWERINGS
 
 aten = torch.ops.aten

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from te_ops._errors import BadValue
 from te_ops._libraries import collector_paused
-from te_ops._torch_internals import aot_autograd, donate_no_saved_tensors, lazy_modules
+from te_ops._torch_internals.backend import aot_autograd, donate_no_saved_tensors, lazy_modules
 from te_ops.torch._backend import collector, decompositions, graph_cache
 from te_ops.torch._backend.fallback import unfused
 from te_ops.torch._backend.partition.split import partition

@@ -15,9 +15,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from te_ops import _torch_internals
 from te_ops._jit import builders
 from te_ops._runtime import cache
+from te_ops._torch_internals import is_fake
+from te_ops._torch_internals.graph_cache import caching_graphs_in, namespace_of
 from te_ops.torch._backend import graph_key
 from te_ops.torch._backend.graph_key import Uncacheable
 from te_ops.torch._backend.regions.fusion import is_watched
@@ -33,7 +34,7 @@ def serving(module: fx.GraphModule, inputs: Sequence[Any]) -> Iterator[None]:
         try:
             if not is_watched():
                 entry = _Entry(graph_key.of_graph(module, inputs))
-                stack.enter_context(_torch_internals.caching_graphs_in(entry))
+                stack.enter_context(caching_graphs_in(entry))
         except Exception as reason:  # It is `Uncacheable`, or this PyTorch lacks a part.
             _LOG.debug("a graph is not cached: %s", reason)
         yield
@@ -80,9 +81,9 @@ def _versions(key: str) -> dict[str | None, bytes]:
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        if _torch_internals.namespace_of(value):
+        if namespace_of(value):
             return _op_named, (str(value),)
-        if isinstance(value, torch.nn.Module) or _torch_internals.is_fake(value):
+        if isinstance(value, torch.nn.Module) or is_fake(value):
             raise Uncacheable(f"it holds a {type(value).__name__}")
         return NotImplemented
 

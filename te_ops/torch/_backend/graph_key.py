@@ -7,9 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from te_ops import _torch_internals
 from te_ops._jit.disk_cache import source_digest
-from te_ops._torch_internals import hint_of, storage_key, view_base
+from te_ops._torch_internals import hint_of
+from te_ops._torch_internals.backend import storage_key, view_base
+from te_ops._torch_internals.graph_cache import (
+    namespace_of,
+    qualified_name,
+    tracing_settings,
+    why_uncacheable,
+)
 
 #: PyTorch's version says what their ops mean. Another op's gradient or fake may be edited.
 _NAMESPACES = ("aten", "prims", "_c10d_functional", "quantized_decomposed")
@@ -63,12 +69,12 @@ def _settings() -> list[Any]:
         (cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()),
         (cuda.math_sdp_enabled(), cuda.fp16_bf16_reduction_math_sdp_allowed()),
         (backends.opt_einsum.enabled, backends.opt_einsum.strategy),
-        _torch_internals.tracing_settings(),
+        tracing_settings(),
     ]
 
 
 def _lines(module: fx.GraphModule) -> Iterator[Any]:
-    if reason := _torch_internals.why_uncacheable(module):
+    if reason := why_uncacheable(module):
         raise Uncacheable(reason)
     positions = {node: f"%{position}" for position, node in enumerate(module.graph.nodes)}
 
@@ -103,12 +109,12 @@ def _target(module: fx.GraphModule, node: fx.Node) -> Any:
         if not isinstance(found := getattr(module, target, None), fx.GraphModule):
             raise Uncacheable(f"it holds {target}")
         return [*_lines(found)]
-    namespace = _torch_internals.namespace_of(target)
+    namespace = namespace_of(target)
     if namespace in _PACKAGES:
         return str(target), importlib.import_module(namespace).__version__
     if namespace and namespace not in _NAMESPACES:
         raise Uncacheable(f"it calls {target}")
-    name = str(target) if namespace else _torch_internals.qualified_name(target)
+    name = str(target) if namespace else qualified_name(target)
     if "triton" in name:  # Its arguments give only the kernel's place in a table of this process's.
         raise Uncacheable("it calls a Triton kernel")
     return name

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from te_ops._torch_internals import is_traced_in_backward, schema_of
+from te_ops._torch_internals.backend import is_traced_in_backward, schema_of
 from te_ops.torch._backend.graphs import nodes
 from te_ops.torch._backend.lowerings import LOWERINGS, Kind
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from te_ops._torch_internals import make_no_guards
+from te_ops._torch_internals.backend import make_no_guards
 from te_ops.torch._backend.graphs import strides
 from te_ops.torch._backend.graphs.nodes import value_of
 from te_ops.torch._backend.lowerings.copies import restride

@@ -11,7 +11,8 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from te_ops._runtime import arrays
 from te_ops._spec import ITEMSIZE, Spec
-from te_ops._torch_internals import hint_of, schema_of, storage_key
+from te_ops._torch_internals import hint_of
+from te_ops._torch_internals.backend import schema_of, storage_key
 from te_ops.torch._backend.lowerings import Result
 from te_ops.torch._core.tensor_checks import present_value
 

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, fx
 
 from te_ops._symbolic.size import symbol
-from te_ops._torch_internals import formula_of, hint_of, value_of_formula
+from te_ops._torch_internals import hint_of
+from te_ops._torch_internals.backend import formula_of, value_of_formula
 from te_ops.torch._backend.graphs.nodes import value_of
 
 aten = torch.ops.aten

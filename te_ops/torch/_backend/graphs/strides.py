@@ -7,7 +7,8 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor
 
-from te_ops._torch_internals import formula_of, hint_of
+from te_ops._torch_internals import hint_of
+from te_ops._torch_internals.backend import formula_of
 from te_ops.torch._core.tensor_checks import present_value
 
 #: A tensor's axes, from the outermost in memory to the innermost.

@@ -22,7 +22,7 @@ import torch
 from te_ops._dtypes import HALVES
 from te_ops._frontend.values import shape_of
 from te_ops._spec import is_float
-from te_ops._torch_internals import multiply_add, statically_known_true
+from te_ops._torch_internals.backend import multiply_add, statically_known_true
 from te_ops.torch._backend.lowerings.functions import exp2
 from te_ops.torch._backend.lowerings.promotion import (
     ALL,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import fx
 
-from te_ops._torch_internals import statically_known_true, storage_key, sym_eq
+from te_ops._torch_internals.backend import statically_known_true, storage_key, sym_eq
 from te_ops.torch._backend.lowerings.stages import reshape
 from te_ops.torch._backend.lowerings.table import Kind, Result, aten, lowers
 

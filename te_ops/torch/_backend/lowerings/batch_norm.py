@@ -12,7 +12,7 @@ import torch
 
 from te_ops._frontend.values import dtype_of, ratio, shape_of
 from te_ops._symbolic.size import maximum
-from te_ops._torch_internals import suggested_memory_format
+from te_ops._torch_internals.backend import suggested_memory_format
 from te_ops.ops._core.common import Channels
 from te_ops.ops._norm.gradient_stages import RANKS, bn_grad3, dx_coefficients
 from te_ops.ops._norm.layer import affine, gradient_sums, vector

@@ -14,7 +14,7 @@ import torch
 
 from te_ops._dtypes import DTYPES, HALVES
 from te_ops._spec import is_float
-from te_ops._torch_internals import statically_known_true, sym_eq
+from te_ops._torch_internals.backend import statically_known_true, sym_eq
 from te_ops.torch._backend.lowerings.promotion import why_not_numbers
 from te_ops.torch._backend.lowerings.scalar import Scalar, number
 from te_ops.torch._backend.lowerings.stages import compute

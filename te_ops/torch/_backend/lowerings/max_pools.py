@@ -16,7 +16,7 @@ import torch
 from torch import fx
 
 from te_ops._frontend.values import dtype_of, shape_of
-from te_ops._torch_internals import statically_known_true
+from te_ops._torch_internals.backend import statically_known_true
 from te_ops.torch._backend.lowerings.positions import Point, integer, load, tabulate
 from te_ops.torch._backend.lowerings.scalar import Scalar, number, where
 from te_ops.torch._backend.lowerings.stages import cast, elementwise, stored, widen

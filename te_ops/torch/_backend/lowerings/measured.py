@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from te_ops._torch_internals import suggested_memory_format
+from te_ops._torch_internals.backend import suggested_memory_format
 from te_ops.torch._backend.lowerings.promotion import dtype_of
 from te_ops.torch._backend.lowerings.table import LOWERINGS, Result, decomposes
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from te_ops._frontend.values import shape_of
-from te_ops._torch_internals import suggested_memory_format
+from te_ops._torch_internals.backend import suggested_memory_format
 from te_ops.torch._backend.lowerings.reductions import average, moments, total
 from te_ops.torch._backend.lowerings.scalar import Scalar
 from te_ops.torch._backend.lowerings.stages import elementwise, reshape, widen

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from te_ops._torch_internals import schema_of
+from te_ops._torch_internals.backend import schema_of
 
 aten = torch.ops.aten
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import SymFloat, Tensor
 
-from te_ops._torch_internals import multiply_add
+from te_ops._torch_internals.backend import multiply_add
 from te_ops.torch._backend.lowerings.copies import copy_strided
 from te_ops.torch._backend.lowerings.creation import dense_strides
 from te_ops.torch._backend.lowerings.promotion import ALL, FLOATS, common_dtype, dtype_of

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from te_ops._torch_internals import inputs_mutated_after, is_traced_in_backward
+from te_ops._torch_internals.backend import inputs_mutated_after, is_traced_in_backward
 from te_ops.torch._backend.graphs import aliases, nodes, strides
 from te_ops.torch._backend.graphs.nodes import byte_count, storages, value_of
 from te_ops.torch._backend.rewrites import outputs

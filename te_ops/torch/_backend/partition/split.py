@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from te_ops._torch_internals import partition_with
+from te_ops._torch_internals.backend import partition_with
 from te_ops.torch._backend.graphs import nodes
 from te_ops.torch._backend.graphs.nodes import value_of
 from te_ops.torch._backend.partition import saving

@@ -13,7 +13,8 @@ from te_ops._runtime.cpu import allocate, loader
 from te_ops._runtime.cpu.call_check import CallCheck, Slot
 from te_ops._runtime.cpu.executable import CpuExecutable
 from te_ops._spec import Spec, byte_size, numpy_dtype
-from te_ops._torch_internals import increment_version, is_zero_tensor, reinterpret, storage_users
+from te_ops._torch_internals import increment_version, is_zero_tensor, reinterpret
+from te_ops._torch_internals.backend import storage_users
 
 #: From a region's tensors to its results. It returns None, having written nothing, for others.
 DirectCall = Callable[[Sequence[Tensor]], Sequence[Tensor] | None]

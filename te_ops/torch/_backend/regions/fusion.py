@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from te_ops._libraries import collector_paused
 from te_ops._runtime.arrays import tensor_strides
 from te_ops._runtime.domain import Extents
-from te_ops._torch_internals import OutputCode, is_profiling, take_inputs_in_a_list
+from te_ops._torch_internals.backend import OutputCode, is_profiling, take_inputs_in_a_list
 from te_ops.torch._backend.graphs import nodes
 from te_ops.torch._backend.graphs.nodes import value_of
 from te_ops.torch._backend.graphs.sizes import Sizes

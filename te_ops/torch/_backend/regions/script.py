@@ -18,7 +18,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from te_ops._torch_internals import native_function, profiled_as, schema_of
+from te_ops._torch_internals import profiled_as
+from te_ops._torch_internals.backend import native_function, schema_of
 from te_ops.torch._backend.regions.region import Region
 
 aten = torch.ops.aten

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, fx
 
-from te_ops._torch_internals import reinterpret, schema_of
+from te_ops._torch_internals import reinterpret
+from te_ops._torch_internals.backend import schema_of
 from te_ops.torch._backend.graphs import nodes
 from te_ops.torch._backend.graphs.nodes import value_of
 

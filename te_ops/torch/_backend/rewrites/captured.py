@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from te_ops._torch_internals import accept_new_shape, was_written, is_func_wrapper, schema_of
+from te_ops._torch_internals import is_func_wrapper
+from te_ops._torch_internals.backend import accept_new_shape, schema_of, was_written
 
 aten = torch.ops.aten
 

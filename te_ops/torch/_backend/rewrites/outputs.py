@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from te_ops._torch_internals import is_fake, storage_key, view_base
+from te_ops._torch_internals import is_fake
+from te_ops._torch_internals.backend import storage_key, view_base
 from te_ops.torch._backend.graphs import aliases, nodes, strides
 from te_ops.torch._backend.graphs.editing import add_copy
 from te_ops.torch._backend.graphs.nodes import value_of

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from te_ops._torch_internals import schema_of
+from te_ops._torch_internals.backend import schema_of
 from te_ops.torch._backend.graphs import aliases, nodes, strides
 from te_ops.torch._backend.graphs.nodes import tensors_in, value_of
 
