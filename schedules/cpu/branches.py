@@ -20,6 +20,8 @@ from te_ops.schedules.cpu.tiles import Lanes
 _LOAD_COST, _LEAST_SAVING = 4, 3.5
 # A side that is skipped less often than this is not looked into.
 _LEAST_SHARE = 0.05
+# A join's branches nest, and Python emits them by recursion.
+_MOST_BRANCHES = 64
 
 
 class Outcomes(NamedTuple):
@@ -49,6 +51,8 @@ def find(roots: Sequence[Node], lanes: Lanes) -> dict[Node, list[Node]]:
         if saving >= _LEAST_SAVING:
             reached = expr.walk(select.args, enter=private.__contains__)
             found[select] = [node for node in reached if node not in private]
+        if len(found) > _MOST_BRANCHES:
+            return {}
     return found
 
 

@@ -149,7 +149,8 @@ def test_repeats_take_the_fast_path(copy, monkeypatch):
         lambda: summarise(x, total=np.False_),
         lambda: kernel(x, y, out=y),
     ]
-    for call in calls:
+    # Twice, since a new kernel drops the fast paths of an op that other tests have given variants.
+    for call in calls * 2:
         call()
     monkeypatch.delattr(CpuExecutable, "run")
     for call in calls:
