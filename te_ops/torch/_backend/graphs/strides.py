@@ -7,6 +7,7 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor
 
+from te_ops._spec import dense_strides
 from te_ops._torch_internals import hint_of
 from te_ops._torch_internals.backend import formula_of
 from te_ops.torch._core.tensor_checks import present_value
@@ -46,16 +47,9 @@ def order_of(x: Tensor) -> Order:
     return tuple(sorted(range(x.ndim), key=pairs.__getitem__, reverse=True))
 
 
-def dense_strides(shape: Sequence[Any], order: Order) -> list[Any]:
-    strides, step = [1] * len(shape), 1
-    for axis in reversed(order):
-        strides[axis], step = step, step * shape[axis]
-    return strides
-
-
 def has_order(x: Tensor, order: Order) -> bool:
     """Whether it is dense in that order, in the call that is being traced."""
-    shape = [*map(present_value, x.shape)]
+    shape = tuple(map(present_value, x.shape))
     axes = zip(shape, x.stride(), dense_strides(shape, order), strict=True)
     return all(n == 1 or present_value(step) == due for n, step, due in axes)
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from te_ops._dtypes import DTYPES, HALVES
-from te_ops._spec import is_float
+from te_ops._spec import dense_strides, is_float
 from te_ops._torch_internals.backend import statically_known_true, sym_eq
 from te_ops.torch._backend.lowerings.promotion import why_not_numbers
 from te_ops.torch._backend.lowerings.scalar import Scalar, number
@@ -92,19 +92,16 @@ def _iota(out: Result, length: Any, *, start: Any, step: Any, requires_grad: boo
     return _range(out, start, None, step)
 
 
-def dense_strides(shape: Sequence[Any], order: Sequence[int]) -> list[Any]:
-    strides, step = [1] * len(shape), 1
-    for axis in reversed(order):
-        strides[axis] = step
-        step *= torch.sym_max(shape[axis], 1)
-    return strides
+def new_strides(shape: Sequence[Any], order: Sequence[int]) -> list[Any]:
+    """Those of a new tensor, in which an empty axis steps like one of length 1."""
+    return [*dense_strides(tuple(torch.sym_max(n, 1) for n in shape), tuple(order))]
 
 
 def strides_like(x: torch.Tensor, memory_format: Any = None) -> list[Any]:
     """Those of `empty_like(x)`: x's own, unless it has gaps or repeats."""
     if memory_format not in (None, torch.preserve_format):
-        return dense_strides(x.shape, _ORDERS.get(memory_format, range(x.ndim)))
-    strides = dense_strides(x.shape, range(x.ndim) if is_plain(x, x.stride()) else x.dim_order())
+        return new_strides(x.shape, _ORDERS.get(memory_format, range(x.ndim)))
+    strides = new_strides(x.shape, range(x.ndim) if is_plain(x, x.stride()) else x.dim_order())
     axes = zip(x.shape, x.stride(), strides, strict=True)
     is_dense = all(_same(n, 1) or _same(own, due) for n, own, due in axes)
     return list(x.stride()) if is_dense else strides
@@ -112,7 +109,7 @@ def strides_like(x: torch.Tensor, memory_format: Any = None) -> list[Any]:
 
 def is_plain(x: torch.Tensor, strides: Sequence[Any]) -> bool:
     """Whether these are the strides of a new tensor of x's shape."""
-    return _same(list(strides), dense_strides(x.shape, range(x.ndim)))
+    return _same(list(strides), new_strides(x.shape, range(x.ndim)))
 
 
 def _same(first: Any, second: Any) -> bool:

@@ -13,7 +13,7 @@ from torch import SymFloat, Tensor
 
 from te_ops._torch_internals.backend import multiply_add
 from te_ops.torch._backend.lowerings.copies import copy_strided
-from te_ops.torch._backend.lowerings.creation import dense_strides
+from te_ops.torch._backend.lowerings.creation import new_strides
 from te_ops.torch._backend.lowerings.promotion import ALL, FLOATS, common_dtype, dtype_of
 from te_ops.torch._backend.lowerings.table import aten, decomposes
 
@@ -116,6 +116,4 @@ def _full(size: Any, value: Any, *, dtype: Any = None, device: Any = None, **opt
         return NotImplemented
     if (dtype := dtype or torch.get_default_dtype()) not in [getattr(torch, d) for d in _ROOMY]:
         return NotImplemented
-    return copy_strided(
-        held(value, device), size, dense_strides(size, range(len(size))), dtype=dtype
-    )
+    return copy_strided(held(value, device), size, new_strides(size, range(len(size))), dtype=dtype)

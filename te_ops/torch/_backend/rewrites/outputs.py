@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
+from te_ops._spec import dense_strides
 from te_ops._torch_internals import is_fake
 from te_ops._torch_internals.backend import storage_key, view_base
 from te_ops.torch._backend.graphs import aliases, nodes, strides
@@ -95,7 +96,7 @@ def copy_unlike_outputs(graph: fx.Graph, eager: Eager) -> None:
         is_shared = counts[storage_key(x)] > 1
         if is_shared or is_new_view or (is_dense and not strides.has_order(x, order)):
             counts[storage_key(x)] -= 1
-            steps = model.stride() if is_dense else strides.dense_strides(x.shape, order)
+            steps = model.stride() if is_dense else dense_strides(x.shape, order)
             returned[position] = add_copy(reader, node, x.new_empty_strided(x.shape, steps))
     reader.args = (type(outputs)(returned),)
 
