@@ -77,6 +77,12 @@ class Arithmetic:
         rounded = bitcast(_on_integers("add", bits, ((bits >> 16) & 1) + 0x7FFF), "float32")
         return _high_half(self.nan_where(expr.isnan(value), rounded))
 
+    def widen(self, bits: Node, dtype: str) -> Node:
+        """16 bits as a float32, fenced: LLVM would compare and select in 16 bits, which is slower."""
+        if dtype == "float16":
+            return apply("fence", cast(bitcast(bits, dtype), "float32"))
+        return apply("fence", bitcast(cast(bits, "uint32") << 16, "float32"))
+
     def nan_where(self, condition: Node, value: Node) -> Node:
         """A quiet NaN where the condition holds, and the value elsewhere."""
         return select(condition, const(math.nan, value.dtype), value)
@@ -127,7 +133,7 @@ class Arithmetic:
             if node.dtype not in HALVES:
                 return _convert(raw, node.dtype)
             self._bits[node] = raw
-            return self._unrounded.setdefault(node, _widen(raw, node.dtype))
+            return self._unrounded.setdefault(node, self.widen(raw, node.dtype))
         if node.dtype in FLOAT8:
             value, self._bits[node] = self._lower_float8(node, args)
             return value
@@ -150,7 +156,7 @@ class Arithmetic:
             self._unrounded[node] = _round_to_odd(_odd_float64(args[0]))
         else:
             self._unrounded[node] = self.operation(node, "float32", args)
-        return _widen(self._rounded_bits(node), node.dtype)
+        return self.widen(self._rounded_bits(node), node.dtype)
 
     def _lower_float8(self, node: Node, args: list[Node]) -> float8.Rounded:
         if node.op == "cast":
@@ -288,13 +294,6 @@ def _convert(value: Node, dtype: str) -> Node:
             (value >= limit) & (value < 2 * limit), cast(value, dtype), cast(whole, dtype)
         )
     return cast(whole, dtype)
-
-
-def _widen(bits: Node, dtype: str) -> Node:
-    """16 bits as a float32, fenced: LLVM would compare and select in 16 bits, which is slower."""
-    if dtype == "float16":
-        return apply("fence", cast(bitcast(bits, dtype), "float32"))
-    return apply("fence", bitcast(cast(bits, "uint32") << 16, "float32"))
 
 
 def _high_half(value: Node) -> Node:

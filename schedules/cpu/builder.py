@@ -16,6 +16,7 @@ from te_ops._ir.index import Axis, Index
 from te_ops._symbolic.size import Count, Max, Monomial, Size, are_constant, is_nonnegative
 from te_ops.schedules.arithmetic import Arithmetic
 from te_ops.schedules.builder import as_integer, digits, floor_divide, integer, pointer, sequence
+from te_ops.schedules.cpu.bfloat16 import Bfloat16Arithmetic
 from te_ops.schedules.cpu.machine import PARALLEL_BYTES, Machine
 from te_ops.schedules.cpu.masks import MaskArithmetic
 
@@ -31,7 +32,7 @@ class Builder:
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
-        self.arithmetic = Arithmetic() if machine.masks else MaskArithmetic()
+        self.arithmetic = _arithmetic_for(machine)
         self.buffers: dict[Buffer, Any] = {}
         #: The (output, input) pairs that a call may pass as one array.
         self.in_place: Sequence[tuple[Buffer, Buffer]] = ()
@@ -242,6 +243,10 @@ class Builder:
         with self.loop(count, parallel=parallel) as task:
             yield task
 
+    def rarely(self, condition: Any, statement: Any) -> None:
+        """Run a statement if a condition holds. TVM tells LLVM to expect a branch's first side."""
+        self.emit(tirx.IfThenElse(tirx.Not(condition), sequence([]), statement))
+
     def _tell_llvm(self, name: str, *arguments: Any) -> None:
         self.imports.add(_LOOPS)
         self.emit(tirx.Evaluate(tirx.call_extern("void", f"te_ops_{name}", *arguments)))
@@ -255,6 +260,12 @@ class Builder:
             self.emit(body[0])
         else:
             self.emit(tirx.IfThenElse(tirx.GE(self.index(index), integer(0)), body[0], None))
+
+
+def _arithmetic_for(machine: Machine) -> Arithmetic:
+    if not machine.masks:
+        return MaskArithmetic()
+    return Bfloat16Arithmetic() if machine.bfloat16 else Arithmetic()
 
 
 @cache

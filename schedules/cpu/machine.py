@@ -30,6 +30,8 @@ class Machine:
     masks: bool
     #: Whether non-temporal stores are known to pay.
     nontemporal: bool
+    #: Whether it has instructions that round to bfloat16.
+    bfloat16: bool = False
 
     @staticmethod
     @functools.lru_cache(maxsize=32)
@@ -39,4 +41,5 @@ class Machine:
             lanes=16 if "avx512f" in features else 8 if "avx" in features else 4,
             masks="avx512f" in features,
             nontemporal="sse2" in features and target.attrs.get("mcpu") not in _SLOW_NONTEMPORAL,
+            bfloat16="avx512bf16" in features,
         )

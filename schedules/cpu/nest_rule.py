@@ -192,13 +192,22 @@ class TileEmitter:
                 registers = transposes.load(self._builder, node, tile)
                 for vector, register in zip(vectors, registers, strict=True):
                     vector.give(node, register)
+        direct = {
+            write: start
+            for write, writer in self._writers.items()
+            if writer.fills_lines(start := write.offset.substitute(tile[0].origin), tile)
+        }
         with contextlib.ExitStack() as stack:
-            targets = [self._target(write, tile, stack, is_tail) for write in self._plain]
+            others = (write for write in self._plain if write not in direct)
+            targets = [self._target(write, tile, stack, is_tail) for write in others]
             for first in range(0, len(vectors), self._interleave):
                 group = vectors[first : first + self._interleave]
                 Vector.compute_interleaved(group, self._lowered())
                 for vector in group:
                     vector.assign(targets)
+        for write, start in direct.items():
+            result = expr.cast(write.values[0], write.buffers[0].dtype)
+            self._writers[write].write_lines(start, [v.tir_to_store(result) for v in vectors])
         return vectors
 
     def close(self) -> None:

@@ -1,10 +1,18 @@
 ; Writes an array with non-temporal stores, which saves reading its old contents. x86 only.
 ;
-; Such stores must fill whole aligned cache lines. So results are staged in a small buffer that is
-; aligned as their destination is, and leave it a few lines at a time. TVM inlines all of this.
+; Such stores must fill whole aligned cache lines. Results that do not are staged in a small buffer
+; that is aligned as their destination is, and leave it a few lines at a time. TVM inlines all of this.
 
 ; The line that the buffer's first byte belongs to, and the first and last + 1 of its bytes in use.
 %Stream = type { ptr, i64, i64 }
+
+; LLVM would make an ordinary store of this: if it saw that the line is of float16, which the fence
+; hides, or by merging it with a store in another branch, which `volatile` forbids.
+define void @te_ops_bypass_store(ptr %line, <16 x float> %data) {
+  %opaque = call <16 x float> @llvm.arithmetic.fence(<16 x float> %data)
+  store volatile <16 x float> %opaque, ptr %line, align 64, !nontemporal !{i32 1}
+  ret void
+}
 
 define void @te_ops_bypass_open(ptr %stream) {
   store %Stream zeroinitializer, ptr %stream

@@ -21,7 +21,7 @@ from te_ops.schedules.builder import (
     shuffle,
     typed,
 )
-from te_ops.schedules.cpu import branches, memory, philox
+from te_ops.schedules.cpu import bfloat16, branches, memory, philox
 from te_ops.schedules.cpu.builder import Builder
 from te_ops.schedules.cpu.tiles import Lanes, consecutive
 from te_ops.schedules.philox import to_float, uniform
@@ -128,6 +128,8 @@ class Vector:
                 Vector.compute_interleaved(vectors, vectors[0]._branching[node])
             if node.op == "random" and node not in vectors[0]._registers:
                 Vector._draw(vectors, node)
+            if node.op == "narrow":
+                Vector._narrow([v for v in vectors if node not in v._registers], node)
             for vector in vectors:
                 vector._register(node)
 
@@ -143,6 +145,20 @@ class Vector:
             values = [uniform(*random.args)] * len(vectors)
         for vector, value in zip(vectors, values, strict=True):
             vector._registers[random] = vector._register(value)
+
+    @staticmethod
+    def _narrow(vectors: Sequence["Vector"], node: Node) -> None:
+        """Evaluate a `narrow` node for those of the vectors whose operand is a whole register."""
+        whole = [v for v in vectors if v._registers[node.args[0]].width == bfloat16.LANES]
+        if not whole:
+            return
+        results = bfloat16.narrow(
+            whole[0]._builder,
+            [vector._registers[node.args[0]].tir for vector in whole],
+            lambda: [v.moved_to(v._lanes)._register(node.attr).tir for v in whole],
+        )
+        for vector, bits in zip(whole, results, strict=True):
+            vector._registers[node] = Register(bits, bfloat16.LANES)
 
     def _needs_operands(self, node: Node) -> bool:
         return node not in self._registers and node not in self._branching
@@ -164,6 +180,14 @@ class Vector:
             case "random":
                 Vector._draw([self], node)
                 return self._registers[node]
+            case "narrow" | "widen" if self._registers[node.args[0]].width != bfloat16.LANES:
+                return self._register(node.attr)
+            case "narrow":
+                Vector._narrow([self], node)
+                return self._registers[node]
+            case "widen":
+                value = bfloat16.widen(self._builder, self._registers[node.args[0]].tir)
+                width = bfloat16.LANES
             case "rarely":
                 return self._rarely(node)
             case "select" if node in self._branching:
@@ -201,7 +225,7 @@ class Vector:
         if test.width > 1:
             operands = [_intrinsic("any"), anywhere]
             anywhere = ir.Call("tirx.call_llvm_pure_intrin", operands, ret_ty="bool")
-        builder.emit(tirx.IfThenElse(anywhere, body[0], None))
+        builder.rarely(anywhere, body[0])
         return Register(result, width)
 
     def _branch(self, select: Node) -> Any:
