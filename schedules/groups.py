@@ -49,16 +49,21 @@ def assign_settings(
     config: Any,
     options: Options,
     tuned: Tuned | None,
+    split: Callable[[Nest, Any], list[Nest]] = lambda nest, _: [nest],
 ) -> dict[Stage, Setting]:
-    """Hoist each stage, and give the resulting stages in order, each with its setting."""
+    """Split and hoist each nest, and give the resulting stages in order, each with its setting."""
     groups, settings = keys(stages), dict[Stage, Setting]()
     for stage in stages:
         setting = Setting(config, groups.get(stage))
         changes = (tuned or {}).get(setting.group or "")
         if changes and are_valid_options(changes, options):
             setting = Setting(replace(config, **changes), setting.group, changes)
-        *tables, rest = hoist(stage, setting.config) if isinstance(stage, Nest) else [stage]
-        settings |= {**dict.fromkeys(tables, Setting(config)), rest: setting}
+        if not isinstance(stage, Nest):
+            settings[stage] = setting
+            continue
+        for part in split(stage, setting.config):
+            *tables, rest = hoist(part, setting.config)
+            settings |= {**dict.fromkeys(tables, Setting(config)), rest: setting}
     return settings
 
 

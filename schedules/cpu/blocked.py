@@ -158,6 +158,8 @@ def match(stages: Sequence[Stage], config: Config) -> tuple[Chain, int] | None:
         reason = "the configuration has block=0"
     elif serial := nest_rule.why_serial(first, config):
         reason = f"only work for several threads is blocked: {serial}"
+    elif run := config.block_run:
+        return blocks.best_chain(_RULE, stages, lambda c: _slices_for_runs(c, run))
     else:
         return blocks.best_chain(_RULE, stages, lambda c: _slices_per_block(c, config.block))
     blocks.decline_chain(_RULE, stages, reason)
@@ -185,7 +187,7 @@ def apply(chain: Chain, slices: int, machine: Machine, config: Config) -> tuple[
             per_slice = axis.extent // chain.slices
             start = Index.of(block) * (slices * per_slice)
             nests.append(blocks.restrict(nest, axis, start, count * per_slice))
-        nests, kept, why_not_kept = reuse.keep_costly(nests)
+        nests, kept, why_not_kept = reuse.keep_costly(nests, config.keep)
         # Memory would idle during the passes that find their data in the cache.
         longest = max(reversed(nests), key=nest_rule.cost)
         steps = []
@@ -245,3 +247,15 @@ def _slices_per_block(chain: Chain, block_bytes: int) -> int | str:
     near = range(max(least, aim // 2), min(most, 2 * aim) + 1)
     even = [n for n in near if divides(n, chain.slices)]
     return min(even, key=lambda n: abs(n - aim), default=aim)
+
+
+def _slices_for_runs(chain: Chain, run_bytes: int) -> int | str:
+    """Blocks with runs of this length, however few or large: only a timing shows that they pay."""
+    if not chain.run_bytes:
+        return "a slice is not a contiguous run of every array"
+    for_partials = math.ceil(blocks.partial_bytes(chain) / PARTIAL_SHARE / chain.slice_bytes)
+    to_stream = pieces(run_bytes, sizes.count(chain.exact_run_bytes))
+    aim = sizes.maximum(to_stream, for_partials)
+    if hint(aim) >= hint(chain.slices):
+        return f"the configuration has block_run={run_bytes}, which leaves one block"
+    return pieces(chain.slices, pieces(chain.slices, sizes.count(aim)))

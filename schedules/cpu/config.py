@@ -28,6 +28,15 @@ class Config:
     block: int = 64 << 10
     #: Whether the work on one block prefetches the next block.
     overlap: bool = True
+    #: The contiguous bytes of each array in a block. It takes the place of `block`, and lifts the
+    #: rule's limits on the number and the size of the blocks.
+    block_run: int | None = None
+    #: A value of this many operations is kept for the later nests of a block; 0 keeps none.
+    keep: int = 16
+    #: Whether a nest's reductions and elementwise results are taken apart into several nests.
+    fission: bool = False
+    #: Whether a nest's loop-invariant work goes into tables.
+    hoist: bool = True
 
 
 DEFAULT = Config()
@@ -44,4 +53,8 @@ OPTIONS: dict[str, tuple[Any, ...]] = {
     "tasks": (16, 64, 256, 1024),
     "stretch": (4 << 10, 16 << 10, 64 << 10),
     "block": (0, 16 << 10, 64 << 10, 256 << 10, 1 << 20),
+    "block_run": (None, 256, 1 << 10, 4 << 10, 16 << 10),
+    "keep": (0, 1, 6, 16),
+    "fission": (False, True),
+    "hoist": (False, True),
 }

@@ -18,15 +18,18 @@ from te_ops.schedules.cpu.vectors import library_calls
 
 #: The kept values lie on a thread's stack.
 MAX_BYTES = 256 << 10
-# Fewer operations than this are done as quickly as a value is stored and loaded.
-_COSTLY = 16
 _FREE = ("const", "load", "fence", "bitcast")
 
 
-def keep_costly(nests: Sequence[Nest]) -> tuple[list[Nest], list[Buffer], str | None]:
-    """The nests, the buffers that now carry values between them, and why one is not kept, if so."""
+def keep_costly(nests: Sequence[Nest], least: int) -> tuple[list[Nest], list[Buffer], str | None]:
+    """The nests, the buffers that now carry values between them, and why one is not kept, if so.
+
+    Fewer operations than `least` are taken to be as quick as storing a value and loading it.
+    """
+    if not least:
+        return list(nests), [], None
     options = [nests] if (shared := _sharing_tables(nests)) == list(nests) else [nests, shared]
-    return max(map(_keep_in_common, options), key=lambda option: len(option[1]))
+    return max((_keep_in_common(one, least) for one in options), key=lambda found: len(found[1]))
 
 
 def _sharing_tables(nests: Sequence[Nest]) -> list[Nest]:
@@ -53,13 +56,15 @@ def _sharing_tables(nests: Sequence[Nest]) -> list[Nest]:
     return shared
 
 
-def _keep_in_common(nests: Sequence[Nest]) -> tuple[list[Nest], list[Buffer], str | None]:
+def _keep_in_common(
+    nests: Sequence[Nest], least: int
+) -> tuple[list[Nest], list[Buffer], str | None]:
     nests, kept = list(nests), list[Buffer]()
     why_not = None
     for i in range(len(nests)):
         first = nests[i]
         later = [j for j in range(i + 1, len(nests)) if nests[j].axes == first.axes]
-        while value := _costly_in_common(first, [nests[j] for j in later]):
+        while value := _costly_in_common(first, [nests[j] for j in later], least):
             buffer, offset = Buffer(value.dtype, first.size), flatten(first.axes)
             if (needed := sum(hint(b.nbytes) for b in [*kept, buffer])) > MAX_BYTES:
                 why_not = (
@@ -75,15 +80,16 @@ def _keep_in_common(nests: Sequence[Nest]) -> tuple[list[Nest], list[Buffer], st
     return nests, kept, why_not
 
 
-def _costly_in_common(first: Nest, later: Sequence[Nest]) -> Node | None:
+def _costly_in_common(first: Nest, later: Sequence[Nest], least: int) -> Node | None:
     known = set(first.nodes)
     values = [value for nest in later for value in nest.values]
     largest = (n for n in expr.walk(values, enter=lambda n: n not in known) if n in known)
-    return next((n for n in largest if n.axes.issuperset(first.axes) and _is_costly(n)), None)
+    whole = (n for n in largest if n.axes.issuperset(first.axes))
+    return next((n for n in whole if _is_costly(n, least)), None)
 
 
-def _is_costly(value: Node) -> bool:
+def _is_costly(value: Node, least: int) -> bool:
     lowered = Arithmetic().value(value)
     operations = [node for node in expr.walk([lowered]) if node.op not in _FREE]
     is_random = any(node.op == "random" for node in operations)
-    return len(operations) >= _COSTLY or is_random or bool(library_calls([lowered]))
+    return len(operations) >= least or is_random or bool(library_calls([lowered]))

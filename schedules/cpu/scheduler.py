@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from te_ops._fusion.fission import fission
 from te_ops._fusion.fuse import fuse
 from te_ops._fusion.hoist import hoist
 from te_ops._ir.graph import Graph
@@ -11,9 +12,11 @@ from te_ops._ir.scatter import ScatterReduce
 from te_ops.schedules.cpu import blocked, nest_rule, withheld
 from te_ops.schedules.cpu.buckets import Buckets
 from te_ops.schedules.cpu.config import DEFAULT, OPTIONS, Config
+from te_ops.schedules.cpu.elementwise import Elementwise
 from te_ops.schedules.cpu.fallback import Fallback
 from te_ops.schedules.cpu.machine import Machine
 from te_ops.schedules.cpu.nests import schedule_nest
+from te_ops.schedules.cpu.reduction import Reduction
 from te_ops.schedules.cpu.scanning import schedule_scan
 from te_ops.schedules.cpu.scatter import Scatter
 from te_ops.schedules.cpu.selection import Selection
@@ -33,7 +36,7 @@ def schedule(
     for stage in stages:
         if isinstance(stage, Nest):
             nest_rule.fix_short_rows(stage)
-    settings = assign_settings(stages, lambda nest, _: hoist(nest), config, OPTIONS, tuned)
+    settings = assign_settings(stages, _hoist, config, OPTIONS, tuned, _split)
 
     def in_order(pending: list[Stage]) -> list[Step]:
         steps: list[Step] = []
@@ -55,8 +58,19 @@ def schedule(
 
 
 def tunable_fields(rule: Schedule) -> Sequence[str]:
-    """The fields of the configuration that a rule reads."""
-    return getattr(rule, "CHOICES", ())
+    """The fields of the configuration that a rule reads, or that shape the nests which it gets."""
+    fields = getattr(rule, "CHOICES", ())
+    if isinstance(rule, blocked.Blocked):
+        return (*fields, "block_run", "keep", "fission", "hoist")
+    return (*fields, "fission", "hoist") if isinstance(rule, Elementwise | Reduction) else fields
+
+
+def _split(nest: Nest, config: Config) -> list[Nest]:
+    return fission(nest) if config.fission else [nest]
+
+
+def _hoist(nest: Nest, config: Config) -> list[Nest]:
+    return hoist(nest) if config.hoist else [nest]
 
 
 def _schedule(stage: Stage, machine: Machine, config: Config) -> list[Step]:
