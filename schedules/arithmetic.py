@@ -78,7 +78,7 @@ class Arithmetic:
         return _high_half(self.nan_where(expr.isnan(value), rounded))
 
     def widen(self, bits: Node, dtype: str) -> Node:
-        """16 bits as a float32, fenced: LLVM would compare and select in 16 bits, which is slower."""
+        """16 bits as a float32, fenced: LLVM would compare and select more slowly in 16 bits."""
         if dtype == "float16":
             return apply("fence", cast(bitcast(bits, dtype), "float32"))
         return apply("fence", bitcast(cast(bits, "uint32") << 16, "float32"))

@@ -63,7 +63,9 @@ def assign_settings(
             continue
         for part in split(stage, setting.config):
             *tables, rest = hoist(part, setting.config)
-            settings |= {**dict.fromkeys(tables, Setting(config)), rest: setting}
+            settings |= dict.fromkeys([*tables, rest], Setting(config))
+            if part.size == stage.size:
+                settings[rest] = setting
     return settings
 
 

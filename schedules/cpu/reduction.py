@@ -157,7 +157,7 @@ class Reduction:
         if are_constant(rows):
             room = block = _even(rows, block)
         longest = nest.size_hint // (hint(splits) * groups())
-        if reduced.outside(kept) and groups() > 1:
+        if _hops(kept, reduced, block):
             longest = hint(block) * hint(_row_points(kept, reduced))
         policy = policy.resolved(nest, longest)
         return Reduction(nest, tile, run, block, room, splits, parallel, policy, config.together)
@@ -283,16 +283,21 @@ class _Task:
                 yield from ((term | at, row, tail) for term, _, tail in iterations())
 
     def _span(self, origin: dict[Axis, Index], row: Index) -> Span | None:
-        outside = self._reduced.outside(self._kept)
-        blocks = self._kept.extents(self._rule.block)[-1]
-        is_whole_row = not are_constant(blocks) and hint(blocks) == 1
-        if not outside or is_whole_row or self._kept.groups(self._rule.block) == 1:
+        if not _hops(self._kept, self._reduced, self._rule.block):
             return None
         points, tile = _row_points(self._kept, self._reduced), self._rule.tile
         place = row * points
         if tile.axis in self._reduced.axes:
             place += origin[tile.axis] * tile.size
-        return Span(self._rule.block * points, place, outside[-1])
+        return Span(self._rule.block * points, place, self._reduced.outside(self._kept)[-1])
+
+
+def _hops(kept: _Loops, reduced: _Loops, block: int) -> bool:
+    """Whether a task skips other tasks' results between one term of its own and the next."""
+    if not (outside := reduced.outside(kept)):
+        return False
+    counts = zip(kept.axes, kept.extents(block), strict=True)
+    return any(axis > outside[-1] and hint(n) > 1 for axis, n in counts)
 
 
 def _row_points(kept: _Loops, reduced: _Loops) -> int:

@@ -9,7 +9,7 @@ from te_ops._ir.graph import Graph
 from te_ops._ir.nest import Nest, Opaque, ScatterRows, SelectLargest, Stage
 from te_ops._ir.scan import Scan
 from te_ops._ir.scatter import ScatterReduce
-from te_ops.schedules.cpu import blocked, nest_rule, withheld
+from te_ops.schedules.cpu import blocked, extremes, nest_rule, withheld
 from te_ops.schedules.cpu.buckets import Buckets
 from te_ops.schedules.cpu.config import DEFAULT, OPTIONS, Config
 from te_ops.schedules.cpu.elementwise import Elementwise
@@ -66,7 +66,8 @@ def tunable_fields(rule: Schedule) -> Sequence[str]:
 
 
 def _split(nest: Nest, config: Config) -> list[Nest]:
-    return fission(nest) if config.fission else [nest]
+    parts = fission(nest) if config.fission else [nest]
+    return [rewritten for part in parts for rewritten in extremes.on_bits(part)]
 
 
 def _hoist(nest: Nest, config: Config) -> list[Nest]:
