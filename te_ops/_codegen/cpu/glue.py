@@ -12,7 +12,8 @@ from te_ops._runtime import cache
 @functools.cache
 def glue(triple: str) -> bytes:
     """The entry points and the launcher as an object file, for the triple's baseline CPU."""
-    files = "entry.ll", "launch.ll", "mode.ll", f"mode_{llvm_target.architecture(triple)}.ll"
+    mode = f"mode_{llvm_target.architecture(triple)}.ll"
+    files = "entry.ll", "launch.ll", "homes.ll", "mode.ll", mode
     texts = (resources.files("te_ops._codegen.cpu").joinpath(file).read_text() for file in files)
     text = "\n".join((f'target triple = "{triple}"', *texts))
     name = cache.entry_name(cache.GLUE, text, _libraries.version("apache-tvm"))

@@ -11,6 +11,8 @@ declare i32 @TVMFFIObjectDecRef(ptr)
 %Settings = type { i32, i32, ptr, ptr }
 ; One parallel loop: body, closure, chunks, next chunk, free seats, the error of a failed chunk.
 %Job = type { ptr, ptr, i32, i32, i32, ptr }
+; The same for homes.ll: body, closure, homes, the chunks begun in each, what numbers a thread.
+%Homes = type { ptr, ptr, i32, ptr, ptr }
 ; What TVM's loop body reads to find its share: a barrier (unused), the number of shares.
 %Shares = type { ptr, i32 }
 
@@ -18,13 +20,16 @@ declare i32 @TVMFFIObjectDecRef(ptr)
 ; Where the process keeps a pointer to the pthread_attr_t for new workers, or null for the default.
 @attributes_slot = internal global ptr @no_attributes
 @no_attributes = internal constant ptr null
+; Where it keeps the functions that number a thread: one of PyTorch's team, and one of ours.
+@numbering_slots = internal global ptr @no_numbering
+@no_numbering = internal constant [2 x ptr] zeroinitializer
 ; The kernel calls through this slot. It is defined here too, for kernels with no parallel loop.
 @__TVMBackendParallelLaunch = weak global ptr null
 ; A kernel with run-time extents sets this just before a loop. Callers may race for it, since no
 ; result depends on it.
 @te_ops_loop_is_small = weak global i8 0
 
-; install(pool[, attributes slot]): send the kernel's parallel loops to @launch.
+; install(pool[, attributes slot[, numbering slots]]): send the kernel's parallel loops to @launch.
 define i32 @__tvm_ffi_install(ptr %self, ptr %args, i32 %count, ptr %result) {
 start:
   %has_slot = icmp sgt i32 %count, 1
@@ -32,6 +37,11 @@ start:
 keep_slot:
   %slot = call ptr @argument(ptr %args, i64 1)
   store ptr %slot, ptr @attributes_slot
+  %has_numbering = icmp sgt i32 %count, 2
+  br i1 %has_numbering, label %keep_numbering, label %connect
+keep_numbering:
+  %numbering = call ptr @argument(ptr %args, i64 2)
+  store ptr %numbering, ptr @numbering_slots
   br label %connect
 connect:
   %pool = call ptr @argument(ptr %args, i64 0)
@@ -52,6 +62,7 @@ define internal i32 @launch_in_default_mode(ptr %body, ptr %closure, i32 %shares
 define internal i32 @launch(ptr %body, ptr %closure, i32 %unused) {
 start:
   %job = alloca %Job
+  %homes = alloca %Homes
   %pool = load ptr, ptr @pool
   %settings = load %Settings, ptr %pool
   %threads = extractvalue %Settings %settings, 0
@@ -71,6 +82,17 @@ serial:
   call void @work(ptr %job)
   br label %done
 choose:
+  %counters = alloca i32, i32 %threads
+  %counters_bytes = mul i32 %threads, 4
+  call void @llvm.memset(ptr %counters, i8 0, i32 %counters_bytes, i1 false)
+  %homes.0 = insertvalue %Homes poison, ptr %body, 0
+  %homes.1 = insertvalue %Homes %homes.0, ptr %closure, 1
+  %homes.2 = insertvalue %Homes %homes.1, i32 %threads, 2
+  %homes.3 = insertvalue %Homes %homes.2, ptr %counters, 3
+  store %Homes %homes.3, ptr %homes
+  %job.0 = insertvalue %Job %with_seats, ptr @run_nearest_chunk, 0
+  %job.1 = insertvalue %Job %job.0, ptr %homes, 1
+  store %Job %job.1, ptr %job
   %omp_parallel = extractvalue %Settings %settings, 3
   %has_openmp = icmp ne ptr %omp_parallel, null
   br i1 %has_openmp, label %size_team, label %own
@@ -81,10 +103,12 @@ size_team:
   %enough = icmp sge i32 %team, %smallest_team
   br i1 %enough, label %openmp, label %own
 openmp:
+  call void @number_threads(ptr %homes, i32 0)
   ; Always the whole team: asking for another size makes OpenMP end and start threads.
   call void %omp_parallel(ptr @work, ptr %job, i32 0, i32 0)
   br label %done
 own:
+  call void @number_threads(ptr %homes, i32 1)
   call void @share(ptr %pool, ptr %job, i32 %threads)
   br label %done
 done:
@@ -98,6 +122,17 @@ raise:
   call void @TVMFFIErrorSetRaised(ptr %error)
   call i32 @TVMFFIObjectDecRef(ptr %error)
   ret i32 -1
+}
+
+define internal void @number_threads(ptr %homes, i32 %kind) {
+  %slots = load ptr, ptr @numbering_slots
+  %slot = getelementptr ptr, ptr %slots, i32 %kind
+  %given = load ptr, ptr %slot
+  %is_null = icmp eq ptr %given, null
+  %function = select i1 %is_null, ptr @no_number, ptr %given
+  %field = getelementptr %Homes, ptr %homes, i32 0, i32 4
+  store ptr %function, ptr %field
+  ret void
 }
 
 ; Takes a seat if one is free, then chunks until none is left.

@@ -40,7 +40,8 @@ def link(artifact: Artifact) -> Entries:
             module = tvm_ffi_orcjit.default_session().load_module(
                 artifact.objects, cxx=os.devnull, keep_module_alive=not pool.serve
             )
-            module["install"](ctypes.addressof(pool), ctypes.addressof(threads.worker_attributes()))
+            shared = pool, threads.worker_attributes(), threads.numbering()
+            module["install"](*map(ctypes.addressof, shared))
             return Entries(module["run_addresses"], module["run_ndarrays"], module["run_tensors"])
         except Exception as error:
             raise Error(f"the kernel could not be linked: {error}") from error

@@ -35,6 +35,12 @@ class Pool(ctypes.Structure):
     )
 
 
+class Numbering(ctypes.Structure):
+    """The functions that tell homes.ll which thread it runs on. Either may be null."""
+
+    _fields_ = (("in_team", ctypes.c_void_p), ("in_pool", ctypes.c_void_p))
+
+
 _looked_for_openmp = False
 
 
@@ -72,6 +78,14 @@ def worker_attributes() -> ctypes.c_void_p:
     return ctypes.c_void_p.from_address(_allocate(ctypes.sizeof(ctypes.c_void_p)))
 
 
+@functools.cache
+def numbering() -> Numbering:
+    functions = Numbering.from_address(_allocate(ctypes.sizeof(Numbering)))
+    # Our workers have no numbers, and it is the CPU that has the cache.
+    functions.in_pool = ctypes.cast(getattr(ctypes.CDLL(None), "sched_getcpu", 0), ctypes.c_void_p)
+    return functions
+
+
 def notice_torch() -> None:
     """Move to PyTorch's threads once it is loaded: they spin after its ops and would fight ours."""
     global _looked_for_openmp
@@ -84,6 +98,7 @@ def notice_torch() -> None:
     # A lookup through PyTorch's own library finds its OpenMP, of several that may be loaded.
     torch = ctypes.CDLL(path)
     if hasattr(torch, "GOMP_parallel"):
+        numbering().in_team = ctypes.cast(torch.omp_get_thread_num, ctypes.c_void_p)
         _state().omp_team_size = ctypes.cast(torch.omp_get_max_threads, ctypes.c_void_p)
         _state().omp_parallel = ctypes.cast(torch.GOMP_parallel, ctypes.c_void_p)
     if hasattr(torch, "omp_pause_resource_all"):
