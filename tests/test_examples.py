@@ -13,11 +13,13 @@ from examples import (
     cross_entropy,
     dropout_add_norm,
     embedding,
+    group_norm,
     in_relax,
     layer_norm,
     rms_norm,
     rope,
     softmax,
+    swiglu,
     swish,
 )
 from te_ops import Spec
@@ -30,7 +32,10 @@ from tests.ops.autograd import assert_matches_autograd
 
 @pytest.mark.parametrize(
     "example",
-    [swish, softmax, layer_norm, rms_norm, rope, cross_entropy, embedding, dropout_add_norm, adamw],
+    [
+        *(swish, swiglu, softmax, layer_norm, rms_norm, group_norm, rope),
+        *(cross_entropy, embedding, dropout_add_norm, adamw),
+    ],
 )
 def test_an_example_runs(example, capsys):
     example.main()

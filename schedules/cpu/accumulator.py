@@ -107,15 +107,23 @@ class Accumulator:
         sources = [self._get(self._totals, row * len(slots) + slot) for slot in range(len(slots))]
         sources.append(vector.compute(self._total_reducer.identity))
 
+        # Each level halves every result's lanes, and keeps them together. A register then comes
+        # from two of the level before, so several results cost little more than one.
         depth = 1 << (max(map(len, members.values())) - 1).bit_length()
-        identity = len(slots) * slots.width
-        picks = [m[i] if i < len(m) else identity for i in range(depth) for m in members.values()]
-        values = [vectors.pick(held, slots.width, picks) for held in zip(*sources, strict=True)]
-        width = len(picks)
-        while width > len(members):
-            low = [vectors.pick([value], width, range(width // 2)) for value in values]
-            high = [vectors.pick([value], width, range(width // 2, width)) for value in values]
-            values, width = vector.compute(self._total_reducer.combine(low, high)), width // 2
+        identity, width = len(slots) * slots.width, slots.width
+        groups = [[*lanes, *[identity] * (depth - len(lanes))] for lanes in members.values()]
+        held = list(zip(*sources, strict=True))
+
+        def picked(part: slice) -> list[Node]:
+            lanes = [lane for group in groups for lane in group[part]]
+            return [vectors.pick(source, width, lanes) for source in held]
+
+        while depth := depth // 2:
+            halves = picked(slice(depth)), picked(slice(depth, None))
+            held = [(value,) for value in vector.compute(self._total_reducer.combine(*halves))]
+            width = depth * len(members)
+            groups = [[*range(first, first + depth)] for first in range(0, width, depth)]
+        values = picked(slice(1))
 
         first, left = tile[0], None
         if first.left and first.axes[0] not in slots.reduced:

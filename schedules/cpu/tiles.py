@@ -122,8 +122,14 @@ class Tile:
             return points / (math.ceil(points / width) * width)
 
         enough = _SMALL_NEST_FILL if nest.size_hint < _SMALL_NEST else _GOOD_FILL
+
+        def joins(outer: Axis, points: int) -> bool:
+            is_short = points % width == 0 and 2 * points <= vectors * width
+            has_tail = bool(nest.reduced) and not are_constant(outer.extent)
+            return fill(points) < enough or (is_short and not has_tail)
+
         cut, row = len(nest.axes) - 1, 1
-        while cut > 0 and are_constant(n := nest.axes[cut].extent) and fill(row * n) < enough:
+        while cut and are_constant(n := nest.axes[cut].extent) and joins(nest.axes[cut - 1], row * n):
             row *= n
             cut -= 1
         axis, most = nest.axes[cut], max(1, _MAX_VECTORS * width // row)

@@ -79,7 +79,7 @@ class JaxLayers(Jax):
 
 
 class RecomputingJaxLayers(JaxLayers):
-    """JAX with a backward that recomputes, as te-ops' does. By default it saves large arrays."""
+    """JAX with a backward that recomputes. By default it saves large arrays."""
 
     name = "jax-remat"
 

@@ -1,6 +1,7 @@
 """Cases for layer norm, softmax and swish as users' ops, forward and with a derived backward."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import numpy as np
 import te_ops
 from te_ops._bench import op_cases
 from te_ops._bench.op_cases import OpCase
+from te_ops._bench.peers import from_torch, to_torch
 from te_ops.ops._core.record import Record
 from te_ops.ops._core.reference import wide
 from te_ops.ops._core.samples import Case, Draw, workloads
@@ -84,7 +86,20 @@ def cases(op: te_ops.Op, shapes: Sequence[tuple[int, int]] = ()) -> Iterator[OpC
         record = dataclasses.replace(record, workloads=workloads(sizes, ("NHWC",)))
         for workload in record.workloads:
             label = f"{op_cases.shape_text(workload.size[::3])} {workload.dtype}"
-            yield dataclasses.replace(op_cases.from_workload(record, workload), label=label)
+            prepare = None if record.op is op else functools.partial(_backward, op)
+            case = op_cases.from_workload(record, workload)
+            yield dataclasses.replace(case, label=label, prepare=prepare)
+
+
+def _backward(op: te_ops.Op, case: Case) -> Callable[[], list[np.ndarray]]:
+    """The gradient as training runs it, with what the forward pass has saved."""
+    import torch
+
+    from te_ops.torch import wrap
+
+    *inputs, dy = map(to_torch, case.inputs)
+    y = wrap(op)(*(x.requires_grad_() for x in inputs))
+    return lambda: [*map(from_torch, torch.autograd.grad(y, inputs, dy, retain_graph=True))]
 
 
 def _record(op: te_ops.Op, layer: Layer, backward: bool) -> Record:

@@ -34,6 +34,8 @@ class Model(NamedTuple):
     heads: int = 32
     hidden: int = 5632
     vocabulary: int = 32000
+    #: For group norm: those of the first block of Stable Diffusion's U-Net.
+    images: tuple[int, int, int, int] = (8, 320, 64, 64)
 
 
 class Case(NamedTuple):
@@ -113,6 +115,33 @@ def rms_norm(model: Model, dtype: torch.dtype) -> Case:
         return F.rms_norm(x, gain.shape, gain, 1e-6)
 
     return _layer(_example("rms_norm"), formula, dy.detach(), x, gain)
+
+
+def swiglu(model: Model, dtype: torch.dtype) -> Case:
+    """On one sequence."""
+    dy, packed = _leaves(dtype, (model.length, model.hidden), (model.length, 2 * model.hidden))
+
+    def formula(packed: Tensor) -> Tensor:
+        gate, up = packed.chunk(2, -1)
+        return F.silu(gate) * up
+
+    return _layer(_example("swiglu"), formula, dy.detach(), packed)
+
+
+def softmax(model: Model, dtype: torch.dtype) -> Case:
+    """On the scores of two heads."""
+    dy, x = _leaves(dtype, *[(2, model.length, model.length)] * 2)
+    return _layer(_example("softmax"), lambda x: F.softmax(x, -1), dy.detach(), x)
+
+
+def group_norm(model: Model, dtype: torch.dtype) -> Case:
+    channels = model.images[1]
+    dy, x, gamma, beta = _leaves(dtype, model.images, model.images, [channels], [channels])
+
+    def formula(x: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:
+        return F.group_norm(x, 32, gamma, beta)
+
+    return _layer(_example("group_norm"), formula, dy.detach(), x, gamma, beta)
 
 
 def rope(model: Model, dtype: torch.dtype) -> Case:
@@ -234,6 +263,7 @@ EXAMPLES: dict[str, _Maker] = {
     for make in (rms_norm, rope, cross_entropy, embedding, dropout_add_norm, adamw)
 }
 CASES: dict[str, _Maker] = EXAMPLES | {
+    **{make.__name__: make for make in (swiglu, softmax, group_norm)},
     "embedding_grad": embedding_grad,
     "cumsum_last": functools.partial(cumsum, axis=-1),
     "cumsum_first": functools.partial(cumsum, axis=0),

@@ -65,6 +65,8 @@ def _check_all(
         }
         if op_case.target:  # A direct call would take this machine's own CPU.
             calls[OURS] = lambda: kernel(*case.inputs)
+        if op_case.prepare:
+            calls[OURS] = op_case.prepare(case)
         ours, passes = as_arrays(calls[OURS]()), count_passes(kernel)
         verdicts = {OURS: background.submit(verdict, OURS, ours)}
         for peer in rivals:

@@ -34,6 +34,8 @@ class OpCase:
     workload: Workload | None = None
     #: As `Op.compile` takes it. None is this machine's CPU.
     target: Any = None
+    #: Makes the call to time from the arguments, if that is not a direct call of the op.
+    prepare: Callable[[Case], Callable[[], Any]] | None = None
 
     def compile(self) -> te_ops.Kernel:
         case = self.make(True)
