@@ -24,6 +24,7 @@ _LOG = logging.getLogger("te_ops.cache")
 def find(request: Request) -> tuple[Executable, Guards]:
     """For a request of fixed shapes. Until its op changes, it gets the same kernel every time."""
     found = start(request)
+    memory_cache.count_call(request)
     executable = found.executable()
     if found.request.extents and (extents := found.domain.extents(request.specs)):
         executable = executable.at(extents)

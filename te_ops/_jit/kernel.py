@@ -7,7 +7,8 @@ from typing import Any
 
 from te_ops._errors import BadFile, BadType, BadValue, Unsupported, naming
 from te_ops._jit.guards.check import NO_GUARDS, Guards
-from te_ops._jit.memory_cache import newest_first
+from te_ops._jit.memory_cache import count_call, counted, newest_first
+from te_ops._jit.request import Request
 from te_ops._runtime import arguments, arrays, artifact, devices, dynamo, files
 from te_ops._runtime.arrays import Array
 from te_ops._runtime.artifact import Artifact, Family
@@ -17,6 +18,9 @@ from te_ops._spec import Spec, is_number
 
 class Kernel:
     """An op for given shapes, dtypes and memory orders. Made by `Op.compile` and `te_ops.load`."""
+
+    #: What it was asked for by, if a tuner was listening then, which wants its calls counted.
+    _recorded: Request | None = None
 
     def __init__(
         self,
@@ -45,7 +49,11 @@ class Kernel:
                     _check_order(array, spec)
             result = self._executable.run(inputs, given)
             device = devices.at(self._executable.artifact.requirements.device)
-            if new := device.fast_path(self._executable, len(tensors), inputs, given):
+            new = device.fast_path(self._executable, len(tensors), inputs, given)
+            if self._recorded:
+                count_call(self._recorded)
+                new = new and counted(new, self._recorded)
+            if new:
                 self._fast_paths = newest_first(new, self._fast_paths)
             return result
 

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import weakref
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
@@ -32,11 +32,18 @@ _op_caches: "weakref.WeakSet[OpCache]" = weakref.WeakSet()
 #: Caches of things that were made from kernels, which `forget_all` empties too.
 dependants: "weakref.WeakSet[_Cache]" = weakref.WeakSet()
 _identities_hold = True
-_recordings: list[dict[Hashable, Request]] = []
+_recordings: "list[Recording]" = []
 
 
 class _Cache(Protocol):
     def forget(self) -> None: ...
+
+
+class Recording(dict[Hashable, Request]):
+    """The kernels that were used, and under the same keys, how often each was called."""
+
+    def __init__(self) -> None:
+        self.calls: Counter[Hashable] = Counter()
 
 
 class OpCache:
@@ -50,6 +57,8 @@ class OpCache:
         #: the kernels with run-time extents, oldest first, and the sizes that have been seen.
         self.variants: dict[Hashable, tuple[Compiled, ...]] = {}
         self.histories: dict[Hashable, History] = {}
+        #: During a recording, the latest call that took no fast path. The next one made is for it.
+        self.latest: Request | None = None
 
     def forget(self) -> None:
         with LOCK:
@@ -69,6 +78,8 @@ class OpCache:
     def add_fast_path(self, key: Hashable, new: FastPath, guards: Guards) -> None:
         if len(self.fast_paths) >= SHAPES_PER_OP:
             self.fast_paths = {}  # They hold their kernels, and those in use are soon made again.
+        if _recordings and self.latest:
+            new = counted(new, self.latest)
         guarded = guards.hold if guards else None, new
         self.fast_paths[key] = newest_first(guarded, self.fast_paths.get(key, ()))
 
@@ -110,18 +121,43 @@ def forget_all() -> None:
 
 
 @contextlib.contextmanager
-def recording() -> Iterator[dict[Hashable, Request]]:
+def recording() -> Iterator[Recording]:
     """Collects the kernels that any thread uses meanwhile, those that are in memory too."""
-    found: dict[Hashable, Request] = {}
+    found = Recording()
     with LOCK:
         _recordings.append(found)
-        for memory in _op_caches:
-            memory.fast_paths = {}  # They would go round `find`.
+        _drop_fast_paths()  # They would go round `find`, and count nothing.
     try:
         yield found
     finally:
         with LOCK:
             _recordings[:] = [other for other in _recordings if other is not found]
+            _drop_fast_paths()
+
+
+def _drop_fast_paths() -> None:
+    for memory in _op_caches:
+        memory.fast_paths, memory.latest = {}, None
+
+
+def count_call(request: Request) -> None:
+    """Tell any recording of a call that takes no fast path."""
+    for found in _recordings:
+        found.calls[request.definition, request.key] += 1
+        of(request.definition).latest = request
+
+
+def counted(fast_path: FastPath, request: Request) -> FastPath:
+    """A fast path that tells any recording of its calls."""
+    key = request.definition, request.key
+
+    def counting(*arguments: Any) -> Any:
+        if (result := fast_path(*arguments)) is not None:
+            for found in _recordings:
+                found.calls[key] += 1
+        return result
+
+    return counting
 
 
 def is_recording() -> bool:

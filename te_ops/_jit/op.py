@@ -80,7 +80,10 @@ class Op:
             if symbols_of(specs):
                 return GrowingKernel(request)
             found = memory_cache.find(request)
-            return Kernel(found.executable(), found.guards, found.recompile)
+            kernel = Kernel(found.executable(), found.guards, found.recompile)
+            if memory_cache.is_recording():
+                kernel._recorded = request
+            return kernel
 
     def bprop(self, rule: Callable[..., Any]) -> Callable[..., Any]:
         """Register `rule(*inputs, out, dout, **attributes)`, which returns a gradient per input."""

@@ -4,6 +4,7 @@ They are the user's data, so they lie apart from the cache's entries, and nothin
 file is only ever appended to. Each line has a checksum, and one that is damaged spoils no other.
 """
 
+import contextlib
 import fcntl
 import functools
 import hashlib
@@ -121,6 +122,16 @@ def verdict(stored: Iterable[Record]) -> Record | None:
 
 def read(group: str, device: str) -> list[Record]:
     return [r for r in _read(_path(group, device)) if (r.group, r.device) == (group, device)]
+
+
+def latest(device: str, count: int) -> list[list[Record]]:
+    """The records of each of the groups that were last tuned on a device."""
+    changed = {}
+    for path in files():
+        with contextlib.suppress(OSError):  # Another process has forgotten it.
+            if path == _path(group := path.parent.name, device):
+                changed[group] = path.stat().st_mtime
+    return [read(group, device) for group in sorted(changed, key=changed.__getitem__)[-count:]]
 
 
 def append(record: Record) -> None:

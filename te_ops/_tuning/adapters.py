@@ -16,14 +16,14 @@ from te_ops._tuning.process import Message
 
 @derived_object
 class BuilderAdapter(ms.builder.PyBuilder):
-    """Writes each candidate's artifact, which `build_module` compiles, to a file in `folder`."""
+    """Writes each candidate's artifact, which `build_modules` compiles, to a file in `folder`."""
 
-    def __init__(self, build_module: Callable[[Any], Message], folder: Path) -> None:
-        self._build_module, self._folder = build_module, folder
+    def __init__(self, build_modules: Callable[[list[Any]], list[Message]], folder: Path) -> None:
+        self._build_modules, self._folder = build_modules, folder
 
     @callback
     def build(self, build_inputs: Sequence[Any]) -> list[Any]:
-        return [self._result(self._build_module(given.mod)) for given in build_inputs]
+        return list(map(self._result, self._build_modules([given.mod for given in build_inputs])))
 
     def _result(self, reply: Message) -> Any:
         if reply.failure:

@@ -40,13 +40,11 @@ class Budget:
             1, max((time.monotonic() - self._start) / self._seconds, self.spent / self._trials)
         )
 
-    def part(
-        self, share: float, *, others: int = 0, least_seconds: float = 0, least_trials: int = 0
-    ) -> "Budget":
-        """A share of what is left: no less than the least, which is also kept for the `others`."""
+    def part(self, share: float, *, least_seconds: float = 0, least_trials: int = 0) -> "Budget":
+        """A share of what is left, but no less than the least."""
 
         def cut(left: float, least: float) -> float:
-            return min(left, max(least, min(left * share, left - others * least)))
+            return min(left, max(least, left * share))
 
         trials = cut(self.trials, least_trials)
         whole_trials = math.ceil(trials) if trials < math.inf else trials

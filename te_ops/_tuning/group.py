@@ -8,6 +8,9 @@ from te_ops._runtime.records import Record
 from te_ops._tuning.measure import Comparison, Measurer
 from te_ops._tuning.space import Point, Space
 
+# The cost model learns from this many other groups, the latest tuned.
+_REMEMBERED_GROUPS = 32
+
 
 def release() -> str:
     """A digest of this te-ops. The trials of another release timed other code."""
@@ -24,6 +27,14 @@ class Group:
 
     def stored(self) -> list[Record]:
         return records.read(self.key, self.measurer.pool.device)
+
+    def trials_of_others(self) -> list[list[Record]]:
+        """Those of each other group that was tuned lately on this device."""
+        groups = records.latest(self.measurer.pool.device, _REMEMBERED_GROUPS)
+        return [
+            [r for r in stored if r.kind == records.TRIAL and r.group != self.key]
+            for stored in groups
+        ]
 
     def store(
         self, kind: str, point: Point, timing: Comparison | None, time: float, code: str = ""

@@ -38,6 +38,8 @@ class Job:
     wanted: Request
     #: Makes the user's own inputs. Where one is missing or a Spec, we make it up.
     examples: Callable[[], Sequence[Any]] = tuple
+    #: How often the model or script called it.
+    calls: int = 1
 
     @staticmethod
     def of_op(op: Op, inputs: Sequence[Any], target: Any) -> "Job":
@@ -57,7 +59,7 @@ class Job:
         """Call the function, and return a job for each kernel that it used."""
         with memory_cache.recording() as used:
             function()
-        return list(map(Job, used.values()))
+        return [Job(wanted, calls=max(used.calls[key], 1)) for key, wanted in used.items()]
 
     @property
     def name(self) -> str:
@@ -154,7 +156,8 @@ def _fits(sample: np.ndarray, spec: Spec) -> bool:
 def _is_uniform(content: np.ndarray, spec: Spec) -> bool:
     """Whether it has several elements, all the same."""
     width = numpy_dtype(spec.dtype).itemsize
-    return content.size > width and np.array_equal(content[width:], content[:-width])
+    parts = content[:4096], content  # The start nearly always settles it.
+    return content.size > width and all(np.array_equal(x[width:], x[:-width]) for x in parts)
 
 
 def _random(spec: Spec, draw: Draw, *, positive: bool) -> np.ndarray:

@@ -12,7 +12,7 @@ from te_ops._runtime.domain import describe
 from te_ops._tuning import verdict
 from te_ops._tuning.budget import Bar, Budget
 from te_ops._tuning.builder import Builder
-from te_ops._tuning.group import Group
+from te_ops._tuning.group import Group, release
 from te_ops._tuning.jobs import Job
 from te_ops._tuning.measure import Comparison, Measurer
 from te_ops._tuning.report import NOT_REACHED, KernelReport
@@ -31,13 +31,24 @@ def stored(job: Job, pool: RunnerPool) -> dict[str, list[records.Record]]:
     return {key: records.read(key, pool.device) for key in keys}
 
 
+def earlier_trials(job: Job, pool: RunnerPool) -> int:
+    found = (record for some in stored(job, pool).values() for record in some)
+    return sum(record.kind == records.TRIAL and record.release == release() for record in found)
+
+
 def untouched(job: Job, pool: RunnerPool) -> KernelReport:
     return KernelReport(str(job.traced.signature), pool.device, configuration=NOT_REACHED)
 
 
 def tune(
-    job: Job, pool: RunnerPool, budget: Budget, bar: Bar, timeout: float | None
+    job: Job,
+    pool: RunnerPool,
+    budget: Budget,
+    bar: Bar,
+    timeout: float | None,
+    builder: Builder | None,
 ) -> KernelReport:
+    """`builder` is the job's, if it has one already."""
     bar.start(job.name)
     planner = Planner(job.traced.graph, pool.target)
     verdicts = {key: records.verdict(found) for key, found in stored(job, pool).items()}
@@ -46,11 +57,8 @@ def tune(
         for key, record in verdicts.items()
         if record and record.config and are_valid_options(record.config, planner.options)
     }
-    report = untouched(job, pool)
-    with (
-        contextlib.closing(Builder(job, pool.target, timeout)) as builder,
-        tempfile.TemporaryDirectory() as folder,
-    ):
+    report, builder = untouched(job, pool), builder or Builder(job, pool.target, timeout)
+    with contextlib.closing(builder), tempfile.TemporaryDirectory() as folder:
         measurer = Measurer(job, builder, pool, timeout)
         default = _prepare(measurer)
         if builder.build(tuned).failure:

@@ -17,7 +17,9 @@ from te_ops._tuning.process import Message
 from te_ops._tuning.runners import LIMIT_FACTOR, PATIENCE, RunnerPool
 from te_ops.schedules.groups import Tuned
 
-TRIAL_ROUNDS = 3
+#: The most rounds of a trial. One that is behind ends sooner.
+TRIAL_ROUNDS = 5
+_DEFAULT_ROUNDS = 2
 
 # A winner saves at least this share of the time, and is ahead in this share of the rounds. Of 15
 # rounds, chance alone gives that less than once in 50.
@@ -95,15 +97,14 @@ class Measurer:
     def _time_default(self) -> Comparison:
         start = time.monotonic()
         reply = self.submit(
-            self.builder.default, self.builder.default, TRIAL_ROUNDS, PATIENCE
+            self.builder.default, self.builder.default, _DEFAULT_ROUNDS, PATIENCE
         ).result()
-        self.round_seconds = (time.monotonic() - start) / TRIAL_ROUNDS
+        self.round_seconds = (time.monotonic() - start) / _DEFAULT_ROUNDS
         return Comparison.of(reply)
 
-    @property
-    def trial_seconds(self) -> float:
-        """The expected time of a trial. Its check takes about as long as loading the arrays."""
-        return self.builder.seconds + self.load_seconds + TRIAL_ROUNDS * self.round_seconds
+    def trial_seconds(self, count: int) -> float:
+        """The expected time of trials that are built together. Few of them need a check."""
+        return self.builder.seconds + count * TRIAL_ROUNDS * self.round_seconds
 
     @property
     def elsewhere_seconds(self) -> float:
@@ -121,8 +122,11 @@ class Measurer:
         asked = (self.timeout or 0) * rounds / TRIAL_ROUNDS
         return max(_LEAST_RUN_LIMIT, LIMIT_FACTOR * usual, asked)
 
-    def submit(self, baseline: Any, candidate: Any, rounds: int, limit: float) -> "Future[Message]":
-        header = {"do": "compare", "rounds": rounds, "limit": limit}
+    def submit(
+        self, baseline: Any, candidate: Any, rounds: int, limit: float, bar: float | None = None
+    ) -> "Future[Message]":
+        """With a `bar`, a candidate whose ratio is not under it is cut short, and not checked."""
+        header = {"do": "compare", "rounds": rounds, "limit": limit, "bar": bar}
         return self.pool.submit(Message(header, [baseline, candidate]))
 
     def compare(

@@ -8,10 +8,13 @@ import signal
 import struct
 import subprocess
 import sys
+import time
 import warnings
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from te_ops._runtime.cpu import places
 
@@ -55,6 +58,7 @@ class Child:
 
     def __init__(self, connection: Connection, pid: int, wait: Callable[[], int]) -> None:
         self._connection, self._pid, self._wait = connection, pid, wait
+        self._limit = self._deadline = 0.0
         self.is_alive = True
 
     @staticmethod
@@ -94,13 +98,27 @@ class Child:
         return Child(ours, process.pid, process.wait)
 
     def ask(self, request: Message) -> Message:
-        limit = request.header["limit"]
+        self.tell(request)
+        return self.answer()
+
+    def tell(self, request: Message) -> None:
+        """Have it start on a request. `answer` waits for the reply."""
+        self._limit = request.header["limit"]
         try:
-            self._connection.send_bytes(request.pack())
-            if self._connection.poll(limit):
-                reply = Message.unpack(self._connection.recv_bytes())
+            _send(self._connection, request)
+        except OSError:
+            pass  # It has crashed, as `answer` will find.
+        except BaseException:
+            self.end()
+            raise
+        self._deadline = time.monotonic() + self._limit
+
+    def answer(self) -> Message:
+        try:
+            if self._connection.poll(max(self._deadline - time.monotonic(), 0)):
+                reply = _receive(self._connection)
             else:
-                reply = Message({"failure": f"{HUNG}: no answer in {limit:.3g} s"})
+                reply = Message({"failure": f"{HUNG}: no answer in {self._limit:.3g} s"})
         except (EOFError, OSError):
             status = self.end()
             cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
@@ -129,13 +147,32 @@ def serve(connection: Connection, handler: Handler) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     while True:
         try:
-            request = Message.unpack(connection.recv_bytes())
+            request = _receive(connection)
             signal.setitimer(signal.ITIMER_REAL, request.header["limit"] + _ORPHAN_SECONDS)
             reply = _answer(handler, request)
             signal.setitimer(signal.ITIMER_REAL, 0)
-            connection.send_bytes(reply.pack())
+            _send(connection, reply)
         except (EOFError, OSError):
             return
+
+
+def _send(connection: Connection, message: Message) -> None:
+    """The blobs go as they lie: for large arrays, `pack` and its copies take most of a second."""
+    connection.send_bytes(json.dumps([message.header, [*map(len, message.blobs)]]).encode())
+    for rest in map(memoryview, message.blobs):
+        while rest:
+            rest = rest[os.write(connection.fileno(), rest) :]
+
+
+def _receive(connection: Connection) -> Message:
+    header, sizes = json.loads(connection.recv_bytes())
+    blobs = [np.empty(size, np.uint8).data for size in sizes]
+    for rest in blobs:
+        while rest:
+            if not (count := os.readv(connection.fileno(), [rest])):
+                raise EOFError
+            rest = rest[count:]
+    return Message(header, blobs)
 
 
 def _answer(handler: Handler, request: Message) -> Message:

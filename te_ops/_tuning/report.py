@@ -30,9 +30,12 @@ class KernelReport:
     was_busy: bool = False
     #: The values of its run-time extents in the timings, as text.
     _extents: str = field(default="", repr=False)
+    #: Among several kernels: how often it was called, and its share of the time that all took.
+    _calls: int = field(default=1, repr=False)
+    _share: float = field(default=1.0, repr=False)
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update({"_extents": "", **state})  # An older release pickled none.
+        vars(self).update({"_extents": "", "_calls": 1, "_share": 1.0, **state})  # Older pickles.
 
 
 @dataclass(frozen=True)
@@ -64,18 +67,20 @@ class Report:
     def __str__(self) -> str:
         table = Table(box=None, pad_edge=False)
         table.add_column("kernel", overflow="fold", max_width=52)
-        for title in ("trials", "default", "tuned", "speedup"):
+        several = len(self.kernels) > 1
+        for title in ("calls", "share") * several + ("trials", "default", "tuned", "speedup"):
             table.add_column(title, justify="right", no_wrap=True)
         table.add_column("configuration")
         for one in self.kernels:
-            figures = _figures(one.default_seconds, one.best_seconds)
-            table.add_row(Text(_brief(one.kernel)), str(one.trials), *figures, one.configuration)
-        if len(self.kernels) > 1:
-            table.add_row(
-                "all", str(self.trials), *_figures(self.default_seconds, self.best_seconds)
-            )
+            use = (f"{one._calls:,}", f"{one._share:.1%}") * several
+            figures = str(one.trials), *_figures(one.default_seconds, one.best_seconds)
+            table.add_row(Text(_brief(one.kernel)), *use, *figures, one.configuration)
+        if several:
+            default = sum(k._calls * (k.default_seconds or 0) for k in self.kernels)
+            best = sum(k._calls * (k.best_seconds or 0) for k in self.kernels)
+            table.add_row("all calls", "", "", str(self.trials), *_figures(default, best))
         text = io.StringIO()
-        Console(file=text, width=130, color_system=None, force_jupyter=False).print(table)
+        Console(file=text, width=145, color_system=None, force_jupyter=False).print(table)
         return "\n".join([*map(str.rstrip, text.getvalue().splitlines()), *self._notes()])
 
     def _notes(self) -> list[str]:

@@ -6,10 +6,9 @@ block with it, so a trace is a configuration, and the builder generates the code
 """
 
 import logging
-import math
 import random
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
@@ -20,15 +19,17 @@ from tvm import s_tir, tirx
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
+from te_ops._tuning.features import Features
+from te_ops._tuning.model import WORST_RATIO, Belief, Model
 from te_ops._tuning.space import Point, Space
 
 # The candidates that are proposed between two looks at the results.
-_BATCH = 6
-_POPULATION = 24
-# The defaults are good, so a sample keeps each with this probability.
-_KEEP_DEFAULT = 0.6
-# What a failure counts as, and the most that a slow candidate does, in default times.
-_WORST_RATIO = 2.0
+_BATCH = 3
+_POPULATION = 32
+# The defaults are good, so a sample changes only about this many.
+_SAMPLED_CHANGES = 2
+# A score is optimistic by this many standard deviations, so that what is unknown gets a turn.
+_OPTIMISM = 1.0
 
 
 def point_of(module: Any) -> Point:
@@ -39,17 +40,19 @@ def point_of(module: Any) -> Point:
 class Search:
     """Proposes the points that the cost model rates best, given the results so far."""
 
-    def __init__(self, space: Space) -> None:
+    def __init__(self, space: Space, experience: Mapping[str, Belief]) -> None:
         self._sizes = [len(values) for values in space.values.values()]
+        self._features = Features(space)
+        self._model = Model(self._features.prior(experience))
         block = s_tir.SBlock([], [], [], "root", tirx.Evaluate(0))
         function = tirx.PrimFunc([], s_tir.SBlockRealize([], True, block))
         self._module = tvm.IRModule({"main": function.with_attr("global_symbol", "main")})
         #: MetaSchedule asks for one. The builder has the real one.
         self.target = tvm.target.Target("llvm")
+        #: The points that have been proposed or learnt of.
         self._known: set[Point] = set()
         self._database = ms.database.MemoryDatabase()
         self._workload = self._database.commit_workload(self._module)
-        self._model: Any = _Model(self._sizes)
         generator = ms.space_generator.ScheduleFn(
             self._sample, sch_rules=[], postprocs=[], mutator_probs={_ChangeOne(self._sizes): 1.0}
         )
@@ -58,7 +61,7 @@ class Search:
             init_measured_ratio=0.25,
             init_min_unmeasured=_BATCH,
             genetic_num_iters=2,
-            eps_greedy=1 / _BATCH,
+            eps_greedy=0,
         )
         with _without_tensor_intrinsics():
             self._context = ms.TuneContext(
@@ -69,30 +72,58 @@ class Search:
                 num_threads=1,
                 logger=logging.getLogger(__name__),
             )
-        self._context.pre_tuning(2**30, _BATCH, database=self._database, cost_model=self._model)
+        self._scorer: Any = _Scorer(self._scores)
+        self._context.pre_tuning(2**30, _BATCH, database=self._database, cost_model=self._scorer)
 
-    def modules(self) -> Iterator[Any]:
-        """The module of each new candidate, until MetaSchedule finds no more."""
+    def points(self) -> Iterator[Point]:
+        """Each candidate, resolved, until MetaSchedule finds no more. Some may be known already.
+
+        The changes of structure come first, since what the numbers should be depends on those.
+        """
+        waiting = self._features.structural
+        while waiting := [point for point in waiting if point not in self._known]:
+            scores = self._scores(waiting)
+            if scores.max() < 1:  # Experience says that none of the rest can win.
+                break
+            yield self._propose(waiting[scores.argmax()])
         while (batch := self._context.generate_measure_candidates()) is not None:
-            modules = (candidate.sch.mod for candidate in batch)
-            yield from (module for module in modules if point_of(module) not in self._known)
+            yield from (self._propose(point_of(candidate.sch.mod)) for candidate in batch)
+
+    def module(self, point: Point) -> Any:
+        return self._schedule(point).mod
 
     def learn(self, point: Point, ratio: float) -> None:
         """`ratio` is the point's time over the default's, or infinite if it failed."""
         self._known.add(point)
-        schedule = s_tir.Schedule(self._module)
-        self._sample(schedule, point)
-        cost = min(ratio, _WORST_RATIO)
+        self._model.learn(self._features.of(point), ratio)
+        schedule, cost = self._schedule(point), min(ratio, WORST_RATIO)
         measured = [ms.MeasureCandidate(schedule, [])], [ms.runner.RunnerResult([cost], None)]
         self._context.notify_runner_results(*measured)
-        self._model.update(self._context, *measured)
         record = ms.database.TuningRecord(schedule.trace, self._workload, [cost], self.target, [])
         self._database.commit_tuning_record(record)
 
+    def _propose(self, point: Point) -> Point:
+        resolved = self._features.resolve(point)
+        self._known |= {point, resolved}
+        return resolved
+
+    def _scores(self, points: Sequence[Point]) -> np.ndarray:
+        """The speedups that they may well have. Those with nothing new to show come last."""
+        guesses = list(map(self._features.guess, points))
+        mean, deviation = self._model.predict(list(map(self._features.of, guesses)))
+        is_known = [guess in self._known for guess in guesses]
+        return np.where(is_known, 1e-3, np.exp(_OPTIMISM * deviation - mean))
+
+    def _schedule(self, point: Point) -> Any:
+        schedule = s_tir.Schedule(self._module)
+        self._sample(schedule, point)
+        return schedule
+
     def _sample(self, schedule: Any, point: Point | None = None) -> None:
         root = schedule.get_sblock("root")
+        changed = min(_SAMPLED_CHANGES / len(self._sizes), 0.5)
         for i, size in enumerate(self._sizes):
-            chances = [_KEEP_DEFAULT] + [(1 - _KEEP_DEFAULT) / (size - 1)] * (size - 1)
+            chances = [1 - changed] + [changed / (size - 1)] * (size - 1)
             choice = schedule.sample_categorical([*range(size)], chances, point and point[i])
             schedule.annotate(root, f"choice{i}", choice)
 
@@ -119,39 +150,14 @@ class _ChangeOne(ms.mutator.PyMutator):
 
 
 @derived_object
-class _Model(ms.cost_model.PyCostModel):
-    """Bayesian linear regression of log time, with a term for each value that is no default.
+class _Scorer(ms.cost_model.PyCostModel):
+    """Presents our cost model through MetaSchedule's interface for one."""
 
-    A score is optimistic by one standard deviation, so values that have not been tried get a turn.
-    """
-
-    # The standard deviations of a value's effect, and of a measurement about the model.
-    _EFFECT, _NOISE = 0.15, 0.05
-    # The effect expected of a value that has not been tried. It keeps candidates to a few changes.
-    _HARM = 0.04
-
-    def __init__(self, sizes: Sequence[int]) -> None:
-        self._starts = np.cumsum([0, *sizes])
-        self._precision = np.eye(self._starts[-1]) / self._EFFECT**2
-        self._evidence = np.full(self._starts[-1], self._HARM / self._EFFECT**2)
-
-    def update(self, context: Any, candidates: Sequence[Any], results: Sequence[Any]) -> None:
-        features = self._features(candidates)
-        costs = [math.log(float(result.run_secs[0])) for result in results]
-        self._precision += features.T @ features / self._NOISE**2
-        self._evidence += features.T @ costs / self._NOISE**2
+    def __init__(self, scores: Callable[[Sequence[Point]], np.ndarray]) -> None:
+        self._scores = scores
 
     def predict(self, context: Any, candidates: Sequence[Any]) -> np.ndarray:
-        features = self._features(candidates)
-        spread = features @ np.linalg.inv(self._precision)
-        return np.exp(np.sqrt((spread * features).sum(axis=1)) - spread @ self._evidence)
-
-    def _features(self, candidates: Sequence[Any]) -> np.ndarray:
-        features = np.zeros((len(candidates), self._starts[-1]))
-        for row, candidate in zip(features, candidates, strict=True):
-            row[self._starts[:-1] + point_of(candidate.sch.mod)] = 1
-        features[:, self._starts[:-1]] = 0
-        return features
+        return self._scores([point_of(candidate.sch.mod) for candidate in candidates])
 
 
 @contextmanager

@@ -2,8 +2,9 @@
 
 import dataclasses
 import hashlib
+import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from te_ops._codegen import backend_for
 from te_ops._ir.graph import Graph
@@ -15,6 +16,27 @@ from te_ops.schedules.step import Step
 
 #: For each field of a Space, the position of its value in `values`. 0 is the default's.
 Point = tuple[int, ...]
+
+
+def parts(point: Point) -> list[Point]:
+    """A point for each of its changes, with that change alone."""
+    zeros = (0,) * len(point)
+    return [(*zeros[:i], value, *zeros[i + 1 :]) for i, value in enumerate(point) if value]
+
+
+def combined(like: Point, singles: Sequence[Point]) -> Point:
+    """Undoes `parts`."""
+    return tuple(map(sum, zip((0,) * len(like), *singles, strict=True)))
+
+
+class _Plan(NamedTuple):
+    """What the rules make of a configuration."""
+
+    digest: str
+    traits: frozenset[str]
+    #: The fields that the group's rules read, and the most tasks of any of its steps.
+    choices: set[str]
+    tasks: int
 
 
 class Planner:
@@ -41,15 +63,22 @@ class Space:
 
     def __init__(self, planner: Planner, group: str, others: Tuned) -> None:
         self._planner, self._group, self._others = planner, group, others
+        self._plans: dict[str, _Plan] = {}
         offered = {}
         for name, options in planner.options.items():
             default = getattr(planner.default, name)
             offered[name] = [default, *(v for v in options if repr(v) != repr(default))]
         # One change may bring in another rule, which has choices of its own.
         nearby = [{}, *({name: v} for name, values in offered.items() for v in values[1:])]
-        read = set().union(*map(self._choices, nearby))
+        read = set().union(*(self._plan(changes).choices for changes in nearby))
         self.values = {name: v for name, v in offered.items() if name in read and len(v) > 1}
         self.default: Point = (0,) * len(self.values)
+        #: The points with one change.
+        self.singles = [
+            (*self.default[:i], position, *self.default[i + 1 :])
+            for i, values in enumerate(self.values.values())
+            for position in range(1, len(values))
+        ]
 
     def tuned(self, point: Point) -> Tuned:
         """The whole kernel's changes, with the group at this point."""
@@ -69,30 +98,49 @@ class Space:
 
     def plan_digest(self, point: Point) -> str:
         """Equal for configurations that the rules resolve alike, which then have the same code."""
-        steps = self._steps(self.changes(point))
-        outline = [_outline(step.schedule) for step in steps] if steps else point
-        return hashlib.sha256(repr(outline).encode()).hexdigest()
+        return self._plan(self.changes(point)).digest
+
+    def resolve(self, point: Point) -> Point:
+        """A point with the same plan, and no change that makes no difference to it."""
+        digest = self.plan_digest(point)
+        for single in parts(point):
+            without = combined(point, [other for other in parts(point) if other != single])
+            if self.plan_digest(without) == digest:
+                point = without
+        return point
+
+    def traits(self, point: Point) -> frozenset[str]:
+        """What `explain` says of the plan, numbers apart: "in cache", "non-temporal stores"."""
+        return self._plan(self.changes(point)).traits
 
     def gives_up_threads(self, point: Point) -> bool:
         """Whether the group runs as one task there, and as several by default."""
-
-        def tasks(changes: Changes) -> int:
-            steps = (step for step in self._steps(changes) if step.group == self._group)
-            return max((hint(step.schedule.tasks) for step in steps), default=1)
-
-        return tasks(self.changes(point)) == 1 < tasks({})
+        return self._plan(self.changes(point)).tasks == 1 < self._plan({}).tasks
 
     def _with(self, changes: Changes) -> Tuned:
         return {**self._others, self._group: changes} if changes else self._others
 
-    def _choices(self, changes: Changes) -> set[str]:
-        return self._planner.choices(self._steps(changes)).get(self._group, set())
+    def _plan(self, changes: Changes) -> _Plan:
+        if (key := repr(changes)) not in self._plans:
+            try:
+                steps = self._planner.steps(self._with(changes))
+            except Exception:  # Its trial will fail the same way, and say how.
+                steps = []
+            outline = [_outline(step.schedule) for step in steps] or key
+            self._plans[key] = _Plan(
+                hashlib.sha256(repr(outline).encode()).hexdigest(),
+                _traits(steps),
+                self._planner.choices(steps).get(self._group, set()),
+                max((hint(s.schedule.tasks) for s in steps if s.group == self._group), default=1),
+            )
+        return self._plans[key]
 
-    def _steps(self, changes: Changes) -> list[Step]:
-        try:
-            return self._planner.steps(self._with(changes))
-        except Exception:  # Its trial will fail the same way, and say how.
-            return []
+
+def _traits(steps: Sequence[Step]) -> frozenset[str]:
+    text = "\n".join(step.schedule.describe() for step in steps if step.group)
+    phrases = re.split(r",\s|\n[- ]*", re.sub(r"\d+", "n", text))
+    stages = sum(len(step.stages) for step in steps)
+    return frozenset([*phrases, f"{stages} stages"])
 
 
 def _outline(item: Any) -> Any:

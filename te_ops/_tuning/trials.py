@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Iterator
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from tvm.s_tir import meta_schedule as ms
 
 from te_ops._errors import Error
 from te_ops._runtime.records import TRIAL, Record
+from te_ops._tuning import model, verdict
 from te_ops._tuning.adapters import BuilderAdapter, RunnerAdapter
 from te_ops._tuning.budget import Bar, Budget
 from te_ops._tuning.builder import code_digest
@@ -46,9 +48,10 @@ class Trials:
             raise Error(f"it does not build with its other groups' winners ({baseline.failure})")
         self._baseline = baseline.blobs[0]
         self._running: deque[_Running] = deque()
-        self._search = Search(self._space)
+        self._search = Search(self._space, model.experience(group.trials_of_others()))
         self._search.learn(self._space.default, 1.0)
-        self._ratio_of_code = {code_digest(self._baseline): 1.0}
+        self._repeats = 0
+        self._codes = {code_digest(self._baseline)}
         self._code_of_plan = {
             self._space.plan_digest(self._space.default): code_digest(self._baseline)
         }
@@ -69,14 +72,15 @@ class Trials:
 
     def run(self, reserved_seconds: float) -> None:
         """Try candidates until only the reserve is left of the budget, or the space is covered."""
-        modules, repeats = self._search.modules(), 0
-        while repeats < (_MOST_REPEATS if self._has_room(reserved_seconds) else self._grace):
-            if (module := next(modules, None)) is None:
-                break
-            repeats = 0 if self._start(module) else repeats + 1
-            # With one runner, nothing is compiled while it times.
-            if len(self._running) >= len(self._measurer.pool):
-                self._finish_one()
+        points = self._search.points()
+        while batch := self._new_plans(points, reserved_seconds):
+            modules = map(self._search.module, batch)
+            inputs = [ms.builder.BuilderInput(module, self._search.target) for module in modules]
+            for point, built in zip(batch, self._builder.build(inputs), strict=True):
+                self._repeats = 0 if self._start(point, built) else self._repeats + 1
+                # With one runner, nothing is compiled while it times.
+                if len(self._running) >= len(self._measurer.pool):
+                    self._finish_one()
         while self._running:
             self._finish_one()
 
@@ -91,35 +95,42 @@ class Trials:
             self.overturned.append(self._group.store(TRIAL, point, timing, time.time(), code))
         return not fault
 
-    @property
-    def _grace(self) -> int:
-        """The number of proposals that are allowed beyond the budget."""
-        return _FIRST_PROPOSALS if self._budget.is_untouched and not self._running else 0
+    def _new_plans(self, points: Iterator[Point], reserved_seconds: float) -> list[Point]:
+        """As many candidates as can be built at once, and as there is room for."""
+        found: dict[str, Point] = {}
+        while len(found) < self._measurer.builder.width:
+            begun = len(self._running) + len(found)
+            if self._has_room(reserved_seconds, begun):
+                patience = _MOST_REPEATS
+            else:
+                patience = _FIRST_PROPOSALS if self._budget.is_untouched and not begun else 0
+            if self._repeats >= patience or (point := next(points, None)) is None:
+                break
+            if (plan := self._space.plan_digest(point)) in self._code_of_plan or plan in found:
+                self._repeats += 1
+            else:
+                found[plan] = point
+        return list(found.values())
 
-    def _has_room(self, reserved_seconds: float) -> bool:
-        has_time = self._budget.seconds > reserved_seconds + self._measurer.trial_seconds
-        return has_time and self._budget.trials > len(self._running)
+    def _has_room(self, reserved_seconds: float, begun: int) -> bool:
+        """For one more trial, beside those that have begun."""
+        needed = reserved_seconds + self._measurer.trial_seconds(1 + begun)
+        return self._budget.seconds > needed and self._budget.trials > begun
 
-    def _start(self, module: Any) -> bool:
+    def _start(self, point: Point, built: Any) -> bool:
         """Begin a trial, unless the candidate's code has had one."""
-        point = point_of(module)
         plan = self._space.plan_digest(point)
-        if plan not in self._code_of_plan:
-            (built,) = self._builder.build([ms.builder.BuilderInput(module, self._search.target)])
-            code = self._code_of_plan[plan] = Path(built.artifact_path or plan[:16]).name
-            if built.error_msg:
-                self._record(point, code, Comparison(failure=str(built.error_msg)))
-                return True
-            if code not in self._ratio_of_code and all(code != t.code for t in self._running):
-                device = self._measurer.pool.target.device
-                (future,) = self._runner.run(
-                    [ms.runner.RunnerInput(built.artifact_path, device, [])]
-                )
-                self._running.append(_Running(point, code, future))
-                return True
-        if ratio := self._ratio_of_code.get(self._code_of_plan[plan]):
-            self._search.learn(point, ratio)
-        return False
+        code = self._code_of_plan[plan] = Path(built.artifact_path or plan[:16]).name
+        if built.error_msg:
+            self._record(point, code, Comparison(failure=str(built.error_msg)))
+            return True
+        if code in self._codes:
+            return False
+        self._codes.add(code)
+        device = self._measurer.pool.target.device
+        (future,) = self._runner.run([ms.runner.RunnerInput(built.artifact_path, device, [])])
+        self._running.append(_Running(point, code, future))
+        return True
 
     def _finish_one(self) -> None:
         point, code, future = self._running.popleft()
@@ -141,19 +152,22 @@ class Trials:
         self._bar.show(f"best {1 / best:.2f}x" if best < 1 else "none faster yet")
 
     def _learn(self, point: Point, code: str, ratio: float) -> None:
-        self.ratios[point] = self._ratio_of_code[code] = ratio
+        self.ratios[point] = ratio
+        self._codes.add(code)
         self._search.learn(point, ratio)
 
-    def _build(self, module: Any) -> Message:
-        limit = self._trial_limit(self._measurer.builder.limit)
-        return self._measurer.builder.build(self._space.tuned(point_of(module)), limit)
+    def _build(self, modules: list[Any]) -> list[Message]:
+        builder, tuned = self._measurer.builder, [self._space.tuned(point_of(m)) for m in modules]
+        return builder.build_together(tuned, self._trial_limit(builder.limit))
 
     def _submit(self, candidate: bytes) -> "Future[Message]":
         limit = self._trial_limit(self._measurer.run_limit(TRIAL_ROUNDS))
-        return self._measurer.submit(self._baseline, candidate, TRIAL_ROUNDS, limit)
+        bar = verdict.bar(self.ratios)
+        return self._measurer.submit(self._baseline, candidate, TRIAL_ROUNDS, limit, bar)
 
     def _trial_limit(self, usual: float) -> float:
         limit = min(usual, self._measurer.timeout or usual)
         if self._budget.is_untouched:
             return limit
-        return min(limit, max(self._budget.seconds, self._measurer.trial_seconds))
+        with_check = self._measurer.trial_seconds(1) + self._measurer.load_seconds
+        return min(limit, max(self._budget.seconds, with_check))

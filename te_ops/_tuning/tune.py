@@ -142,36 +142,33 @@ def _tune_all(
     bar: Bar,
     timeout: float | None,
 ) -> list[KernelReport]:
-    """Tune the least tried first, then the largest. Each gets a share of the budget by size."""
-    from te_ops._tuning import kernel
+    """Each kernel gets a part of the budget by its share of their time, less if tuned before."""
+    from te_ops._tuning import kernel, survey
 
-    def priority(job: Job) -> tuple[int, int]:
-        return sum(map(len, kernel.stored(job, pools[job.wanted.target]).values())), -job.size
-
+    shares, builders = survey.shares(jobs, pools, budget, bar, timeout)
+    claims = [
+        share / (1 + kernel.earlier_trials(job, pools[job.wanted.target]))
+        for job, share in zip(jobs, shares, strict=True)
+    ]
     reports: list[KernelReport] = []
-    waiting = sorted(jobs, key=priority)
-    for position, job in enumerate(waiting):
-        pool = pools[job.wanted.target]
-        if reports and (budget.trials <= 0 or budget.seconds < _LEAST_SECONDS / 2):
-            reports.append(kernel.untouched(job, pool))
-            continue
-        share = (job.size + 1) / sum(other.size + 1 for other in waiting[position:])
-        part = budget.part(
-            share,
-            others=len(waiting) - position - 1,
-            least_seconds=_LEAST_SECONDS,
-            least_trials=_LEAST_TRIALS,
-        )
-        with naming(job.name), restoring():
-            try:
-                with job.assuming():
-                    reports.append(kernel.tune(job, pool, part, bar, timeout))
-            except BadValue as error:
-                if len(jobs) == 1:
-                    raise
-                warnings.warn(f"{job.name} is not tuned: {error}", RuntimeWarning, stacklevel=4)
-                reports.append(replace(kernel.untouched(job, pool), configuration="no inputs"))
-            # With the winner in the cache, the next process needs no compiler.
-            memory_cache.of(job.wanted.definition).forget()
-            memory_cache.find(job.wanted).executable()
+    waiting = sorted(range(len(jobs)), key=lambda i: -claims[i])
+    for position, i in enumerate(waiting):
+        job, pool = jobs[i], pools[jobs[i].wanted.target]
+        report = kernel.untouched(job, pool)
+        if not reports or (budget.trials > 0 and budget.seconds >= _LEAST_SECONDS / 2):
+            share = claims[i] / sum(claims[other] for other in waiting[position:])
+            part = budget.part(share, least_seconds=_LEAST_SECONDS, least_trials=_LEAST_TRIALS)
+            with naming(job.name), restoring():
+                try:
+                    with job.assuming():
+                        report = kernel.tune(job, pool, part, bar, timeout, builders.pop(i, None))
+                except BadValue as error:
+                    if len(jobs) == 1:
+                        raise
+                    warnings.warn(f"{job.name} is not tuned: {error}", RuntimeWarning, stacklevel=4)
+                    report = replace(report, configuration="no inputs")
+                # With the winner in the cache, the next process needs no compiler.
+                memory_cache.of(job.wanted.definition).forget()
+                memory_cache.find(job.wanted).executable()
+        reports.append(replace(report, _calls=job.calls, _share=shares[i]))
     return reports

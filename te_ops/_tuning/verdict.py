@@ -11,6 +11,8 @@ from te_ops._tuning.space import Point
 
 # The best few are timed again to pick one, and that one afresh, since being picked is partly luck.
 _FINALISTS, _HEAT_ROUNDS, _FINAL_ROUNDS = 3, 5, 15
+# A trial with a worse ratio than this is not worth a second look.
+_PROMISING = 0.99
 
 #: Whether a point is fit for the other values of the kernel's run-time extents.
 _Check = Callable[[Point], bool]
@@ -20,10 +22,15 @@ def seconds_needed(measurer: Measurer, *, is_resumed: bool) -> float:
     """The time to reserve for a verdict, and for putting its winner in the cache."""
     entrants = _FINALISTS + 1
     rounds = entrants * _HEAT_ROUNDS + _FINAL_ROUNDS
-    # Those from an earlier run have yet to be built.
-    preparing = (1 + entrants * is_resumed) * measurer.builder.seconds
-    checking = entrants * measurer.load_seconds / 2 + measurer.elsewhere_seconds
-    return rounds * measurer.round_seconds + checking + preparing
+    # Those from an earlier run have yet to be built and checked.
+    preparing = is_resumed * entrants * (measurer.builder.seconds + measurer.load_seconds / 2)
+    timing = rounds * measurer.round_seconds + measurer.elsewhere_seconds
+    return preparing + timing + measurer.builder.seconds
+
+
+def bar(ratios: Mapping[Point, float]) -> float:
+    """The ratio that a further trial must get under to be a finalist."""
+    return sorted([*ratios.values(), *[_PROMISING] * _FINALISTS])[_FINALISTS - 1]
 
 
 def settle(
@@ -59,7 +66,9 @@ def _pick(
             return Comparison(failure="one thread proves nothing on a busy machine")
         return timing
 
-    faster = sorted((point for point in ratios if ratios[point] < 1), key=ratios.__getitem__)
+    faster = sorted(
+        (point for point in ratios if ratios[point] < _PROMISING), key=ratios.__getitem__
+    )
     entrants = dict.fromkeys(filter(None, [*faster[:_FINALISTS], holder]))
     timings = {point: compare(point, _HEAT_ROUNDS) for point in entrants}
     ahead = sorted((p for p in timings if timings[p].ratio < 1), key=lambda p: timings[p].ratio)

@@ -1,5 +1,6 @@
 """The worker: the process in which a runner checks and times candidates, with no compiler."""
 
+import statistics
 import time
 from multiprocessing.connection import Connection
 from typing import Any
@@ -12,6 +13,7 @@ from te_ops._spec import Spec, byte_size, is_float, numpy_dtype, with_extents
 from te_ops._tuning.devices import Cpu, Gpu, Run, take_turn
 from te_ops._tuning.process import Message, serve
 from te_ops.testing import assert_close
+from te_ops.testing._values import root_mean_square
 
 _TURN_SECONDS = 0.003
 _KEPT_LINKED = 4
@@ -19,6 +21,9 @@ _KEPT_LINKED = 4
 _BUSY_SHARE = 0.25
 # A candidate that has been this much slower in two rounds gets no more.
 _HOPELESS = 1.5
+# A trial ends when it misses its bar by this share after one round, or by less after more.
+_DOUBT = 0.1
+_PIECE_BYTES = 128 << 10
 # On each side of an output, to catch stray stores. It keeps the alignment that a GPU needs.
 _GUARD_BYTES = 256
 _GUARD = np.full(_GUARD_BYTES, 0xA5, np.uint8)
@@ -48,47 +53,82 @@ class _KernelArrays:
         run = device.link(kernel, self._addresses, extents)
         blanks = [np.zeros(byte_size(spec), np.uint8) for spec in self._specs]
         self._expected = [output.copy() for output in self._results(run, blanks)]
+        self._scales: dict[int, float] = {}
         self._default = default, run
         self._recent: dict[bytes, Run] = {}
+        self._checked = {default}
 
     def is_finite(self) -> bool:
         """Whether the default's results are finite. Against NaN, nearly anything would pass."""
         outputs = map(_typed, self._expected, self._specs)
         return all(np.isfinite(x).all() for x in outputs if is_float(x.dtype.name))
 
-    def compare(self, baseline: bytes, candidate: bytes, rounds: int) -> list[list[float]]:
-        """The seconds of each in every round. They take turns to go first."""
-        runs = self._checked(baseline), self._checked(candidate)
+    def compare(
+        self, baseline: bytes, candidate: bytes, rounds: int, bar: float | None = None
+    ) -> list[list[float]]:
+        """The seconds of each in every round. They take turns to go first.
+
+        A check takes longer than a timing. So in a trial, which has a `bar`, the candidate is
+        checked only if its time over the baseline's is under that. Otherwise it always is.
+        """
+        self._check(baseline)
+        if bar is None:
+            self._check(candidate)
+        runs = self._linked(baseline), self._linked(candidate)
         seconds: list[list[float]] = [[], []]
-        for number in range(rounds):
-            for side in (number % 2, 1 - number % 2):
+        for done in range(1, rounds + 1):
+            for side in (1 - done % 2, done % 2):
                 seconds[side].append(take_turn(runs[side], _TURN_SECONDS))
-            if number and all(new > _HOPELESS * old for old, new in zip(*seconds, strict=True)):
+            ratios = [new / old for old, new in zip(*seconds, strict=True)]
+            if bar and statistics.median(ratios) > bar * (1 + _DOUBT / done**2):
                 break
+            if done > 1 and min(ratios) > _HOPELESS:
+                break
+        if bar and statistics.median(ratios) < bar:
+            self._check(candidate)
         return seconds
 
-    def _checked(self, code: bytes) -> Run:
+    def _linked(self, code: bytes) -> Run:
         if code == self._default[0]:
             return self._default[1]
-        run = self._recent.pop(code, None) or self._link_and_check(code)
+        run = self._recent.pop(code, None) or self._device.link(
+            artifact.decode(code), self._addresses, self._extents
+        )
         self._recent = dict([*self._recent.items(), (code, run)][-_KEPT_LINKED:])
         return run
 
-    def _link_and_check(self, code: bytes) -> Run:
-        run = self._device.link(artifact.decode(code), self._addresses, self._extents)
+    def _check(self, code: bytes) -> None:
+        if code in self._checked:
+            return
+        for memory, content in self._inputs:  # One that was not checked may have changed them.
+            self._device.write(memory, content)
         # An element that the candidate fails to write must not be right already.
-        results = self._results(run, [~expected for expected in self._expected])
-        for position, spec in enumerate(self._specs):
-            result, expected = results[position], self._expected[position]
-            if not np.array_equal(result, expected):  # A sum may be in another order.
-                try:
-                    assert_close(_typed(result, spec), _typed(expected, spec))
-                except AssertionError as error:
-                    detail = str(error).removeprefix("output 0: ")
-                    raise _Wrong(f"output {position}: {detail}") from None
-        if not all(np.array_equal(self._device.read(m), content) for m, content in self._inputs):
+        results = self._results(self._linked(code), [~expected for expected in self._expected])
+        for position, result in enumerate(results):
+            self._check_output(position, result)
+        if not all(_are_same(self._device.read(m), content) for m, content in self._inputs):
             raise _Wrong("it changed an input")
-        return run
+        self._checked.add(code)
+
+    def _check_output(self, position: int, content: np.ndarray) -> None:
+        """A sum may be in another order, so the elements whose bits differ need only be close."""
+        if _are_same(content, self._expected[position]):
+            return
+        result, expected = (
+            _typed(x, self._specs[position]) for x in (content, self._expected[position])
+        )
+        if position not in self._scales:
+            self._scales[position] = root_mean_square(expected)
+        bits = f"u{result.itemsize}"
+        differ = np.flatnonzero(result.view(bits) != expected.view(bits))
+        try:
+            assert_close(result[differ], expected[differ], scale=self._scales[position])
+        except AssertionError:
+            try:
+                assert_close(result, expected)  # Its message has the true count and place.
+            except AssertionError as error:
+                detail = str(error).removeprefix("output 0: ")
+                raise _Wrong(f"output {position}: {detail}") from None
 
     def _results(self, run: Run, before: list[np.ndarray]) -> list[np.ndarray]:
         for memory, content in zip(self._outputs, before, strict=True):
@@ -99,6 +139,12 @@ class _KernelArrays:
         if not all(np.array_equal(guard, _GUARD) for guard in guards):
             raise _Wrong("it wrote outside an output")
         return [content[_GUARD_BYTES:-_GUARD_BYTES] for content in after]
+
+
+def _are_same(left: np.ndarray, right: np.ndarray) -> bool:
+    """In pieces, which need no large temporary, and stop at the first that differs."""
+    pieces = (slice(start, start + _PIECE_BYTES) for start in range(0, left.size, _PIECE_BYTES))
+    return all(np.array_equal(left[piece], right[piece]) for piece in pieces)
 
 
 def _typed(content: np.ndarray, spec: Spec) -> np.ndarray:
@@ -131,7 +177,8 @@ class _Session:
     def _compare(self, request: Message) -> dict[str, Any]:
         baseline, candidate = map(bytes, request.blobs)
         start, held_up = time.monotonic(), self._device.seconds_held_up()
-        seconds = self._arrays.compare(baseline, candidate, request.header["rounds"])
+        rounds, bar = request.header["rounds"], request.header["bar"]
+        seconds = self._arrays.compare(baseline, candidate, rounds, bar)
         share = (self._device.seconds_held_up() - held_up) / (time.monotonic() - start)
         return {"seconds": seconds, "busy": share > _BUSY_SHARE}
 

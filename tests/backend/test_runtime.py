@@ -126,7 +126,8 @@ def test_warm_regions_are_seen_by_the_profiler_and_by_the_tuner():
         function(x)
     assert f"te_ops::{region.program.name}" in {event.name for event in profile.events()}
     with memory_cache.recording() as used:
-        function(x)
+        function(x), function(x), function(x)
+    assert [*used.calls.values()] == [3]
     assert [request.definition.name for request in used.values()] == [region.program.name]
     with FlopCounterMode(display=False) as counter:
         assert torch.equal(graphs[0]([x])[0], (x * 7) @ x)

@@ -16,6 +16,12 @@ def _own_records(cache_dir):
 
 
 @pytest.fixture
+def one_at_a_time(monkeypatch):
+    """Each candidate is built after the last has had its trial."""
+    monkeypatch.setattr("te_ops._tuning.builder._MOST_CHILDREN", 1)
+
+
+@pytest.fixture
 def rig(monkeypatch):
     """Plant real faults and delays in CPU kernels: `change(steps)` gives the steps to emit."""
     from te_ops.schedules.cpu import entry

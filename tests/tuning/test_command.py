@@ -10,6 +10,7 @@ import sys
 import psutil
 import pytest
 
+from te_ops._bench import summary
 from tests.conftest import ROOT
 from tests.tuning.support import PATIENT, stored, wait_until
 
@@ -31,8 +32,8 @@ def test_concurrent_runs_that_are_stopped_lose_no_trial(te_ops_command):
     runs = interrupted, killed = [subprocess.Popen(command, **options) for _ in range(2)]
     signal.signal(signal.SIGINT, usual)
     try:
-        # The second child, which compiles, starts with the first trial.
-        wait_until(lambda: all(len(psutil.Process(run.pid).children()) == 2 for run in runs))
+        # The children that compile start with the first trial.
+        wait_until(lambda: all(len(psutil.Process(run.pid).children()) >= 2 for run in runs))
         wait_until(lambda: len(stored("trial")) >= 3)
         children = [child for run in runs for child in psutil.Process(run.pid).children()]
         finished = stored("trial")
@@ -100,10 +101,19 @@ def test_scripts_that_cannot_be_tuned(te_ops_command, tmp_path, monkeypatch, cod
 
 def test_the_benchmark_script(tmp_path, monkeypatch):
     script = runpy.run_path(str(ROOT / "scripts" / "bench_tuning.py"))
-    script["CASES"][:] = [("relu", (2, 8, 8, 16), "NHWC", "float32")]
-    monkeypatch.setenv(
-        "TE_OPS_TUNING_DIR", str(tmp_path)
-    )  # The script sets it, and this undoes it.
-    script["main"](seconds=0.01, json=tmp_path / "tuning.json")
-    (case,) = json.loads((tmp_path / "tuning.json").read_text())["cases"]
-    assert case["trials"] == 1 and case["default_seconds"] > 0 and case["tuned_seconds"] > 0
+
+    def case(op, seconds, exceeds_cache=True):
+        moved = {"bytes_read": 1, "bytes_written": 1, "roof": {"bytes": 2, "seconds": 1}}
+        workload = {"shape": [2, 8, 8, 16], "layout": "NHWC", "dtype": "float32"}
+        ours = {"te-ops": {"status": "ok", "seconds": seconds}}
+        result = {"op": op, "case": "2x8x8x16 float32", "exceeds_cache": exceeds_cache}
+        return result | moved | workload | {"contenders": ours}
+
+    cases = [case("relu_grad", 2), case("relu", 3), case("relu_grad", 9, exceeds_cache=False)]
+    source = tmp_path / "cpu.json"
+    source.write_text(json.dumps({"format": summary.FORMAT, "cases": cases}))
+    monkeypatch.setenv("TE_OPS_TUNING_DIR", str(tmp_path))  # This undoes the script's setting.
+    script["main"](seconds=0.01, json=tmp_path / "tuning.json", source=source, count=1)
+    (tuned,) = json.loads((tmp_path / "tuning.json").read_text())["cases"]
+    assert (tuned["op"], tuned["trials"]) == ("relu", 1)
+    assert tuned["default_seconds"] > 0 and tuned["tuned_seconds"] > 0

@@ -59,7 +59,7 @@ def test_the_winner_serves_any_name_and_direct_calls(rig):
     assert tuned in variant.executable().artifact.explanation
 
 
-def test_a_candidate_must_hold_at_other_extents(rig):
+def test_a_candidate_must_hold_at_other_extents(rig, one_at_a_time):
     faults = [
         lambda steps: [*steps, calling_where(lambda n: n < 20, "abort")],
         lambda steps: [*steps, calling_where(lambda n: n > 1000, "usleep", 200_000)],

@@ -1,6 +1,7 @@
 """Whole runs of `te_ops.tune` on the CPU, with real workers."""
 
 import os
+import re
 import sys
 from types import SimpleNamespace
 
@@ -77,7 +78,7 @@ def test_later_processes_use_it_on_the_same_threads_only(slow_default, python, m
     assert "tuned configuration" in ops.fused_bn_reduce.compile(spec).explain()
 
 
-def test_bad_candidates_are_dropped_and_the_run_goes_on(rig, tmp_path, monkeypatch):
+def test_bad_candidates_are_dropped_and_the_run_goes_on(rig, one_at_a_time, monkeypatch):
     faults = [
         lambda steps: os.abort(),  # in the compiler
         lambda steps: [calling("abort")],
@@ -105,7 +106,7 @@ def test_bad_candidates_are_dropped_and_the_run_goes_on(rig, tmp_path, monkeypat
     assert_array_equal(triple(X), 3 * X)
 
 
-def test_a_budget_in_seconds_and_a_default_that_stays(rig, monkeypatch):
+def test_a_budget_in_seconds_and_a_default_that_stays(rig, one_at_a_time, monkeypatch):
     rig(lambda steps: [*steps, *(calling("usleep", 3000) for step in steps if step.tuned)])
     # Each trial takes 1,000 seconds on this clock.
     clock = SimpleNamespace(monotonic=lambda: 1000 * len(stored("trial")))
@@ -118,7 +119,13 @@ def test_a_budget_in_seconds_and_a_default_that_stays(rig, monkeypatch):
 
 def test_a_spent_budget_ends_a_search_that_finds_no_new_code(monkeypatch):
     proposed = []
-    monkeypatch.setattr(_trials.Trials, "_start", lambda trials, module: proposed.append(module))
+
+    def only_the_default(search):
+        while True:
+            proposed.append(search._features._space.default)
+            yield proposed[-1]
+
+    monkeypatch.setattr(_trials.Search, "points", only_the_default)
     assert te_ops.tune(triple, X, seconds=1e-3).trials == 0
     assert len(proposed) == _trials._FIRST_PROPOSALS
 
@@ -138,6 +145,43 @@ def test_a_model_has_its_forward_and_backward_kernels_tuned(slow_default):
     assert len(report.kernels) >= 2
     assert report.kernels[0].configuration != "default"
     assert report.trials == 5
+
+
+def test_a_budget_goes_by_time_and_calls_rather_than_size(rig, monkeypatch):
+    monkeypatch.setattr("te_ops._tuning.tune._LEAST_TRIALS", 1)
+    large, slow, frequent = (np.resize(X, n) for n in (9000, 1000, 2000))
+
+    def microseconds(steps):
+        return 20_000 if steps[0].size == slow.size else 5000
+
+    rig(lambda steps: [*steps, calling("usleep", microseconds(steps))])
+
+    def step():
+        for x in (large, slow, *[frequent] * 16):
+            triple(x)
+
+    report = te_ops.tune(step, trials=1, timeout=PATIENT)
+    by_size = {int(re.search(r"\[(\d+)", k.kernel)[1]): k for k in report.kernels}
+    assert (by_size[frequent.size]._calls, by_size[frequent.size].trials) == (16, 1)
+    assert by_size[frequent.size]._share > by_size[slow.size]._share > by_size[large.size]._share
+    assert f"{by_size[slow.size]._share:.1%}" in str(report)
+
+
+def test_calls_are_counted_on_every_path_and_only_meanwhile():
+    def step():
+        kernel = triple.compile(X[:5])
+        for _ in range(3):
+            triple(X), triple(X), kernel(X[:5]), triple(X[:7], out=np.empty_like(X[:7]))
+
+    step()
+    assert {job.wanted.specs[0].shape[0]: job.calls for job in Job.used_by(step)} == {
+        96: 6,
+        5: 3,
+        7: 3,
+    }
+    step()
+    fast_paths = [path for some in triple._memory.fast_paths.values() for _, path in some]
+    assert {path.__name__ for path in fast_paths} == {"fast_path"}
 
 
 def test_inputs_are_the_users_own_or_else_the_records_samples():

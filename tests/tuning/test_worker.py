@@ -39,6 +39,16 @@ def changes_its_input(x, y):
     x[0] = 0
 
 
+def slow_and_changes_its_input(x, y):
+    changes_its_input(x, y)
+    return 2.0
+
+
+def quick(x, y):
+    right(x, y)
+    return 0.5
+
+
 class PythonDevice(Cpu):
     def link(self, artifact, addresses, extents):
         views = [np.ctypeslib.as_array((ctypes.c_float * 9).from_address(a)) for a in addresses]
@@ -69,6 +79,14 @@ def test_rounding_may_differ(bench):
         (b"changes_its_input", "changed an input"),
     ],
 )
-def test_what_is_wrong(bench, name, message):
+@pytest.mark.parametrize("bar", [None, 1.5])
+def test_what_is_wrong(bench, name, message, bar):
     with pytest.raises(worker._Wrong, match=message):
-        bench.compare(b"right", name, 3)
+        bench.compare(b"right", name, 3, bar)
+
+
+def test_a_slow_candidate_is_cut_short_and_its_faults_are_no_others(bench):
+    assert bench.compare(b"right", b"slow_and_changes_its_input", 5, 0.99) == [[1.0], [2.0]]
+    assert bench.compare(b"right", b"quick", 5, 0.99) == [[1.0] * 5, [0.5] * 5]
+    with pytest.raises(worker._Wrong):  # As a verdict asks.
+        bench.compare(b"right", b"slow_and_changes_its_input", 5)
