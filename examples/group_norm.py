@@ -19,7 +19,9 @@ def group_norm(x, gamma, beta, *, groups=32, epsilon=1e-5):
 
 def reference(x, gamma, beta, *, groups=32, epsilon=1e-5):
     rows = x.reshape(len(x), groups, -1)
-    standard = (rows - rows.mean(-1, keepdims=True)) / np.sqrt(rows.var(-1, keepdims=True) + epsilon)
+    standard = (rows - rows.mean(-1, keepdims=True)) / np.sqrt(
+        rows.var(-1, keepdims=True) + epsilon
+    )
     return standard.reshape(x.shape) * gamma[:, None, None] + beta[:, None, None]
 
 

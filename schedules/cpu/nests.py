@@ -7,6 +7,7 @@ from te_ops._ir.nest import Nest
 from te_ops.schedules.cpu import transposes
 from te_ops.schedules.cpu.cache_policy import CachePolicy
 from te_ops.schedules.cpu.config import DEFAULT, Config
+from te_ops.schedules.cpu.copies import Copy
 from te_ops.schedules.cpu.elementwise import Elementwise
 from te_ops.schedules.cpu.machine import Machine
 from te_ops.schedules.cpu.reduction import Reduction
@@ -29,6 +30,8 @@ def schedule_nest(
 ) -> list[Step]:
     """One step, or two for a split reduction."""
     policy = policy or CachePolicy.of([nest], machine, config)
+    if Copy.accepts(nest) and not policy.nontemporal:
+        return [Step((nest,), Copy.default(nest, config, parallel=parallel))]
     stage = nest
     if axis := transposes.across(nest):
         nest = transposes.arrange(nest, axis, machine.lanes)

@@ -50,7 +50,7 @@ def prefetch(
             if walked := span or _dense_span(nest, offset, origin):
                 jumps = _jumps(builder, walked, ahead)
                 here += jumps * (offset.coefficient(walked.axis) - walked.length)
-            fetch(buffer, here + ahead, soon=True)
+            fetch(buffer, here + ahead, soon=not policy.stops_at_l2)
 
     if policy.next_block and transposes.tile_for(nest, tile[0].width):
         # Squares hop about their block, so each fetches the stretch that is next in turn.

@@ -157,9 +157,9 @@ class Reduction:
         if are_constant(rows):
             room = block = _even(rows, block)
         longest = nest.size_hint // (hint(splits) * groups())
-        if _hops(kept, reduced, block):
+        if hops := _hops(kept, reduced, block):
             longest = hint(block) * hint(_row_points(kept, reduced))
-        policy = policy.resolved(nest, longest)
+        policy = policy.resolved(nest, longest, hops=hops)
         return Reduction(nest, tile, run, block, room, splits, parallel, policy, config.together)
 
     @property

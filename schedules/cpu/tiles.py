@@ -129,7 +129,9 @@ class Tile:
             return fill(points) < enough or (is_short and not has_tail)
 
         cut, row = len(nest.axes) - 1, 1
-        while cut and are_constant(n := nest.axes[cut].extent) and joins(nest.axes[cut - 1], row * n):
+        while (
+            cut and are_constant(n := nest.axes[cut].extent) and joins(nest.axes[cut - 1], row * n)
+        ):
             row *= n
             cut -= 1
         axis, most = nest.axes[cut], max(1, _MAX_VECTORS * width // row)
