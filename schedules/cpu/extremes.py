@@ -5,7 +5,7 @@ and any NaN are among three: the integers' signed maximum and minimum, and their
 """
 
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 
 from te_ops._dtypes import HALVES
 from te_ops._ir import axes, expr
@@ -38,9 +38,9 @@ def on_bits(nest: Nest) -> list[Nest]:
         dtype, wanted = found
         results = (searches.setdefault(s, Buffer(s[1].dtype, size)) for s in wanted)
         floats = (expr.cast(expr.bitcast(expr.load(b, offset), dtype), "float32") for b in results)
-        kind = write.reducer.kind
-        extreme = reduce(lambda a, b, kind=kind: expr.apply(kind, a, b), floats)
-        finishes.append(Write(write.buffers, write.offset, (extreme,)))
+        extreme = reduce(partial(expr.apply, write.reducer.kind), floats)
+        stored = expr.cast(extreme, write.buffers[0].dtype)
+        finishes.append(Write(write.buffers, write.offset, (stored,)))
     if not finishes:
         return [nest]
     integers = (
