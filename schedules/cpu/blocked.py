@@ -3,13 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 from tvm import tirx
 
 from te_ops._fusion import blocks
 from te_ops._fusion.blocks import Chain
+from te_ops._fusion.partials import with_partials
 from te_ops._fusion.reasons import in_bytes
 from te_ops._ir.expr import Buffer
 from te_ops._ir.index import Axis, Index
@@ -158,10 +159,11 @@ def match(stages: Sequence[Stage], config: Config) -> tuple[Chain, int] | None:
         reason = "the configuration has block=0"
     elif serial := nest_rule.why_serial(first, config):
         reason = f"only work for several threads is blocked: {serial}"
-    elif run := config.block_run:
-        return blocks.best_chain(_RULE, stages, lambda c: _slices_for_runs(c, run))
     else:
-        return blocks.best_chain(_RULE, stages, lambda c: _slices_per_block(c, config.block))
+        aim = partial(_slices_per_block, block_bytes=config.block)
+        if config.block_run:
+            aim = partial(_slices_for_runs, run_bytes=config.block_run)
+        return blocks.best_chain(_RULE, stages, aim, coalescing=True)
     blocks.decline_chain(_RULE, stages, reason)
     return None
 
@@ -173,7 +175,7 @@ def apply(chain: Chain, slices: int, machine: Machine, config: Config) -> tuple[
     members, finishes = {}, []
     for nest, axis in chain.members.items():
         if axis in nest.reduced:
-            nest, finish = blocks.with_partials(nest, block)
+            nest, finish = with_partials(nest, block)
             finishes.append(finish)
         members[nest] = axis
 

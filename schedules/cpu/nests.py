@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from te_ops._fusion.blocks import with_partials
+from te_ops._fusion.partials import with_partials
 from te_ops._ir.nest import Nest
 from te_ops.schedules.cpu import transposes
 from te_ops.schedules.cpu.cache_policy import CachePolicy

@@ -1,6 +1,6 @@
 """Split reductions: many blocks each write partial results, and a second launch combines them."""
 
-from te_ops._fusion.blocks import with_partials
+from te_ops._fusion.partials import with_partials
 from te_ops._ir.index import Axis
 from te_ops._ir.nest import Nest
 from te_ops._symbolic.size import floor_divide, hint, maximum

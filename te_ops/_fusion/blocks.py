@@ -7,13 +7,14 @@ is a slice, the least that can be done independently, and a block is some neighb
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
+from te_ops._fusion.coalescing import coalesce, row_counts
 from te_ops._fusion.reasons import is_worth_a_remark
-from te_ops._ir import axes, expr
+from te_ops._ir import axes
 from te_ops._ir.expr import NO_SHIFT, Buffer
-from te_ops._ir.index import Axis, Index, flatten, make_axes
-from te_ops._ir.nest import LOOKAHEAD, Nest, Stage, Write
+from te_ops._ir.index import Axis, Index
+from te_ops._ir.nest import LOOKAHEAD, Nest, Stage
 from te_ops._ir.remarks import decline
 from te_ops._spec import ITEMSIZE
 from te_ops._symbolic.size import divides, hint, is_nonnegative
@@ -70,13 +71,19 @@ def share_data(first: Stage, second: Stage) -> bool:
 
 
 def best_chain(
-    rule: str, stages: Sequence[Stage], slices_per_block: Callable[[Chain], int | str]
+    rule: str,
+    stages: Sequence[Stage],
+    slices_per_block: Callable[[Chain], int | str],
+    *,
+    coalescing: bool = False,
 ) -> tuple[Chain, int] | None:
     """The chain with the most passes that a rule accepts, and the slices in one of its blocks.
 
-    The rule refuses a chain by giving a reason in place of the number.
+    The rule refuses a chain by giving a reason in place of the number. With `coalescing`, a slice
+    may span several axes of a nest.
     """
-    sized = [(chain, slices_per_block(chain)) for chain in _chains(stages)]
+    chains = [*_chains(stages), *(_coalesced_chains(stages) if coalescing else ())]
+    sized = [(chain, slices_per_block(chain)) for chain in chains]
     sized.sort(key=lambda option: -len(option[0].passes))
     for chain, slices in sized:
         if not isinstance(slices, str):
@@ -111,6 +118,20 @@ def _chains(stages: Sequence[Stage]) -> Iterator[Chain]:
                 yield chain
 
 
+def _coalesced_chains(stages: Sequence[Stage]) -> Iterator[Chain]:
+    first, near = stages[0], stages[1:LOOKAHEAD]
+    later = [stage for stage in near if isinstance(stage, Nest) and share_data(first, stage)]
+    if not isinstance(first, Nest) or not later:
+        return
+    for rows in sorted({n for nest in [first, *later] for n in row_counts(nest)}, reverse=True):
+        if nests := [first] if divides(rows, first.axes[0].extent) else coalesce(first, rows):
+            head, *finishes = nests
+            chain = _grow(head, head.axes[0], rows, [*finishes, *near], coalescing=True)
+            if len(chain.passes) > 1:
+                chain.after.extend(stages[LOOKAHEAD:])
+                yield chain
+
+
 def _slice_stride(offset: Index, axis: Axis, slices: int) -> int:
     return offset.coefficient(axis) * (axis.extent // slices)
 
@@ -135,7 +156,9 @@ def own_strides(chain: Chain) -> dict[Buffer, int]:
     return {buffer: s for buffer, (s, *others) in found.items() if s is not None and not others}
 
 
-def _grow(first: Nest, axis: Axis, slices: int, rest: Sequence[Stage]) -> Chain:
+def _grow(
+    first: Nest, axis: Axis, slices: int, rest: Sequence[Stage], *, coalescing: bool = False
+) -> Chain:
     chain = Chain(slices, {}, [], [])
     streams = {(buffer, _slice_stride(offset, axis, slices)) for buffer, offset in first.streams}
     # What the chain and the stages after it write; None where a slice's elements are not known.
@@ -162,15 +185,23 @@ def _grow(first: Nest, axis: Axis, slices: int, rest: Sequence[Stage]) -> Chain:
         chain.members[nest] = axis
         made.update({b: own_stride(w.offset, axis, slices) for w in nest.writes for b in w.buffers})
 
+    def put_after(stage: Stage) -> None:
+        chain.after.append(stage)
+        made.update(dict.fromkeys(stage.written))
+
     join(first, axis)
     for stage in rest:
+        coalesced = coalesce(stage, slices) if coalescing and isinstance(stage, Nest) else []
         if stage.size_hint < first.size_hint and not made.keys() & stage.reads:
             chain.before.append(stage)
         elif isinstance(stage, Nest) and (along := [a for a in stage.axes if fits(stage, a)]):
             join(stage, along[0])
+        elif coalesced and fits(coalesced[0], coalesced[0].axes[0]):
+            join(coalesced[0], coalesced[0].axes[0])
+            for finish in coalesced[1:]:
+                put_after(finish)
         else:
-            chain.after.append(stage)
-            made.update(dict.fromkeys(stage.written))
+            put_after(stage)
     _release_unneeded(chain)
     return chain
 
@@ -196,30 +227,6 @@ def partial_bytes(chain: Chain) -> int:
         if write.reducer and axis in nest.reduced
         for dtype in write.reducer.dtypes
     )
-
-
-def with_partials(nest: Nest, split: Axis) -> tuple[Nest, Nest]:
-    """Split a reduction: a nest that writes partial results, and one that combines them.
-
-    `split` is an axis outside the nest. Each of its values gets its own row of partial results.
-    """
-    kept = flatten(nest.kept)
-    width = nest.points(frozenset(nest.kept))
-    finish_axes = make_axes([split.extent, *(axis.extent for axis in nest.kept)])
-    renamed = {old: Index.of(new) for old, new in zip(nest.kept, finish_axes[1:], strict=True)}
-    writes, finishes = [], []
-    for write in nest.writes:
-        if write.reducer:
-            rows = tuple(Buffer(dtype, split.extent * width) for dtype in write.reducer.dtypes)
-            loads = tuple(expr.load(row, flatten(finish_axes)) for row in rows)
-            finishes.append(
-                Write(write.buffers, write.offset.substitute(renamed), loads, write.reducer)
-            )
-            write = replace(write, buffers=rows, offset=Index.of(split) * width + kept)
-        writes.append(write)
-    # A rule may keep more axes apart than the results have.
-    finish = Nest(finish_axes, tuple(finishes), frozenset(finish_axes) - finishes[0].offset.axes)
-    return replace(nest, writes=tuple(writes)), axes.normalise(finish)
 
 
 def restrict(nest: Nest, axis: Axis, start: Index, extent: int) -> Nest:
