@@ -15,6 +15,23 @@ from te_ops.schedules.cpu.tiles import Lanes, Point, count_points
 from te_ops.schedules.cpu.vectors import Vector
 
 
+def combine_terms(reducer: Reducer, terms: Sequence[Sequence[Node]]) -> Sequence[Node]:
+    """Combine them as a tree, or if they are products to add up, by a chain of multiply-adds.
+
+    Only the sum sees that such a product is not rounded, so no two passes can disagree on it.
+    """
+    if not all(_is_product(reducer, term) for term in terms[1:]):
+        return reducer.combine_all(terms)
+    total = terms[0]
+    for (product,) in terms[1:]:
+        total = [expr.apply("fmuladd", *product.args, total[0])]
+    return total
+
+
+def _is_product(reducer: Reducer, term: Sequence[Node]) -> bool:
+    return reducer.kind == "add" and term[0].op == "mul" and term[0].dtype == "float32"
+
+
 class Slots:
     """Maps each vector of a tile to the accumulator vector, or slot, that it adds to.
 
@@ -79,6 +96,8 @@ class Accumulator:
         """One vector's terms, with the identity in its idle lanes."""
         pairs = zip(write.values, self._reducer.identity, strict=True)
         live = vector.live()
+        if live is expr.TRUE and _is_product(self._reducer, write.values):
+            return [expr.apply("mul", *vector.compute(write.values[0].args))]
         return vector.compute([expr.select(live, value, identity) for value, identity in pairs])
 
     def add(self, row: Index, tile_terms: Sequence[list[Node]]) -> None:
@@ -88,8 +107,9 @@ class Accumulator:
             by_slot.setdefault(slot, []).append(vector_terms)
         for slot, terms in by_slot.items():
             place = row * len(self._slots) + slot
-            held, new = self._get(self._running, place), self._reducer.combine_all(terms)
-            self._set(self._running, place, self._reducer.combine(held, new))
+            new = combine_terms(self._reducer, terms)
+            total = combine_terms(self._reducer, [self._get(self._running, place), new])
+            self._set(self._running, place, total)
 
     def finish_run(self) -> None:
         if self._totals is self._running:

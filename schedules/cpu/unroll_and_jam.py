@@ -14,6 +14,7 @@ from dataclasses import replace
 from te_ops._ir.index import Axis, Index
 from te_ops._ir.nest import Nest, Write
 from te_ops._symbolic.size import Size, are_constant, divides, hint
+from te_ops.schedules.cpu.accumulator import combine_terms
 from te_ops.schedules.cpu.cache_policy import CachePolicy
 from te_ops.schedules.cpu.config import Config
 from te_ops.schedules.cpu.nontemporal import MIN_RUN_BYTES
@@ -127,7 +128,7 @@ def _jammed(copies: Sequence[Nest]) -> Nest:
     writes: list[Write] = []
     for alike in zip(*(copy.writes for copy in copies), strict=True):
         if reducer := alike[0].reducer:
-            terms = reducer.combine_all([write.values for write in alike])
+            terms = combine_terms(reducer, [write.values for write in alike])
             writes.append(replace(alike[0], values=tuple(terms)))
         else:
             writes += alike
