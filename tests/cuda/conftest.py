@@ -1,4 +1,5 @@
 import os
+from types import SimpleNamespace
 
 import pytest
 
@@ -8,6 +9,7 @@ from tests.cuda.emulator import build, memory
 
 LIBRARIES = ["cupy", "torch"]
 HARDWARE = [f"{library}-hardware" for library in gpus.real_libraries()]
+TORCH_DEVICES = ["emulated", *(["hardware"] if "torch-hardware" in HARDWARE else [])]
 
 
 def require(missing):
@@ -75,11 +77,45 @@ def rehearsed(needs_emulator, monkeypatch):
     memory.trust_host_memory(False)
 
 
-@pytest.fixture(params=["emulated", *(["hardware"] if "torch-hardware" in HARDWARE else [])])
+@pytest.fixture(params=TORCH_DEVICES)
 def cuda_models(request):
     """A model and its tensors go to the device with `.cuda()`."""
     if request.param == "emulated":
         request.getfixturevalue("rehearsed")
+
+
+def _backend(request, monkeypatch, **options):
+    import torch
+
+    torch.compiler.reset()
+    if request.param == "emulated":
+        from tests.cuda.traced_as_cuda import traced_as_cuda
+
+        _require_emulator()
+        with traced_as_cuda(**options) as trees:
+            yield trees
+        return
+    trees, replay = SimpleNamespace(replays=0, begin_step=lambda: None), torch.cuda.CUDAGraph.replay
+
+    def counted(graph):
+        trees.replays += 1
+        replay(graph)
+
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", counted)
+    yield trees
+    torch.compiler.reset()
+
+
+@pytest.fixture(params=TORCH_DEVICES)
+def cuda_backend(request, monkeypatch):
+    """The back end compiles for tensors from `.cuda()`. Its value counts CUDA graphs' `replays`."""
+    yield from _backend(request, monkeypatch)
+
+
+@pytest.fixture(params=TORCH_DEVICES)
+def cuda_backend_for_inference(request, monkeypatch):
+    """The same, and on the emulated device PyTorch too traces with CUDA's tensors."""
+    yield from _backend(request, monkeypatch, by_pytorch_too=True)
 
 
 @pytest.fixture

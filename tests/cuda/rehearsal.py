@@ -7,6 +7,8 @@ may not need hidden. The processes of a whole kit's stages each find the emulato
 """
 
 import contextlib
+import functools
+import inspect
 import os
 import runpy
 import sys
@@ -21,6 +23,7 @@ FOR_GOOD = SimpleNamespace(
 _SITECUSTOMIZE = """
 from tests.cuda import rehearsal
 rehearsal.emulate(rehearsal.FOR_GOOD, {inductor})
+rehearsal.emulate_backend(rehearsal.FOR_GOOD)
 """
 
 
@@ -74,8 +77,30 @@ def emulate(patch, inductor=False):
     aten |= {name: checked(name) for name in ("cudnn_batch_norm", "cudnn_batch_norm_backward")}
     patch.setattr(torch_arrays, "aten", SimpleNamespace(**aten))
     if not inductor:
-        patch.setattr(torch, "compile", lambda function, **options: function)
+        stock = functools.wraps(torch.compile)(lambda function, **options: function)
+        patch.setattr(torch, "compile", stock)
         patch.setattr(torch.compiler, "reset", lambda: None)
+
+
+def emulate_backend(patch):
+    """The back end then compiles for the emulated device. It is loaded only if it is asked for."""
+    import torch
+
+    other = torch.compile
+
+    @functools.cache
+    def prepare():
+        from tests.cuda import traced_as_cuda
+
+        traced_as_cuda.install(patch)
+
+    def compile(function, **options):
+        if options.get("backend") != "te_ops":
+            return other(function, **options)
+        prepare()
+        return inspect.unwrap(other)(function, **options)
+
+    patch.setattr(torch, "compile", compile)
 
 
 def to_te_ops_alone(answer, real):

@@ -1,10 +1,14 @@
 """The torch.compile back end's CUDA regions compile for sm_80, and give the CPU's results.
 
-TE_OPS_TEST_BACKEND=full adds the blocks that take long, bfloat16 and dynamic shapes.
+TE_OPS_TEST_BACKEND=full adds the blocks that take long, bfloat16 and dynamic shapes. On a GPU all
+of them run, and so do random programs and OpInfo's samples, against eager there.
 """
 
 import copy
+import dataclasses
 import os
+import subprocess
+import sys
 import warnings
 
 import pytest
@@ -17,9 +21,15 @@ from te_ops import Error
 from te_ops._runtime.cuda import compiler
 from te_ops._spec import specs_at
 from te_ops.torch._backend.regions.fusion import watching
+from tests.backend.opinfo import campaign
+from tests.backend.programs.compare import check
+from tests.backend.programs.draw import draw
+from tests.conftest import ROOT
+from tests.cuda import gpus
 from tests.cuda.traced_as_cuda import traced_as_cuda
 
 IS_FULL = os.environ.get("TE_OPS_TEST_BACKEND") == "full"
+needs_gpu = pytest.mark.skipif("torch" not in gpus.real_libraries(), reason="it needs a GPU")
 
 
 class Transformer(nn.Module):
@@ -36,13 +46,13 @@ class Transformer(nn.Module):
             qat.FakeQuantizedLinear(*features, True, tokens, groups)
             for features in ((32, 96), (32, 64), (64, 32))
         )
-        self.inputs = [torch.randn(3, 7, 32)]
+        self.inputs, self.dropout = [torch.randn(3, 7, 32)], 0.5
 
     def forward(self, x):
         q, k, v = self.qkv(self.first(x)).unflatten(-1, (3, 2, 16)).permute(2, 0, 3, 1, 4)
-        weights = F.dropout((q @ k.mT / 4).softmax(-1), 0.5)
+        weights = F.dropout((q @ k.mT / 4).softmax(-1), self.dropout)
         x = x + (weights @ v).transpose(1, 2).flatten(2)
-        return x + F.dropout(self.down(F.gelu(self.up(self.second(x)))), 0.5)
+        return x + F.dropout(self.down(F.gelu(self.up(self.second(x)))), self.dropout)
 
 
 class Convolution(nn.Module):
@@ -118,6 +128,54 @@ def test_blocks(needs_emulator, block, trains, variant):
         specs = specs_at(tuple(x.argument for x in region.program.inputs), extents)
         source = region.op.compile(*specs, target="cuda:sm_80").source()
         assert compiler.find().compile(source, "sm_80").startswith(b"\x7fELF")
+
+
+@needs_gpu
+@pytest.mark.filterwarnings("error:a region runs in PyTorch")
+@pytest.mark.parametrize("options", [{}, {"dynamic": True}, {"mode": "reduce-overhead"}], ids=str)
+@pytest.mark.parametrize("block", [CrossEntropy, Embedding, Transformer, Convolution])
+def test_blocks_on_a_gpu(block, options):
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    eager, seen = block().cuda(), []
+    eager.dropout = 0.0  # Eager's masks are others.
+    ours = copy.deepcopy(eager)
+    for model, call in ((eager, eager), (ours, torch.compile(ours, backend="te_ops", **options))):
+        torch.manual_seed(0)
+        inputs, outputs = [x.cuda().requires_grad_(x.is_floating_point()) for x in model.inputs], []
+        for _ in range(4):
+            outputs.append(y := call(*inputs))
+            y.backward(torch.randn(y.shape).to(y.device))
+        leaves = (x for x in (*inputs, *model.parameters()) if x.requires_grad)
+        seen.append([*outputs, *model.state_dict().values(), *(x.grad for x in leaves)])
+    for theirs, ours in zip(*seen, strict=True):  # A last bit can move a value to the next code.
+        assert (ours.double() - theirs.double()).norm() < 0.02 * (theirs.double().norm() + 1e-3)
+
+
+@needs_gpu
+@pytest.mark.parametrize("first", range(0, 120, 10))
+def test_random_programs_on_a_gpu(first):
+    for seed in range(first, first + 10):
+        print(program := dataclasses.replace(draw(seed), mode=[None, "reduce-overhead"][seed % 2]))
+        with torch.device("cuda"):
+            check(program)
+
+
+@needs_gpu
+@pytest.mark.parametrize("seed", range(12))
+def test_opinfo_on_a_gpu(seed, tmp_path):
+    command = [
+        sys.executable,
+        "-m",
+        campaign.__name__,
+        "1",
+        tmp_path,
+        "--pick=16",
+        f"--seed={seed}",
+    ]
+    environment = os.environ | {"TE_OPS_TEST_DEVICE": "gpu"}
+    finished = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stdout + finished.stderr
 
 
 def test_a_region_that_nvidias_compiler_refuses_is_not_compiled_again(needs_emulator, monkeypatch):

@@ -15,7 +15,8 @@ from torch._subclasses.meta_utils import MetaTensorDescriber
 
 from te_ops.torch._backend.regions import script
 from tests.cuda import rehearsal
-from tests.cuda.emulator import memory
+from tests.cuda.emulator import memory, tensors
+from tests.cuda.emulator.trees import Trees
 
 _GPU, _CPU = torch.device("cuda", 0), torch.device("cpu")
 #: Values of `c10::DeviceType`.
@@ -26,34 +27,40 @@ _CUDA, _META = 1, 14
 def traced_as_cuda(*, by_pytorch_too=False):
     """Only te-ops takes the fake tensors for CUDA's, unless `by_pytorch_too`.
 
-    That is for inference alone: autograd ends the process if it meets a CUDA tensor.
+    That is for inference alone: autograd ends the process if it meets a CUDA tensor. A tensor with
+    the attribute `stays_on_cpu` then does. It yields the stand-in for CUDA graphs.
     """
+    with pytest.MonkeyPatch.context() as patch, _device_guard():
+        rehearsal.emulate(patch, inductor=True)
+        try:
+            yield install(patch, by_pytorch_too)
+        finally:
+            memory.trust_host_memory(False)
+            torch.compiler.reset()
+
+
+def install(patch, by_pytorch_too=False):
+    """After `rehearsal.emulate`."""
     describe, cheapest = MetaTensorDescriber.describe_tensor, script._cheapest
 
-    def describe_as_cuda(*args, **options):
-        return dataclasses.replace(describe(*args, **options), device=_GPU)
+    def describe_as_cuda(describer, x, **options):
+        found = describe(describer, x, **options)
+        return found if hasattr(x, "stays_on_cpu") else dataclasses.replace(found, device=_GPU)
 
     def cheapest_on_the_cpu(x, profiled):
         return cheapest(_CPU if isinstance(x, torch.device) else x, profiled)
 
-    with pytest.MonkeyPatch.context() as patch, _device_guard():
-        factories = {name: _on_the_cpu(getattr(torch, name)) for name in ("empty", "empty_strided")}
-        rehearsal.emulate(patch, inductor=True)
-        for name, factory in factories.items():
-            patch.setattr(torch, name, factory)
-        patch.setattr(script, "_cheapest", cheapest_on_the_cpu)
-        patch.setattr(torch.cuda, "get_device_name", lambda device: "emulated")
-        if by_pytorch_too:
-            patch.setattr(MetaTensorDescriber, "describe_tensor", describe_as_cuda)
-        else:
-            device = rehearsal.to_te_ops_alone(_GPU, FakeTensor.device.fget)
-            patch.setattr(FakeTensor, "device", property(device))
-            patch.setattr(FakeTensor, "_normalize_fake_device", staticmethod(_not_cuda))
-        try:
-            yield
-        finally:
-            memory.trust_host_memory(False)
-            torch.compiler.reset()
+    for name in ("empty", "empty_strided"):
+        patch.setattr(torch, name, _on_the_cpu(getattr(torch, name)))
+    patch.setattr(script, "_cheapest", cheapest_on_the_cpu)
+    patch.setattr(torch.cuda, "get_device_name", lambda device: "emulated")
+    if by_pytorch_too:
+        patch.setattr(MetaTensorDescriber, "describe_tensor", describe_as_cuda)
+    else:
+        device = rehearsal.to_te_ops_alone(_GPU, FakeTensor.device.fget)
+        patch.setattr(FakeTensor, "device", property(device))
+        patch.setattr(FakeTensor, "_normalize_fake_device", staticmethod(_not_cuda))
+    return Trees(patch)
 
 
 def _not_cuda(device):
@@ -62,8 +69,9 @@ def _not_cuda(device):
 
 def _on_the_cpu(factory):
     def call(*args, device=None, **options):
-        is_traced = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
-        return factory(*args, device=device if is_traced else _not_cuda(device), **options)
+        return factory(
+            *args, device=device if tensors.is_traced() else _not_cuda(device), **options
+        )
 
     return call
 

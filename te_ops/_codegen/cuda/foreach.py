@@ -22,8 +22,11 @@ _C_TYPES = {"float32": "float", "float64": "double"} | {
 }
 
 
-def compile_foreach(graph: Graph) -> str:
-    """Each of the graph's arguments has CHUNK elements, or is a 0-d input."""
+def compile_foreach(graph: Graph, by_row: bool = False) -> str:
+    """Each of the graph's arguments has CHUNK elements, or is a 0-d input.
+
+    The 0-d inputs are parameters, or if `by_row` the table has their addresses after the arrays'.
+    """
     names = {buffer: f"array{i}" for i, buffer in enumerate(graph.arguments)}
     scalars = [buffer for buffer in graph.arguments if buffer.size == 1]
     arrays = [buffer for buffer in graph.arguments if buffer.size > 1]
@@ -34,22 +37,25 @@ def compile_foreach(graph: Graph) -> str:
     function = source.function_of(thread, arrays + scalars, *extra)
     body = source.print_function(function, "chunk", "sm_80").partition(" chunk(")[2]
 
+    columns = arrays + scalars if by_row else arrays
     pointers = [
-        f"({_c_type(buffer)}*)table.rows[row].addresses[{column}] + start"
-        for column, buffer in enumerate(arrays)
+        f"({_c_type(buffer)}*)table.rows[row].addresses[{column}]" + " + start" * (buffer.size > 1)
+        for column, buffer in enumerate(columns)
     ]
-    passed = [(f"{_c_type(b)}*", names[b]) for b in scalars]
-    passed += [(_c_type(b), f"{names[b]}_value") for b in scalars]
+    passed = [(f"{_c_type(b)}*", names[b]) for b in scalars if not by_row]
+    passed += [(_c_type(b), f"{names[b]}_value") for b in scalars if not by_row]
+    rest = ["0"] * len(scalars) if by_row else [name for _, name in passed]
     template = resources.files("te_ops.schedules.cuda").joinpath("foreach.cuh.in").read_text()
     kernel = string.Template(template).substitute(
         name=KERNEL,
         threads=THREADS,
         chunk=CHUNK,
-        columns=len(arrays),
-        rows=rows_per_launch(len(arrays)),
-        first_step=floor_power(rows_per_launch(len(arrays))),
+        arrays=len(arrays),
+        columns=len(columns),
+        rows=rows_per_launch(len(columns)),
+        first_step=floor_power(rows_per_launch(len(columns))),
         scalars="".join(f", {kind} {name}" for kind, name in passed),
-        arguments=", ".join(pointers + [name for _, name in passed]),
+        arguments=", ".join(pointers + rest),
     )
     return f"{source.prelude()}\n__device__ inline void chunk({body}{kernel}"
 

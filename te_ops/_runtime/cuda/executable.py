@@ -64,6 +64,11 @@ class CudaExecutable(Executable):
                 self._launchers[device] = loaded.at(self.program) if self.extents else loaded
         return self._launchers[device]
 
+    def compile_for(self, index: int) -> bytes:
+        """The cubin for a GPU. It takes no lock, so several threads may compile at once."""
+        device = driver.device(index)
+        return compiler.compile_cubin(self.artifact.source(), device.arch, device.driver.version[0])
+
     def is_usable(self, array: Array, position: int) -> bool:
         """Whether the kernel can work on the array's own memory. Outputs count after the inputs."""
         spec = (self.signature.inputs + self.signature.outputs)[position]
@@ -122,10 +127,7 @@ class CudaExecutable(Executable):
             # The driver refuses one for another generation, or from a compiler newer than itself.
             with contextlib.suppress(Error):
                 return kind(device, cubin, self.program, scalars)
-        cubin = compiler.compile_cubin(
-            self.artifact.source(), device.arch, device.driver.version[0]
-        )
-        return kind(device, cubin, self.program, scalars)
+        return kind(device, self.compile_for(device.index), self.program, scalars)
 
 
 def _bytes(array: Any) -> bytes:

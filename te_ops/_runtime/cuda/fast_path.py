@@ -33,6 +33,7 @@ _FROM_THE_FRAMEWORK = ("address", "copy", "current_device", "mark_modified", "on
 def make_fast_path(
     executable: CudaExecutable, count: int, inputs: Arrays, given: Arrays
 ) -> FastPath | None:
+    """A call passes the first `count` inputs. Any other is absent, or one that is never read."""
     for position, array in enumerate([*inputs, *given]):
         if array and arrays.is_scalar(array.value):
             if isinstance(array.value, int) and abs(array.value) >= 2**31:
@@ -48,6 +49,8 @@ class _Writer:
         self._specs: Sequence[Any] = executable.signature.inputs + executable.signature.outputs
         self._arguments: Sequence[Any] = [*inputs, *given]
         self._framework, self._device = library_and_gpu(self._arguments)
+        self._unread = [p for p in range(count, len(inputs)) if inputs[p]]
+        self._arguments = [None if p in self._unread else x for p, x in enumerate(self._arguments)]
         self._launcher = executable.launcher(self._device)
         present = [p for p, array in enumerate(self._arguments) if array]
         self._numbers = [p for p in present if arrays.is_scalar(self._arguments[p].value)]
@@ -75,7 +78,8 @@ class _Writer:
             return None
         parts = self._unpack(), self._guard(modes), self._locate(), self._run()
         body = "".join(f"\n    {line}" for part in parts for line in part)
-        exec(compile(f"def call(tensors, out):{body}", "<te_ops fast path>", "exec"), self._names)
+        text = f"def call(tensors, out=None):{body}"
+        exec(compile(text, "<te_ops fast path>", "exec"), self._names)
         return self._names["call"]
 
     def _unpack(self) -> Iterator[str]:
@@ -110,12 +114,13 @@ class _Writer:
         """The addresses of the caller's arrays, and the bytes of its numbers."""
         for p, first in self._first.items():
             yield f"a{p} = address(v{p})" if p == first else f"a{p} = a{first}"
+        yield from (f"a{p} = 0" for p in self._unread)
         unfit = [f"not a{p}" for p in self._distinct]
         unfit += [f"a{p} % {self._executable.alignments[p]}" for p in self._first]
         unfit += self._overlaps()
         # A call with arrays apart needs no temporary, and gets a function of its own.
         unfit += [f"a{p} != a{self._at_same_address(p)}" for p in self._unsafe]
-        yield f"if {' or '.join(unfit)}: return None"
+        yield f"if {' or '.join(unfit) or False}: return None"
         for p in self._numbers:
             dtype = self._name(f"dtype{p}", self._arguments[p].view.dtype)
             yield f"try: a{p}, bytes{p} = 0, array(v{p}, {dtype}).tobytes()"

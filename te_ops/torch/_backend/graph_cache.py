@@ -28,12 +28,12 @@ _MOST_VERSIONS = 8
 
 
 @contextlib.contextmanager
-def serving(module: fx.GraphModule, inputs: Sequence[Any]) -> Iterator[None]:
+def serving(module: fx.GraphModule, inputs: Sequence[Any], replays: bool) -> Iterator[None]:
     """Meanwhile AOTAutograd looks for this graph in the cache, and stores it there, if it can."""
     with contextlib.ExitStack() as stack:
         try:
             if not is_watched():
-                entry = _Entry(graph_key.of_graph(module, inputs))
+                entry = _Entry(graph_key.of_graph(module, inputs, replays))
                 stack.enter_context(caching_graphs_in(entry))
         except Exception as reason:  # It is `Uncacheable`, or this PyTorch lacks a part.
             _LOG.debug("a graph is not cached: %s", reason)

@@ -31,14 +31,14 @@ class Uncacheable(Exception):
     """Says what the key could not cover."""
 
 
-def of_graph(module: fx.GraphModule, inputs: Sequence[Any]) -> str:
-    """All but the tensors' descriptions, from the inputs that Dynamo gives."""
+def of_graph(module: fx.GraphModule, inputs: Sequence[Any], replays: bool) -> str:
+    """All but the tensors' descriptions. `replays` is whether the mode asks for CUDA graphs."""
     kinds = [type(x) for x in inputs]
     if odd := {*kinds} - {Tensor, torch.nn.Parameter, torch.SymInt, int}:
         raise Uncacheable(f"an input is a {odd.pop().__name__}")
     devices = {x.device for x in inputs if isinstance(x, Tensor) and x.is_cuda}
     gpus = sorted(torch.cuda.get_device_name(device) for device in devices)
-    return repr((source_digest(), _settings(), gpus, kinds, [*_lines(module)]))
+    return repr((source_digest(), _settings(), replays, gpus, kinds, [*_lines(module)]))
 
 
 def of_fakes(values: Sequence[Any]) -> str:

@@ -18,7 +18,7 @@ from te_ops._runtime.cuda import driver
 from te_ops._runtime.cuda.foreach import CHUNK, ForeachLauncher
 from te_ops._runtime.cuda.frameworks import Guard, Torch
 from te_ops._runtime.lock import LOCK
-from te_ops._spec import ITEMSIZE, Spec, is_number, number_dtype
+from te_ops._spec import ITEMSIZE, Spec, Specs, is_number, number_dtype
 
 #: The tensors of one call.
 Row = tuple[Tensor, ...]
@@ -86,7 +86,7 @@ def _launch(op: Op, kind: _Kind, rows: Sequence[Row], scalars: Sequence[Any], up
         return False
     in_memory = [framework.address(a.value) if arrays.is_torch(a.value) else 0 for a in read if a]
     extents = np.repeat(sizes * ITEMSIZE[kind.dtype], len(rows[0]))
-    if not (_are_disjoint(addresses, extents, in_memory) and addresses.all()):
+    if not (are_disjoint(addresses, extents, in_memory) and addresses.all()):
         return False
 
     found = (array.spec.dtype for array in read if array)
@@ -95,7 +95,8 @@ def _launch(op: Op, kind: _Kind, rows: Sequence[Row], scalars: Sequence[Any], up
     values += [bytes(8) if arrays.is_torch(a.value) else a.view.tobytes() for a in read if a]
     table = addresses.reshape(len(rows), -1)
     with naming(op.__name__):
-        launch = _launcher(op, kind.dtype, len(rows[0]), dtypes, driver.device(kind.device))
+        specs = _specs(kind.dtype, len(rows[0]), dtypes)
+        launch = launcher_for(op, specs, driver.device(kind.device))
         framework.mark_modified(written)
         launch(framework.stream(kind.device), np.hstack([table, table[:, :updated]]), sizes, values)
     return True
@@ -113,7 +114,7 @@ def _read_scalar(value: Any, kind: _Kind) -> arrays.Array | None:
     return array if is_here and array.direct and array.spec.shape in ((), (1,)) else None
 
 
-def _are_disjoint(addresses: np.ndarray, extents: np.ndarray, scalars: Sequence[int]) -> bool:
+def are_disjoint(addresses: np.ndarray, extents: np.ndarray, scalars: Sequence[int]) -> bool:
     """Whether no two tensors overlap. Those that do must be updated one after the other."""
     others = np.array([address for address in set(scalars) if address], np.int64)
     starts = np.concatenate([addresses, others])
@@ -121,13 +122,18 @@ def _are_disjoint(addresses: np.ndarray, extents: np.ndarray, scalars: Sequence[
     return bool((np.sort(ends)[:-1] <= np.sort(starts)[1:]).all())
 
 
+@functools.cache
+def _specs(dtype: str, columns: int, scalars: tuple[str | None, ...]) -> Specs:
+    return (*[Spec((CHUNK,), dtype)] * columns, *(Spec((), s) if s else None for s in scalars))
+
+
 @functools.lru_cache(maxsize=64)
-def _launcher(
-    op: Op, dtype: str, columns: int, scalars: tuple[str | None, ...], device: driver.Device
+def launcher_for(
+    op: Op, specs: Specs, device: driver.Device, *, by_row: bool = False
 ) -> ForeachLauncher:
-    specs = [Spec((CHUNK,), dtype)] * columns + [Spec((), s) if s else None for s in scalars]
+    """With `by_row`, each row has its own 0-d inputs, in the table's last columns."""
     definition, attributes = op._definition, op._definition.complete_attributes(op._attributes)
-    maths = repr(("foreach", definition.identity, definition.name, specs, attributes))
+    maths = repr(("foreach", definition.identity, definition.name, specs, attributes, by_row))
     name = cache.entry_name(cache.KERNEL, maths, disk_cache.source_digest())
     with LOCK:
         if not (source := cache.read(name)):
@@ -135,6 +141,6 @@ def _launcher(
             from te_ops._codegen.cuda.foreach import compile_foreach
             from te_ops._pipeline.trace import trace
 
-            source = compile_foreach(trace(definition, specs, attributes).graph).encode()
+            source = compile_foreach(trace(definition, specs, attributes).graph, by_row).encode()
             cache.write(name, source)
         return ForeachLauncher(device, source.decode())

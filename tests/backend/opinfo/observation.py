@@ -50,7 +50,7 @@ def copy_of(x):
     """A leaf with the same values, strides and offset."""
     if not is_plain(x):
         return x.detach().clone().requires_grad_(x.requires_grad)
-    copy = torch.empty(0, dtype=x.dtype)
+    copy = torch.empty(0, dtype=x.dtype, device=x.device)
     copy.set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
     return copy.requires_grad_(x.requires_grad)
 
@@ -72,11 +72,12 @@ def apply(function, in_place, args, kwargs):
 def observe(call, run=apply, *, cotangent=None, forward=_NOTHING, backward=_NOTHING):
     """`cotangent` changes each random cotangent, and the last two surround their passes."""
     call, values = call.map(copy_of), {}
-    inputs, state = call.tensors, torch.manual_seed(0).get_state()
+    torch.manual_seed(0)
+    inputs, state = call.tensors, _random_state()
     try:
         with forward:
             outputs = pytree.tree_leaves(run(call.function, call.in_place, *call.arguments))
-        is_random = not torch.equal(state, torch.get_rng_state())
+        is_random = not torch.equal(state, _random_state())
         tensors = [y for y in outputs if isinstance(y, torch.Tensor)]
         values |= {f"output {i}": y for i, y in enumerate(outputs)}
         values["aliases"] = _aliases([*inputs, *tensors])
@@ -93,11 +94,16 @@ def observe(call, run=apply, *, cotangent=None, forward=_NOTHING, backward=_NOTH
     return Observation(values | {f"input {i}": x for i, x in enumerate(inputs)}, None, is_random)
 
 
+def _random_state():
+    on_gpu = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
+    return torch.cat([torch.get_rng_state(), *on_gpu])
+
+
 def _cotangents(outputs):
     """They have the same values in every float dtype."""
     generator = torch.Generator().manual_seed(0)
     drawn = (torch.randn(y.shape, generator=generator, dtype=torch.float32) for y in outputs)
-    return [x.bfloat16().to(y.dtype) for x, y in zip(drawn, outputs, strict=True)]
+    return [x.bfloat16().to(y.device, y.dtype) for x, y in zip(drawn, outputs, strict=True)]
 
 
 def _aliases(tensors):
@@ -126,7 +132,7 @@ def in_float64(call, noise=0.0, seed=0):
         if not x.is_floating_point() or not is_plain(x) or not noise:
             return x
         shifts = torch.rand(x.shape, generator=generator, dtype=torch.float64) * 2 - 1
-        return (x * (1 + share * shifts)).to(x.dtype)
+        return (x * (1 + share * shifts.to(x.device))).to(x.dtype)
 
     def widen(x):
         wide = x.detach().double() if x.is_floating_point() else x.detach()

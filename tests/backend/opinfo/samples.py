@@ -12,7 +12,9 @@ from torch.testing._internal import common_methods_invocations as database
 from torch.testing._internal.common_utils import noncontiguous_like
 
 from tests.backend.opinfo.observation import Call, copy_of, is_plain
+from tests.cuda import hardware
 
+DEVICE = "cuda" if hardware.is_chosen() else "cpu"
 ENTRIES = {entry.full_name: entry for entry in database.op_db}
 #: These check their int64 operands as indices. Others would crash, or take them for sizes.
 INDEXED = {
@@ -21,6 +23,8 @@ INDEXED = {
     *(f"scatter_reduce.{name}" for name in ["sum", "prod", "mean", "amin", "amax"]),
     *(f"nn.functional.{name}" for name in ["cross_entropy", "embedding", "nll_loss", "one_hot"]),
 }
+if DEVICE == "cuda":  # There a bad index ends the process's use of the GPU.
+    INDEXED.clear()
 _EXTREMES = (math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0, -1.0, 0.5, 2.5, 100.0, -100.0)
 _WHOLE_EXTREMES = (0, 1, -1, 2**63 - 1, -(2**63) + 1, 2**31, 2**24 + 1)
 
@@ -30,7 +34,7 @@ database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
 
 def supports(name, dtype):
     """The jiterator's entries claim the CPU, and run only on CUDA."""
-    is_listed = getattr(torch, dtype) in ENTRIES[name].supported_dtypes("cpu")
+    is_listed = getattr(torch, dtype) in ENTRIES[name].supported_dtypes(DEVICE)
     return is_listed and not name.startswith("jiterator")
 
 
@@ -56,10 +60,10 @@ def draw(name, dtype, position, seed):
 def _samples(name, dtype, seed):
     entry, dtype = ENTRIES[name], getattr(torch, dtype)
     trains = entry.supports_autograd and dtype.is_floating_point
-    trains = trains and dtype in entry.supported_backward_dtypes("cpu")
+    trains = trains and dtype in entry.supported_backward_dtypes(DEVICE)
     torch.manual_seed(seed)
     random.seed(seed)
-    found = entry.sample_inputs("cpu", dtype, requires_grad=trains, set_seed=False)
+    found = entry.sample_inputs(DEVICE, dtype, requires_grad=trains, set_seed=False)
     calls = [_call(entry, sample) for sample in found]
     random.Random(f"{seed} {name} {dtype}").shuffle(calls)
     first = [i for i, call in enumerate(calls) if all(x.numel() for x in call.tensors)][:3]
@@ -70,7 +74,7 @@ def _samples(name, dtype, seed):
 def errors(name):
     """The database's own invalid calls of an entry that takes indices."""
     entry = ENTRIES[name]
-    found = entry.error_inputs("cpu") if name in INDEXED and entry.error_inputs_func else ()
+    found = entry.error_inputs(DEVICE) if name in INDEXED and entry.error_inputs_func else ()
     return [_call(entry, e.sample_input) for e in found if "out of" in str(e.error_regex)]
 
 

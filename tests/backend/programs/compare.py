@@ -41,7 +41,7 @@ class Call:
         # An input that was written to has a new history.
         roots = [y for y in (*self.outputs, *self.inputs) if y.requires_grad]
         for y in roots:
-            dy = torch.randint(-2, 3, y.shape[::-1], generator=generator).to(y.dtype)
+            dy = torch.randint(-2, 3, y.shape[::-1], generator=generator, device="cpu").to(y)
             is_transposed = len(self.cotangents) % 3 == 2
             self.cotangents.append(
                 dy.permute([*range(y.ndim)][::-1]) if is_transposed else dy.view(y.shape)
@@ -112,7 +112,8 @@ def observe(program, backend=None, wide=False):
     function, seeds = program.function(wide), iter(range(100))
     if backend:
         torch.compiler.reset()
-        function = torch.compile(function, backend=backend, dynamic=program.dynamic)
+        mode = program.mode if backend == "te_ops" else None
+        function = torch.compile(function, backend=backend, dynamic=program.dynamic, mode=mode)
     calls = []
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

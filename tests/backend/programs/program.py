@@ -20,6 +20,8 @@ class Program:
     dynamic: bool | None = False
     #: Whether the passes treat small tensors as they do large ones.
     as_large: bool = False
+    #: That of torch.compile.
+    mode: str | None = None
 
     def __repr__(self):
         setup, body = (
@@ -46,7 +48,8 @@ class Program:
 
         def data(*shape, dtype, grad=False):
             """Small integers, on which arithmetic is exact in any order."""
-            x = torch.randint(-3, 4, shape, generator=generator)
+            x = torch.randint(-3, 4, shape, generator=generator, device="cpu")
+            x = x.to(torch.get_default_device())
             leaves.append((x > 0 if dtype is torch.bool else x.to(dtype)).requires_grad_(grad))
             return leaves[-1]
 

@@ -66,10 +66,14 @@ def _empty_strided(size, stride, dtype):
 
 
 def _empty_strided_anywhere(size, stride, *, real=torch.empty_strided, **options):
-    if getattr(device := options.get("device"), "type", None) != "cuda":
+    if is_traced() or getattr(device := options.get("device"), "type", None) != "cuda":
         return real(size, stride, **options)
     with on_device(device.index):
         return _empty_strided(size, stride, options["dtype"])
+
+
+def is_traced():
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
 
 
 def to_device(tensor, index):

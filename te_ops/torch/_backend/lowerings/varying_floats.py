@@ -3,6 +3,8 @@
 After tracing, PyTorch makes such a float a tensor only where it is a plain operand of `+ - * /` or
 a comparison. For any other use it compiles again for each value, and of `x.add(s, alpha=2)` it
 loses the `alpha`. So each of these ops is traced on the tensor `1.0 * s`, which PyTorch gets right.
+
+Eager's CUDA kernels read a 0-d tensor on the CPU as a number, so it goes the same way.
 """
 
 from collections.abc import Callable
@@ -26,6 +28,22 @@ def held(value: Any, device: torch.device) -> Tensor:
     return aten.scalar_tensor(1.0, dtype=torch.float64, device=device) * value
 
 
+def _varying(*operands: Any) -> list[Any]:
+    """Those that eager takes as numbers, and whose values the trace does not know."""
+    tensors = [x for x in operands if isinstance(x, Tensor)]
+    found: list[Any] = [x for x in operands if isinstance(x, SymFloat)]
+    # Beside such an array a 0-d tensor has no more say in the result's dtype than a number has.
+    if any(x.device.type == "cuda" and x.ndim and x.is_floating_point() for x in tensors):
+        found += [
+            x for x in tensors if x.device.type == "cpu" and not x.ndim and dtype_of(x) in ALL
+        ]
+    return found
+
+
+def _is_among(x: Any, values: list[Any]) -> bool:
+    return any(x is value for value in values)
+
+
 def _on_tensors(
     ops: list[Any],
     formula: Callable[..., Tensor],
@@ -40,9 +58,9 @@ def _on_tensors(
 
     @decomposes(*ops)
     def decomposition(*args: Any, **options: Any) -> Any:
-        if not any(isinstance(x, SymFloat) for x in (*args, *options.values())):
+        if not (numbers := _varying(*args, *options.values())):
             return NotImplemented
-        tensors = [x for x in args if isinstance(x, Tensor)]
+        tensors = [x for x in args if isinstance(x, Tensor) and not _is_among(x, numbers)]
         devices = {x.device for x in tensors}
         if len(devices) != 1 or not {*map(dtype_of, tensors)} <= ALL:
             return NotImplemented
@@ -53,7 +71,7 @@ def _on_tensors(
         wide = torch.float64 if dtype == torch.float64 else torch.float32
 
         def convert(x: Any) -> Any:
-            if x is None or isinstance(x, Tensor):
+            if x is None or _is_among(x, tensors):
                 return x if x is None else x.to(dtype).to(wide)
             return held(x, device).to(dtype if device.type in rounded_on else wide).to(wide)
 
@@ -78,8 +96,8 @@ def _rsub(x: Tensor, y: Tensor, alpha: Tensor | None = None) -> Tensor:
 _on_tensors([aten.add.Tensor, aten.add.Scalar], _add, ALL, rounded_on=("cpu",))
 _on_tensors([aten.sub.Tensor, aten.sub.Scalar], _sub, ALL, rounded_on=("cpu",))
 _on_tensors([aten.rsub.Tensor, aten.rsub.Scalar], _rsub, ALL, rounded_on=("cpu",))
-_on_tensors([aten.addcmul.default], lambda x, a, b, value: x.addcmul(a * value, b))
-_on_tensors([aten.addcdiv.default], lambda x, a, b, value: x.addcdiv(a * value, b))
+_on_tensors([aten.addcmul.default], lambda x, a, b, value=1: x.addcmul(a * value, b))
+_on_tensors([aten.addcdiv.default], lambda x, a, b, value=1: x.addcdiv(a * value, b))
 _on_tensors([multiply_add], multiply_add)
 _on_tensors([aten.lerp.Scalar], torch.lerp)
 for _op in (aten.clamp, aten.clamp_min, aten.clamp_max):
@@ -93,14 +111,18 @@ _quotient = _on_tensors([], torch.div, ALL)
 @decomposes(aten.mul.Tensor, aten.mul.Scalar)
 def _mul(x: Any, y: Any) -> Any:
     is_like_held = isinstance(x, Tensor) and x.ndim == 0 and x.dtype == torch.float64
-    return _product(x, y) if isinstance(y, SymFloat) and not is_like_held else NotImplemented
+    if isinstance(x, SymFloat) or (is_like_held and isinstance(y, SymFloat)):
+        return NotImplemented
+    return _product(x, y)
 
 
 @decomposes(aten.div.Tensor, aten.div.Scalar)
 def _div(x: Any, y: Any) -> Any:
-    if not isinstance(x, Tensor) or not isinstance(y, SymFloat):
+    if not isinstance(x, Tensor):
         return NotImplemented
-    return _product(x, 1 / y) if x.is_cuda else _quotient(x, y)
+    if x.is_cuda and _is_among(y, _varying(x, y)):
+        return _product(x, 1 / (y.double() if isinstance(y, Tensor) else y))
+    return _quotient(x, y)
 
 
 @decomposes(aten.masked_fill.Scalar)

@@ -1,5 +1,6 @@
-"""A region's call on the CPU, for tensors like an earlier call's: native code checks and runs."""
+"""A region's call for tensors like an earlier call's. On the CPU, native code checks and runs."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -8,10 +9,13 @@ import torch
 from torch import Tensor
 
 from te_ops._errors import naming
-from te_ops._runtime.arrays import is_frozen, tensor_strides
+from te_ops._runtime.arguments import read_out
+from te_ops._runtime.arrays import Array, is_frozen, tensor_strides
 from te_ops._runtime.cpu import allocate, loader
 from te_ops._runtime.cpu.call_check import CallCheck, Slot
 from te_ops._runtime.cpu.executable import CpuExecutable
+from te_ops._runtime.cuda.executable import CudaExecutable
+from te_ops._runtime.cuda.fast_path import make_fast_path
 from te_ops._spec import Spec, byte_size, numpy_dtype
 from te_ops._torch_internals import increment_version, is_zero_tensor, reinterpret
 from te_ops._torch_internals.backend import storage_users
@@ -86,6 +90,28 @@ def direct_call(
         return results
 
     return call_and_update if updated else call
+
+
+def direct_launch(
+    executable: CudaExecutable,
+    tensors: Sequence[Tensor],
+    inputs: Sequence[Array],
+    targets: Sequence[int | None],
+) -> DirectCall | None:
+    """The same on a GPU, unless a tensor is misaligned. `inputs` are the kernel's arguments.
+
+    A tensor with gaps starts where its span does, so it is guarded and passed as it is.
+    """
+
+    def out(tensors: Sequence[Tensor]) -> list[Tensor | None]:
+        return [None if target is None else tensors[target] for target in targets]
+
+    passed = [
+        dataclasses.replace(array, value=x) for array, x in zip(inputs, tensors, strict=False)
+    ]
+    given = read_out(executable.signature, out(tensors))
+    launch: Any = make_fast_path(executable, len(tensors), [*passed, *inputs[len(passed) :]], given)
+    return (lambda tensors: launch(tensors, out(tensors))) if launch and any(given) else launch
 
 
 def _slot(spec: Spec, role: Any, **details: Any) -> Slot:

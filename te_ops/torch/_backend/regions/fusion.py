@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -19,8 +20,9 @@ from te_ops.torch._backend.graphs.nodes import value_of
 from te_ops.torch._backend.graphs.sizes import Sizes
 from te_ops.torch._backend.graphs.support import Support
 from te_ops.torch._backend.lowerings import Kind
-from te_ops.torch._backend.regions import grouping, script, sharing
-from te_ops.torch._backend.regions.outline import outline
+from te_ops.torch._backend.regions import foreach, grouping, script, sharing
+from te_ops.torch._backend.regions.foreach import Foreach
+from te_ops.torch._backend.regions.outline import Outlined, outline
 from te_ops.torch._backend.regions.region import Region
 from te_ops.torch._backend.regions.script import Script
 from te_ops.torch._core.tensor_checks import present_value
@@ -51,9 +53,11 @@ class FusedGraph(OutputCode):
     def start(self) -> Callable[[list[Any]], Any]:
         """Begin to build the kernels side by side, as the first call otherwise does."""
         if self._run is None:
+            called = {*map(id, self.script.constants)}  # The others are in a `Foreach`.
             with collector_paused():
                 for region, extents in self.regions:
-                    region.start(extents)
+                    if id(region) in called:
+                        region.start(extents)
             self._run = self.script.function()
         return self._run
 
@@ -101,11 +105,14 @@ def fuse(module: fx.GraphModule) -> FusedGraph:
     graph.eliminate_dead_code()
     support = Support(graph, Sizes(graph))
     writer = _Writer(graph, support)
-    for step in grouping.schedule(graph, support):
-        if isinstance(step, list):
-            writer.call_region(step)
+    steps: Any = grouping.schedule(graph, support)
+    for are_regions, run in itertools.groupby(steps, lambda step: isinstance(step, list)):
+        if are_regions:
+            for batch in foreach.batches([outline(group, support) for group in run]):
+                writer.call_regions(batch)
         else:
-            writer.copy(step)
+            for node in run:
+                writer.copy(node)
     regions = writer.finish()
     left = [(str(node.target), why) for node, why in reversed(support.reasons.items())]
     fused = FusedGraph(script.write(writer.graph, module), regions, left)
@@ -123,6 +130,7 @@ class _Writer:
         self._copies = {node: self.graph.node_copy(node) for node in inputs}
         self._sizes = Sizes(self.graph)
         self._calls: dict[fx.Node, Extents] = {}
+        self._batched: list[Region] = []
         self._windows: dict[tuple[Any, ...], fx.Node] = {}
         seen = [*inputs, *source.output_node().all_input_nodes]
         #: For each storage, how many of the graph's inputs and outputs lie in it.
@@ -138,13 +146,20 @@ class _Writer:
             self._copies[node] = self.graph.node_copy(node, operand)
         return self._copies[node]
 
-    def call_region(self, group: Sequence[fx.Node]) -> None:
-        program, inputs, outputs, rulers, extents = outline(group, self._support)
-        region = Region(program, value_of(outputs[0]).device, len(rulers))
-        arguments = (*map(self.copy, inputs), *map(self._sizes.node_for, rulers))
-        call = self.graph.call_function(region, arguments)
-        self._calls[call] = extents
-        for position, node in enumerate(outputs):
+    def call_regions(self, batch: Sequence[Outlined]) -> None:
+        first, device = batch[0], value_of(batch[0].outputs[0]).device
+        regions = [Region(one.program, device, len(one.rulers)) for one in batch]
+        inputs = dict.fromkeys(node for one in batch for node in one.inputs)
+        arguments = (*map(self.copy, inputs), *map(self._sizes.node_for, first.rulers))
+        if len(batch) == 1:
+            call = self.graph.call_function(regions[0], arguments)
+            self._calls[call] = first.extents
+        else:
+            positions = {node: position for position, node in enumerate(inputs)}
+            rows = [[positions[node] for node in one.inputs] for one in batch]
+            call = self.graph.call_function(Foreach(regions, rows), arguments)
+            self._batched += regions
+        for position, node in enumerate(node for one in batch for node in one.outputs):
             result = self.graph.call_function(operator.getitem, (call, position))
             result.meta = node.meta
             self._copies[node] = result if nodes.mutates(node) else self._as_eager(result)
@@ -153,7 +168,7 @@ class _Writer:
         """Hand each region the inputs that die in it, as objects that nothing else holds."""
         positions = {node: position for position, node in enumerate(self.graph.nodes)}
         dying = {call: sharing.dying_inputs(call, positions) for call in self._calls}
-        regions = []
+        regions: list[tuple[Region, Extents]] = [(region, {}) for region in self._batched]
         for call, extents in self._calls.items():
             region: Any = call.target
             call.target = region = region.taking(dying[call])

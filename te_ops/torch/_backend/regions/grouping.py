@@ -17,7 +17,7 @@ import torch
 from torch import fx
 
 from te_ops.torch._backend.graphs import nodes
-from te_ops.torch._backend.graphs.nodes import byte_count
+from te_ops.torch._backend.graphs.nodes import byte_count, value_of
 from te_ops.torch._backend.graphs.support import Support
 
 aten = torch.ops.aten
@@ -93,6 +93,7 @@ class _Grouper:
                 self._readers[source].append(node)
         computed = filter(support.is_computed, part)
         self.groups = {node: Group([node], 0, len(self._anchors) - 1) for node in computed}
+        self._counters = self._find_counters()
         self._constrain()
         for node in filter(nodes.is_item, self.groups):
             self._unite(self.groups[node.all_input_nodes[0]], self.groups[node])
@@ -100,6 +101,23 @@ class _Grouper:
         # One merge may remove the group that stood in the way of another.
         while sum(self._merge(a, b) for _, a, b in edges):
             pass
+
+    def _find_counters(self) -> set[fx.Node]:
+        """On a GPU, what follows from a 0-d input such as Adam's `step`, with no array's help.
+
+        They are kept apart from the arrays, so that each region is elementwise and a `Foreach` can
+        take it.
+        """
+        scalars: dict[fx.Node, None] = {}
+        for node in filter(_is_scalar_on_gpu, self.groups):
+            given = (x for x in self._sources[node] if x not in scalars)
+            if all(x not in self.groups and _is_scalar_on_gpu(x) for x in given):
+                scalars[node] = None
+        found = {node.all_input_nodes[0] for node in scalars if nodes.mutates(node)}
+        for node in scalars:
+            if not found.isdisjoint(self._sources[node]):
+                found.add(node)
+        return found
 
     def _constrain(self) -> None:
         slots = {node: slot for slot, node in enumerate(self._anchors)}
@@ -149,6 +167,7 @@ class _Grouper:
         a, b = self.groups[first], self.groups[second]
         if (
             a is b
+            or (first in self._counters) != (second in self._counters)
             or max(a.first, b.first) > min(a.last, b.last)
             or len(a.nodes) + len(b.nodes) > _MOST_NODES
             or a.reaches_indirectly(b)
@@ -204,6 +223,11 @@ class _Grouper:
         written = (node for node in group.nodes if any(map(is_outside, self._readers[node])))
         # A few sums beside a result as large as the operand are no reason to let that go cold.
         return _bytes(written) <= _bytes(temporaries) * 9 // 8
+
+
+def _is_scalar_on_gpu(node: fx.Node) -> bool:
+    x = value_of(node)
+    return isinstance(x, torch.Tensor) and not x.ndim and x.device.type == "cuda"
 
 
 def _bytes(values: Iterable[fx.Node]) -> int:

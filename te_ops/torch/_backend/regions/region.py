@@ -1,6 +1,7 @@
 """Runs a program as a kernel."""
 
 import contextlib
+import functools
 import warnings
 import weakref
 from collections.abc import Hashable, Sequence
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from te_ops._errors import Error, OutOfMemory
 from te_ops._frontend.definition import Definition
-from te_ops._jit import dynamic, memory_cache
+from te_ops._jit import builders, dynamic, memory_cache
 from te_ops._jit.guards.check import Guards
 from te_ops._jit.op import Op
 from te_ops._jit.request import Request
@@ -20,7 +21,7 @@ from te_ops._runtime.arrays import Array, tensor_strides
 from te_ops._runtime.domain import Extents
 from te_ops._spec import Spec, Specs, is_fixed, specs_at, with_extents
 from te_ops._symbolic.size import as_symbol, evaluate
-from te_ops.torch._backend.regions.direct import direct_call
+from te_ops.torch._backend.regions.direct import direct_call, direct_launch
 from te_ops.torch._backend.regions.program import Input, Program
 from te_ops.torch._bridge.library import request_for
 
@@ -30,6 +31,8 @@ _LONGEST_RULER = 1 << 30
 _ops: "weakref.WeakValueDictionary[str, Op]" = weakref.WeakValueDictionary()
 _unbuilt: "weakref.WeakSet[Op]" = weakref.WeakSet()
 _warned_of: "weakref.WeakSet[Op]" = weakref.WeakSet()
+#: NVIDIA's compiler at work on an op's kernel.
+_cubins: "weakref.WeakKeyDictionary[Op, builders.Build[None]]" = weakref.WeakKeyDictionary()
 
 
 class Region:
@@ -43,7 +46,7 @@ class Region:
         self, program: Program, device: torch.device, rulers: int, dying: tuple[int, ...] = ()
     ) -> None:
         self.program, self.device, self.dying = program, device, dying
-        self.op = _op_for(program)
+        self.op = op_for(program)
         self.__name__ = program.name
         self._tensors, self._rulers = len(program.inputs) - rulers, rulers
         self._is_dense = not rulers and all(x.strides is None for x in program.inputs)
@@ -67,7 +70,18 @@ class Region:
     def start(self, extents: Extents) -> None:
         """Begin to build the kernel, beside the graph's others."""
         with contextlib.suppress(Error):  # The call will say why.
-            dynamic.start(self.request(extents))
+            build = dynamic.start(self.request(extents)).build
+            if self.device.type == "cuda" and self.op not in _cubins:
+                finish = functools.partial(_compile_cubin, build, self.device.index)
+                _cubins[self.op] = builders.submit(finish)
+
+    def has_failed(self) -> bool:
+        """Whether it has run in PyTorch."""
+        return self.op in _warned_of or self.op in _unbuilt
+
+    def is_stale(self) -> bool:
+        """Whether Python's state has changed since an op of the user's in it was traced."""
+        return not all(kernel.guards.hold() for kernel in self._memory.kernels.values())
 
     def __call__(self, *values: Any) -> Sequence[Tensor]:
         key: Hashable = self._key
@@ -103,14 +117,10 @@ class Region:
         arguments = values if self._is_dense else self._arguments(values)
         if not self._is_dense:
             self._check_strides(values, arguments)
-        if self.device.type == "cpu" and (results := self._call_directly(values, arguments, key)):
+        if results := self._call_directly(values, arguments, key):
             return results
         out = [None if i is None else values[i] for i in self._targets] if self._updates else None
-        try:
-            return self.op(*arguments, out=out)
-        except Error:
-            self._find_kernel(_read(arguments))
-            raise
+        return self.op(*arguments, out=out)
 
     def _call_directly(
         self, values: Sequence[Any], arguments: Sequence[Tensor], key: Hashable
@@ -120,9 +130,13 @@ class Region:
         executable, guards = self._find_kernel(inputs)
         if not all(map(Array.lies_as, inputs, executable.signature.inputs)):
             return None
-        call: Any = direct_call(executable, tensors, self._targets, self.dying)
+        call: Any
+        if self.device.type == "cuda":
+            call = direct_launch(executable, tensors, inputs, self._targets)
+        else:
+            call = direct_call(executable, tensors, self._targets, self.dying)
         del inputs  # They are views of the tensors' memory.
-        if results := call(tensors):
+        if results := call and call(tensors):
             self._memory.add_fast_path(key, call, guards)
         return results
 
@@ -131,7 +145,9 @@ class Region:
         try:
             request = request_for(self.op, tuple(x.spec for x in inputs), self.device)
             found: tuple[Any, Guards] = dynamic.find(request)
-            if self.device.type == "cuda":  # Only now does NVIDIA's compiler see it.
+            if self.device.type == "cuda":
+                if cubin := _cubins.get(self.op):
+                    cubin.result()
                 found[0].launcher(self.device.index)
             return found
         except Error as error:
@@ -168,6 +184,12 @@ class Region:
         ]
 
 
+def _compile_cubin(build: builders.Build[Any], gpu: int) -> None:
+    """Into the disk cache, where the first call finds it. That call also reports any failure."""
+    with contextlib.suppress(Exception):
+        build.result().compile_for(gpu)
+
+
 def _measured(inputs: Sequence[Input]) -> list[int]:
     """Inputs whose shapes, between them, show each run-time extent."""
     firsts = {
@@ -194,7 +216,7 @@ def _copy_as(spec: Spec, x: Tensor) -> Tensor:
     return x.new_empty_strided(spec.shape, tensor_strides(spec)).copy_(x)
 
 
-def _op_for(program: Program) -> Op:
+def op_for(program: Program) -> Op:
     if op := _ops.get(program.digest):
         return op
     pattern = [x.argument for x in program.inputs]

@@ -20,6 +20,7 @@ from torch import fx
 
 from te_ops._torch_internals import profiled_as
 from te_ops._torch_internals.backend import native_function, schema_of
+from te_ops.torch._backend.regions.foreach import Foreach
 from te_ops.torch._backend.regions.region import Region
 
 aten = torch.ops.aten
@@ -121,6 +122,8 @@ def _items(node: fx.Node) -> list[fx.Node | None] | None:
     """The node that picks each result, if the call has a known number and all are so picked."""
     if isinstance(node.target, Region):
         count = len(node.target.program.outputs)
+    elif isinstance(node.target, Foreach):
+        count = sum(len(region.program.outputs) for region in node.target.regions)
     elif (count := len(schema.returns) if (schema := schema_of(node.target)) else 0) < 2:
         return None
     picks = {user.args[1]: user for user in node.users if user.target is operator.getitem}
@@ -142,11 +145,11 @@ def _names(nodes: Any) -> str:
 
 
 def _cheapest(x: Any, profiled: bool) -> Any:
-    if isinstance(x, Region):
+    if isinstance(x, Region | Foreach):
         return functools.partial(_call_by_name, x) if profiled else x.__call__
     return _BINDINGS.get(x) or native_function(x) if schema_of(x) else x
 
 
-def _call_by_name(region: Region, *values: Any) -> Any:
+def _call_by_name(region: Region | Foreach, *values: Any) -> Any:
     with profiled_as(f"te_ops::{region.__name__}"):
         return region(*values)

@@ -1,0 +1,1 @@
+"""Runs fused graphs as CUDA graphs, for `mode="reduce-overhead"`."""
