@@ -1,6 +1,9 @@
-"""Time whole training steps on a GPU, with and without `accelerate`, beside torch.compile."""
+"""Time whole training steps on a GPU: under the back end and `accelerate`, beside Inductor."""
 
+import itertools
+import math
 import sys
+import time
 from enum import Enum
 from pathlib import Path
 from typing import Annotated, Any
@@ -22,15 +25,21 @@ import networks
 Network = Enum("Network", {name: name for name in ("ResNet18", "MobileNetV2")})
 Format = Enum("Format", {name: name for name in ("channels_last", "contiguous_format")})
 Contender = Enum("Contender", {name: name for name in on_gpu.CONTENDERS})
+#: Of the budget, for a case's turns. No case begins with less than twice as much left.
+_TURNS_SECONDS = 30
+#: What a case may take to compile, if so much is left.
+_COMPILE_SECONDS = 180
 
 
 def show(case: dict[str, Any]) -> None:
     print(f"{case['network']}, {case['memory_format']}")
     for name, result in case["contenders"].items():
         taken = display.duration(result["seconds"]) if "seconds" in result else "ran, emulated"
-        print(f"  {name:<30}{result.get('failed', taken)}")
+        print(f"  {name:<40}{result.get('failed') or result.get('unfinished') or taken}")
+        for warning in result.get("warnings", ()):
+            print(f"    {warning}")
     for name, ratio in case["ratios"].items():
-        print(f"  {name.replace('_', ' '):<30}{ratio:.2f}", flush=True)
+        print(f"  {name.replace('_', ' '):<40}{ratio:.2f}", flush=True)
 
 
 def main(
@@ -41,28 +50,39 @@ def main(
     size: Annotated[int, typer.Option(min=1, help="The images' height and width.")] = 224,
     rounds: Annotated[int, typer.Option(min=1)] = ROUNDS,
     json: Annotated[Path | None, typer.Option(help="Write the results here.")] = None,
+    seconds: Annotated[int | None, typer.Option(min=1, help="The time budget.")] = None,
 ) -> None:
+    deadline = time.monotonic() + (seconds or math.inf)
     check_destination(json)
     gpu, contenders = Gpu(), [choice.value for choice in contender or Contender]
     torchao = machine.installed_version("torchao")
     if not (torchao or contender):
         print("PT2E is left out, as it needs torchao")
-        contenders.remove(compare.PT2E)
+        contenders = [name for name in contenders if not name.startswith(on_gpu.EAGER_PT2E)]
     report = summary.header(gpu.describe(), batch=batch, size=size, rounds=rounds)
     report["versions"]["torchao"] = torchao
-    report["cases"] = []
-    formats = [choice.value for choice in memory_format or Format]
-    # A network at a time, so that a run that is cut short keeps those that it has done.
-    for name in (choice.value for choice in network or Network):
-        build = getattr(networks, name)
-        cases = [compare.Case(build, networks.prepare_qat, f, batch, size) for f in formats]
-        for order, result in zip(formats, on_gpu.measure(cases, contenders, rounds), strict=True):
-            report["cases"].append({"network": name, "memory_format": order} | result)
+    report |= {"cases": [], "skipped": []}
+    cases = [*itertools.product(memory_format or Format, network or Network)]
+    for number, (order, name) in enumerate(cases, 1):
+        labels = {"network": name.value, "memory_format": order.value}
+        left = deadline - time.monotonic() - _TURNS_SECONDS
+        if left < _TURNS_SECONDS:
+            report["skipped"].append(labels)
+            print(f"{name.value}, {order.value}: skipped, for lack of time")
+        else:
+            # A slow compiler may take half of what is left, so that the next case has its chance.
+            share = left if number == len(cases) else min(left, max(left / 2, _COMPILE_SECONDS))
+            build = getattr(networks, name.value)
+            case = compare.Case(build, networks.prepare_qat, order.value, batch, size)
+            result = on_gpu.measure(case, contenders, rounds, share if seconds else None)
+            report["cases"].append(labels | result)
             show(report["cases"][-1])
         if json:
             summary.write_json(json, report)
     if any("failed" in r for case in report["cases"] for r in case["contenders"].values()):
         raise te_ops.Error("a contender failed")
+    if not any("losses" in r for case in report["cases"] for r in case["contenders"].values()):
+        raise te_ops.Error("no contender was ready within the time budget")
 
 
 if __name__ == "__main__":

@@ -29,12 +29,13 @@ def requirements(release: str) -> list[str]:
 
 
 def torch_tests() -> list[str]:
+    """The files that name PyTorch, and all of the back end's."""
     files = sorted(path.relative_to(ROOT) for path in ROOT.glob("tests/**/test_*.py"))
     return [
         str(path)
         for path in files
         if path.parts[1] not in ORACLE_ONLY
-        and re.search(r"\btorch\b", f"{path} {(ROOT / path).read_text()}")
+        and re.search(r"\btorch\b|^tests/backend/", f"{path} {(ROOT / path).read_text()}")
     ]
 
 

@@ -1,10 +1,11 @@
-"""What a call, a layer and an optimiser's step cost the host on a GPU, beside PyTorch's own.
+"""What calls, layers, compiled steps and optimisers cost the host on a GPU, beside eager.
 
 The clock stops when the last launch is queued, so it shows Python, allocation and the driver.
 """
 
 import copy
 import functools
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -68,6 +69,10 @@ def cases(gpu: Gpu) -> Iterator[HostCase]:
     yield _layers("quantisation-aware Conv-BN-ReLU", lambda: qat_layer(channels), x)
     yield _wrapped(x)
     yield _optimiser()
+    layers, parameters = (2, 8) if gpu.is_emulated else (_CHAIN, 161)
+    yield _compiled("compiled step", layers, None)
+    yield _compiled("compiled step, reduce-overhead", layers, "reduce-overhead")
+    yield _compiled_optimiser(parameters)
 
 
 @te_ops.op
@@ -111,10 +116,36 @@ def _wrapped(x: Any) -> HostCase:
 
 def _optimiser() -> HostCase:
     """An optimiser's step on as many parameters as ResNet-50 has, each of another size."""
-    steps = []
-    for kind in (te_ops.torch.Momentum, torch.optim.SGD):
-        parameters = [nn.Parameter(torch.randn(64 + size).cuda()) for size in range(161)]
-        for parameter in parameters:
-            parameter.grad = torch.randn_like(parameter)
-        steps.append(kind(parameters, lr=0.01, momentum=0.9, weight_decay=1e-4).step)
-    return HostCase("momentum, 161 parameters", steps[0], steps[1], repeats=4)
+    ours, stock = (
+        kind(_parameters(161), lr=0.01, momentum=0.9, weight_decay=1e-4).step
+        for kind in (te_ops.torch.Momentum, torch.optim.SGD)
+    )
+    return HostCase("momentum, 161 parameters", ours, stock, repeats=4)
+
+
+def _compiled_optimiser(count: int) -> HostCase:
+    ours, stock = (torch.optim.AdamW(_parameters(count)).step for _ in range(2))
+    compiled = torch.compile(ours, backend="te_ops")
+    return HostCase(f"compiled AdamW, {count} parameters", compiled, stock, repeats=4)
+
+
+def _parameters(count: int) -> list[nn.Parameter]:
+    parameters = [nn.Parameter(torch.randn(64 + size).cuda()) for size in range(count)]
+    for parameter in parameters:
+        parameter.grad = torch.randn_like(parameter)
+    return parameters
+
+
+def _compiled(name: str, layers: int, mode: str | None) -> HostCase:
+    """Forward and backward, for each Linear-LayerNorm-GELU."""
+    blocks = ((nn.Linear(64, 64), nn.LayerNorm(64), nn.GELU()) for _ in range(layers))
+    stock = nn.Sequential(*itertools.chain(*blocks)).cuda()
+    ours = torch.compile(stock, backend="te_ops", mode=mode)
+    x, dy, sources = torch.randn(32, 64).cuda(), torch.randn(32, 64).cuda(), [*stock.parameters()]
+
+    def step(model: Callable[[Any], Any]) -> None:
+        torch.autograd.grad(model(x), sources, dy)
+
+    for _ in range(3):  # A CUDA graph is recorded in its second call.
+        step(ours)
+    return HostCase(name, lambda: step(ours), lambda: step(stock), repeats=1, units=layers)

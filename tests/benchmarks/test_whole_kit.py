@@ -6,6 +6,7 @@ import runpy
 import subprocess
 import sys
 import zipfile
+from importlib import metadata
 from pathlib import Path
 
 import psutil
@@ -13,7 +14,9 @@ import pytest
 
 from benchmarks import host
 from benchmarks.kit import pieces, stages, unpack
+from benchmarks.training import gpu as on_gpu
 from te_ops._bench.gpu import Gpu
+from te_ops.torch._backend.entry import compile_graph
 
 ROOT = Path(__file__).parents[2]
 PAYLOAD = os.urandom(3000)
@@ -45,6 +48,8 @@ def test_it_unpacks_to_all_that_its_stages_run(kit):
         assert (folder / "tvm/lib/compiler.so").read_bytes() == PAYLOAD
         assert not (folder / "numpy").exists() and not (folder / "tvm/3rdparty").exists()
         assert (folder / "te_ops/schedules/cuda/prelude.cuh").is_file()
+        (packed,) = metadata.distributions(name="te-ops", path=[str(folder)])
+        assert packed.entry_points["te_ops"].load() is compile_graph
         options = stages.parse([], stages.STAGES)
         commands = [c for name in stages.STAGES for c in stages._commands(name, folder, options)]
         words = {str(word) for command in commands for word in command}
@@ -113,3 +118,11 @@ def test_the_training_benchmark_runs_each_contender_in_a_process(needs_emulator,
     )
     (case,) = json.loads((tmp_path / "out.json").read_text())["cases"]
     assert case["contenders"]["float"].keys() == {"losses"}
+
+
+def test_a_contender_that_is_not_ready_in_time_is_ended():
+    before = psutil.Process().children()
+    (result,) = on_gpu.measure(None, ["float"], 1, seconds=0)["contenders"].values()
+    assert "unfinished" in result
+    started = {*psutil.Process().children()} - {*before}
+    assert not [process for process in started if "spawn_main" in str(process.cmdline())]

@@ -30,6 +30,13 @@ _FROM_THE_CLONE = (
     "docs/ops.md",
     "pyproject.toml",
 )
+#: Nothing is installed on the GPU machine, so the kit holds what registers the back end.
+_REGISTRATION = {
+    "METADATA": f"Metadata-Version: 2.1\nName: te-ops\nVersion: {te_ops.__version__}\n",
+    "entry_points.txt": (
+        "[torch_dynamo_backends]\nte_ops = te_ops.torch._backend.entry:compile_graph\n"
+    ),
+}
 
 
 def pack(
@@ -43,6 +50,8 @@ def pack(
         if wheels:
             _add_wheels(kit)
         _add_source(kit, ("te_ops", *_FROM_THE_CLONE) if whole else ("te_ops",))
+        for name, text in _REGISTRATION.items() if whole else ():
+            kit.writestr(f"te_ops-{te_ops.__version__}.dist-info/{name}", text)
         listed = [
             _add_case(kit, number, case, build=not whole) for number, case in enumerate(cases)
         ]

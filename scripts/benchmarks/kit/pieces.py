@@ -24,10 +24,11 @@ PLATFORM = (
 )
 _PACKAGES = (
     *("apache-tvm", "apache-tvm-ffi", "apache-tvm-ffi-orcjit", "platformdirs", "rich", "typer"),
-    *("hypothesis", "pytest", "pytest-xdist"),
+    *("hypothesis", "pytest", "pytest-xdist", "expecttest", "torchao"),
 )
-#: The kit itself has the first two. TVM's copies of other projects' headers are never read.
-_LEFT_OUT = ("numpy", "ml_dtypes", "tvm/3rdparty")
+#: The kit itself has the first two. TVM's copies of other projects' headers are never read, and
+#: training needs none of torchao's own kernels.
+_LEFT_OUT = ("numpy", "ml_dtypes", "tvm/3rdparty", "torchao/_C")
 # Nearly all of it is machine code, which the x86 filter shrinks by a further tenth.
 _FILTERS = [{"id": lzma.FILTER_X86}, {"id": lzma.FILTER_LZMA2, "preset": 6}]
 

@@ -88,7 +88,9 @@ def _commands(stage: str, folder: Path, options: argparse.Namespace) -> Iterator
             *["--jobs", options.jobs] * bool(options.jobs),
         )
     elif stage in ("host", "training"):
-        yield python, f"scripts/bench_gpu_{stage}.py", "--rounds", options.rounds, "--json", report
+        flags = ["--rounds", options.rounds, "--json", report]
+        budget = ["--seconds", options.seconds] * (stage == "training")
+        yield python, f"scripts/bench_gpu_{stage}.py", *flags, *budget
     elif stage == "tuning":
         seconds = min(30, options.seconds // 2)
         yield python, "-m", "te_ops", "tune", *_TUNED, "--target", "cuda", "--seconds", seconds

@@ -22,14 +22,14 @@ def quantization_aware(network: Any, inputs: tuple[Any, ...]) -> Any:
     return prepare_qat_pt2e(exported, x86.X86InductorQuantizer().set_global(config))
 
 
-def prepare(network: Any, images: Any) -> Any:
-    """The quantisation-aware model, under Inductor."""
+def prepare(network: Any, images: Any, **options: Any) -> Any:
+    """The quantisation-aware model, under Inductor unless torch.compile's `options` say else."""
     model = quantization_aware(network, (images,))
     # Observers by channel resize their buffers in the first call, which compiled code cannot do.
     with torch.no_grad():
         model(images)
     counters.clear()  # torchao has traced its patterns
-    return torch.compile(model, dynamic=False)
+    return torch.compile(model, dynamic=False, **options)
 
 
 def _recognise_functional_relu() -> None:
