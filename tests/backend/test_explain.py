@@ -1,4 +1,5 @@
 import copy
+import inspect
 
 import pytest
 import torch
@@ -41,6 +42,10 @@ def test_it_refuses_what_cannot_be_called():
         explain(torch.ones(2))
 
 
+@pytest.mark.skipif(
+    "isolate_recompiles" not in inspect.signature(torch.compile).parameters,
+    reason="this PyTorch has one limit for all of a function's compilations",
+)
 def test_it_does_not_use_up_the_recompile_limit():
     def ordered(x, way):
         return x.sort(descending=way == "down").values

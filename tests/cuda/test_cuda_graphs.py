@@ -8,9 +8,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.source import ConstantSource
 from torch._inductor import cudagraph_trees
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import te_ops
 from te_ops._runtime.cuda import compiler
@@ -114,12 +116,23 @@ def _attention(dropout):
     ],
 )
 def test_decisions_on_cudas_own_fake_tensors(function, reason):
-    shapes = torch.fx.experimental.symbolic_shapes.ShapeEnv()
-    with FakeTensorMode(shape_env=shapes):
+    with FakeTensorMode(shape_env=ShapeEnv()):
         x = torch.empty(1, 2, 8, 16, device="cuda:0")
         module = make_fx(function, tracing_mode="fake")(x)
     refusal = Planner().plan(module, "inference").verdict.refusal
     assert re.search(reason, refusal) if reason else refusal is None
+
+
+def test_a_size_that_would_not_get_a_recording_of_its_own():
+    with FakeTensorMode(shape_env=(shapes := ShapeEnv())):
+        x = torch.empty(
+            shapes.create_symintnode(shapes.create_symbol(5, ConstantSource("n")), hint=5),
+            device="cuda:0",
+        )
+        alone = make_fx(lambda x: x * 2, tracing_mode="symbolic")(x)
+        measured = make_fx(lambda n, x: x * 2, tracing_mode="symbolic")(x.shape[0], x)
+    assert "size varies" in Planner().plan(alone, "inference").verdict.refusal
+    assert not Planner().plan(measured, "inference").verdict.refusal
 
 
 def test_a_write_to_a_misaligned_buffer_is_not_lost(cuda_backend):

@@ -47,6 +47,9 @@ def install(patch, by_pytorch_too=False):
         found = describe(describer, x, **options)
         return found if hasattr(x, "stays_on_cpu") else dataclasses.replace(found, device=_GPU)
 
+    def new_on_the_cpu(kind, mode, x, device, *args, new=FakeTensor.__new__, **options):
+        return new(kind, mode, x, _not_cuda(device), *args, **options)
+
     def cheapest_on_the_cpu(x, profiled):
         return cheapest(_CPU if isinstance(x, torch.device) else x, profiled)
 
@@ -59,7 +62,10 @@ def install(patch, by_pytorch_too=False):
     else:
         device = rehearsal.to_te_ops_alone(_GPU, FakeTensor.device.fget)
         patch.setattr(FakeTensor, "device", property(device))
-        patch.setattr(FakeTensor, "_normalize_fake_device", staticmethod(_not_cuda))
+        if hasattr(FakeTensor, "_normalize_fake_device"):
+            patch.setattr(FakeTensor, "_normalize_fake_device", staticmethod(_not_cuda))
+        else:  # PyTorch 2.11
+            patch.setattr(FakeTensor, "__new__", staticmethod(new_on_the_cpu))
     return Trees(patch)
 
 

@@ -26,4 +26,5 @@ def test_the_release_takes_the_place_of_the_pin(script):
 def test_it_finds_the_tests_that_pass_tensors(script):
     found = {ROOT / name for name in script["torch_tests"]()}
     assert found >= {*ROOT.glob("tests/torch/**/test_*.py"), ROOT / "tests/runtime/test_arrays.py"}
+    assert found >= {*ROOT.glob("tests/backend/**/test_*.py")}
     assert ROOT / "tests/ops/basic/test_relu.py" not in found

@@ -17,7 +17,8 @@ def run(name, dtype, position, seed=0, dynamic=False):
     """A record of what happened, or None if the entry has no such sample."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        has_values = not samples.ENTRIES[name].has_nondeterministic_output
+        is_blank = "empty" in name or "resize" in name  # PyTorch 2.11's entries do not say.
+        has_values = not getattr(samples.ENTRIES[name], "has_nondeterministic_output", is_blank)
         calls = samples.draw(name, dtype, position, seed)
         references = (Reference(call, has_values=has_values) for call in calls)
         # Not every sample suits the in-place variant, or another layout.

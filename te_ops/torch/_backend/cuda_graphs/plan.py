@@ -114,7 +114,17 @@ def _why_not(module: fx.GraphModule) -> str | None:
         is_plain = isinstance(value, Tensor) and value.layout is torch.strided
         if not (is_plain or isinstance(value, _INTEGERS)):
             return f"it takes or returns a {type(value).__name__}"
+    # Each set of integer inputs gets a recording, and nothing else tells two shapes apart.
+    inputs = [*map(value_of, graph.find_nodes(op="placeholder"))]
+    given = (_symbols([n]) for n in inputs if isinstance(n, torch.SymInt))
+    needed = _symbols([n for x in tensors_in(inputs) for n in (*x.shape, *x.stride())])
+    if needed.difference(*(symbols for symbols in given if len(symbols) == 1)):
+        return "an input's size varies, and is not itself an input"
     return None
+
+
+def _symbols(sizes: Sequence[Any]) -> set[Any]:
+    return {s for n in strides.formulas(sizes) if not isinstance(n, int) for s in n.free_symbols}
 
 
 def _why_not_call(node: fx.Node) -> str | None:
