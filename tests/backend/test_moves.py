@@ -44,7 +44,7 @@ def test_joins_and_rearrangements():
     check(function, leaf(2, 4, 5, 6), leaf(2, 4, 5, 2, dtype=torch.bfloat16))
 
 
-@pytest.mark.xfail(torch.__version__ < "2.11", reason="its fake pads lose channels_last")
+@pytest.mark.xfail(torch.__version__ < "2.12", reason="its fake pads lose channels_last")
 def test_pads():
     def function(x):
         return (

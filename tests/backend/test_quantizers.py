@@ -185,7 +185,7 @@ def test_a_pt2e_model_trains_from_its_first_call():
     assert {why for graph in graphs for _, why in graph.left} == {PRODUCTS}
 
 
-@pytest.mark.skipif(torch.__version__ < "2.11", reason="its Dynamo cannot trace them whole")
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="its Dynamo cannot trace them whole")
 def test_torchaos_fake_quantisers_have_eagers_bits_in_bfloat16():
     from torchao.quantization.qat import FakeQuantizerBase
     from torchao.quantization.qat import fake_quantize_config as configs

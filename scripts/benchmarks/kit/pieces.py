@@ -27,8 +27,8 @@ _PACKAGES = (
     *("hypothesis", "pytest", "pytest-xdist", "expecttest", "torchao"),
 )
 #: The kit itself has the first two. TVM's copies of other projects' headers are never read, and
-#: training needs none of torchao's own kernels.
-_LEFT_OUT = ("numpy", "ml_dtypes", "tvm/3rdparty", "torchao/_C")
+#: training needs neither torchao's own kernels nor its tests.
+_LEFT_OUT = ("numpy", "ml_dtypes", "tvm/3rdparty", "torchao/_C", "test/")
 # Nearly all of it is machine code, which the x86 filter shrinks by a further tenth.
 _FILTERS = [{"id": lzma.FILTER_X86}, {"id": lzma.FILTER_LZMA2, "preset": 6}]
 
