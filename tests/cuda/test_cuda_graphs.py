@@ -14,7 +14,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-import te_ops
+import te_ops.torch
 from te_ops._runtime.cuda import compiler
 from te_ops._torch_internals import cuda_graphs
 from te_ops.torch._backend import entry
@@ -154,6 +154,16 @@ def test_a_region_that_runs_in_pytorch_is_not_recorded(cuda_backend, monkeypatch
     with pytest.warns(RuntimeWarning, match="runs in PyTorch") as heard:
         assert all(torch.equal(function(x), x * 41 + 3) for _ in range(3))
     assert REFUSED in str(heard[-1].message) and not cuda_backend.replays
+
+
+def test_a_replay_does_not_hide_a_change_to_what_an_op_reads(cuda_backend):
+    state = SimpleNamespace(factor=2.0)
+    scaled = te_ops.torch.wrap(te_ops.op(lambda x: x * state.factor))
+    function, x = replayed(lambda x: scaled(x)), torch.ones(4).cuda()
+    assert all(torch.equal(function(x), 2 * x) for _ in range(3))
+    state.factor = 3.0
+    with pytest.warns(RuntimeWarning, match="has changed"), pytest.raises(te_ops.Error):
+        function(x)
 
 
 def test_what_an_earlier_step_saved_is_not_overwritten(cuda_backend, monkeypatch):

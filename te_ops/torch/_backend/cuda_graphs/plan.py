@@ -15,6 +15,8 @@ from te_ops._torch_internals.backend import schema_of
 from te_ops._torch_internals.cuda_graphs import describe_inputs, first_uncapturable, static_inputs
 from te_ops.torch._backend.graphs import aliases, nodes, strides
 from te_ops.torch._backend.graphs.nodes import tensors_in, value_of
+from te_ops.torch._backend.graphs.sizes import Sizes
+from te_ops.torch._backend.graphs.support import why_not
 from te_ops.torch._backend.lowerings import LOWERINGS
 from te_ops.torch._core.tensor_checks import present_value
 
@@ -70,7 +72,7 @@ class Planner:
                 f"its tensors are on {' and '.join(sorted(map(str, devices)))}"
                 + ", where a float that varies is the CPU's" * (len(gpus) == 1)
             )
-        self._refuse(_why_not(module))
+        self._refuse(_why_not_graph(module))
         plan = Plan(self._verdict, gpus[0], role)
         return plan if self._verdict.refusal else self._with_memory(plan, graph)
 
@@ -80,10 +82,11 @@ class Planner:
     def _with_memory(self, plan: Plan, graph: fx.Graph) -> Plan:
         inputs = graph.find_nodes(op="placeholder")
         results = [*nodes.leaves(graph.output_node().args)]
+        together: list[list[int]] = []
         if plan.role == "backward":
             static = [i for i, x in enumerate(inputs) if x.name in self._static_results]
             # A gradient has no strides or aliases to keep.
-            copied, together = [i for i, y in enumerate(results) if _storages(y)], []
+            copied = [i for i, y in enumerate(results) if _storages(y)]
         else:
             static = [i for i in static_inputs() if i < len(inputs) and _storages(inputs[i])]
             copied, together = _copies(returned := results[: self.returned])
@@ -94,15 +97,17 @@ class Planner:
         written = [i for i, x in enumerate(inputs) if _storages(x) & changed]
         if not {*written} <= {*static}:
             self._refuse("it writes to an input that is no parameter or buffer")
+        moved = _storages(*inputs) - lasting
         for node in graph.nodes:
-            is_strided = "as_strided" in str(node.target)
-            if is_strided and _storages(*node.all_input_nodes) & (_storages(*inputs) - lasting):
+            is_suspect = node.op == "call_function" and "as_strided" in str(node.target)
+            # One that a region may hold only reshapes.
+            if is_suspect and _storages(node.args[0]) & moved and why_not(node, Sizes(graph)):
                 self._refuse("`as_strided` may read the memory around an input")
         names = describe_inputs(graph)
         return Plan(*plan[:3], names, static, written, len(results), copied, together)
 
 
-def _why_not(module: fx.GraphModule) -> str | None:
+def _why_not_graph(module: fx.GraphModule) -> str | None:
     graph = module.graph
     if node := first_uncapturable(module):
         return f"{node.target} needs a tensor's values on the host"

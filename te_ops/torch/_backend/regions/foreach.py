@@ -149,7 +149,7 @@ class Foreach:
         if any(guard(*tensors) for guard in self._guards) or self._accept(tensors):
             framework = self._framework
             addresses = np.fromiter(map(framework.address, tensors), np.int64, len(tensors))
-            if not self._written or are_disjoint(addresses, self._bytes, ()):
+            if addresses.all() and (not self._written or are_disjoint(addresses, self._bytes, ())):
                 with framework.on_device(self._gpu):
                     fresh = [allocate() for allocate in self._allocators]
                 more = np.fromiter(map(framework.address, fresh), np.int64, len(fresh))
