@@ -31,7 +31,7 @@ class Config:
     #: The contiguous bytes of each array in a block. It takes the place of `block`, and lifts the
     #: rule's limits on the number and the size of the blocks.
     block_run: int | None = None
-    #: A value of this many operations is kept for the later nests of a block; 0 keeps none.
+    #: A value of this many operations is kept for the later nests of a block.
     keep: int = 16
     #: Whether a nest's reductions and elementwise results are taken apart into several nests.
     fission: bool = False
@@ -50,11 +50,11 @@ OPTIONS: dict[str, tuple[Any, ...]] = {
     "overlap": (False, True),
     "prefetch": (None, 0, 256, 512, 1024, 2048, 4096),
     "parallel": (None, False, True),
-    "tasks": (16, 64, 256, 1024),
-    "stretch": (4 << 10, 16 << 10, 64 << 10),
+    "tasks": (4, 16, 64, 256, 1024),
+    "stretch": (4 << 10, 16 << 10, 64 << 10, 256 << 10),
     "block": (0, 16 << 10, 64 << 10, 256 << 10, 1 << 20),
     "block_run": (None, 256, 1 << 10, 4 << 10, 16 << 10),
-    "keep": (0, 1, 6, 16),
+    "keep": (6, 16),
     "fission": (False, True),
     "hoist": (False, True),
 }

@@ -26,8 +26,6 @@ def keep_costly(nests: Sequence[Nest], least: int) -> tuple[list[Nest], list[Buf
 
     Fewer operations than `least` are taken to be as quick as storing a value and loading it.
     """
-    if not least:
-        return list(nests), [], None
     options = [nests] if (shared := _sharing_tables(nests)) == list(nests) else [nests, shared]
     return max((_keep_in_common(one, least) for one in options), key=lambda found: len(found[1]))
 

@@ -22,11 +22,11 @@ class Belief(NamedTuple):
 
 
 #: Of a value that no group has tried. The defaults are good, so it more likely does harm.
-UNTRIED = Belief(0.03, 0.06)
+UNTRIED = Belief(0.05, 0.08)
 #: Of what several values have in common, such as that they turn blocking on.
 COMMON = Belief(0.0, 0.03)
 # The standard deviation of a measurement about the model.
-_NOISE = 0.02
+_NOISE = 0.04
 #: What a failure counts as, and the most that a slow candidate does, in default times. How slow
 #: it was would say little about its other changes.
 WORST_RATIO = 1.3

@@ -22,7 +22,7 @@ _BUSY_SHARE = 0.25
 # A candidate that has been this much slower in two rounds gets no more.
 _HOPELESS = 1.5
 # A trial ends when it misses its bar by this share after one round, or by less after more.
-_DOUBT = 0.1
+_DOUBT = 0.2
 _PIECE_BYTES = 128 << 10
 # On each side of an output, to catch stray stores. It keeps the alignment that a GPU needs.
 _GUARD_BYTES = 256
