@@ -1,9 +1,10 @@
 """Finds each kernel's share of a model's step: the default's time, times the kernel's calls."""
 
+import contextlib
 import statistics
 from collections.abc import Mapping, Sequence
 
-from te_ops._errors import naming
+from te_ops._errors import BadValue, naming
 from te_ops._runtime.target import Target
 from te_ops._tuning.budget import Bar, Budget
 from te_ops._tuning.builder import Builder
@@ -37,11 +38,12 @@ def shares(
         if part.seconds <= 0:
             break
         bar.start(job.name)
-        with naming(job.name), job.assuming():
+        # If it does not run, its turn will say why.
+        with naming(job.name), contextlib.suppress(BadValue), job.assuming():
             builders[i] = Builder(job, pool.target, timeout)
             timing = Measurer(job, builders[i], pool, timeout).prepare()
-        if not timing.failure:  # Its turn will say what is wrong.
-            seconds[i] = timing.seconds[0]
+            if not timing.failure:
+                seconds[i] = timing.seconds[0]
     per_byte = statistics.median([seconds[i] / sizes[i] for i in seconds] or [1.0])
     spent = [job.calls * seconds.get(i, per_byte * sizes[i]) for i, job in enumerate(jobs)]
     total = sum(spent)
