@@ -159,7 +159,7 @@ def serve(connection: Connection, handler: Handler) -> None:
 def _send(connection: Connection, message: Message) -> None:
     """The blobs go as they lie: for large arrays, `pack` and its copies take most of a second."""
     connection.send_bytes(json.dumps([message.header, [*map(len, message.blobs)]]).encode())
-    for rest in map(memoryview, message.blobs):
+    for rest in (memoryview(blob) for blob in message.blobs):
         while rest:
             rest = rest[os.write(connection.fileno(), rest) :]
 

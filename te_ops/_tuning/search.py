@@ -30,6 +30,8 @@ _POPULATION = 32
 _SAMPLED_CHANGES = 2
 # A score is optimistic by this many standard deviations, so that what is unknown gets a turn.
 _OPTIMISM = 1.0
+# Parents are drawn in proportion to their scores, so a gain of a few percent must count for much.
+_PRESSURE = 20
 
 
 def point_of(module: Any) -> Point:
@@ -108,11 +110,14 @@ class Search:
         return resolved
 
     def _scores(self, points: Sequence[Point]) -> np.ndarray:
-        """The speedups that they may well have. Those with nothing new to show come last."""
+        """Above 1 for those that may well beat the default.
+
+        A known point keeps its score, so that it has offspring. One that only repeats it does not.
+        """
         guesses = list(map(self._features.guess, points))
         mean, deviation = self._model.predict(list(map(self._features.of, guesses)))
-        is_known = [guess in self._known for guess in guesses]
-        return np.where(is_known, 1e-3, np.exp(_OPTIMISM * deviation - mean))
+        repeats = [g != p and g in self._known for g, p in zip(guesses, points, strict=True)]
+        return np.where(repeats, 1e-9, np.exp(_PRESSURE * (_OPTIMISM * deviation - mean)))
 
     def _schedule(self, point: Point) -> Any:
         schedule = s_tir.Schedule(self._module)

@@ -52,13 +52,13 @@ def new_points(space, ratio_of, experience=None):
 
 
 def test_the_search_learns():
-    """One point in 15,625 is best, so 150 draws at random would find it once in 100 runs."""
+    """One point in 15,625 is best, so 100 draws at random would find it once in 150 runs."""
     best = (3, 0, 4, 1, 0, 2)
 
     def ratio_of(point):
         return math.prod(0.95 if p == b else 1.03 for p, b in zip(point, best, strict=True) if p)
 
-    assert best in itertools.islice(new_points(space_of(*[5] * 6), ratio_of), 150)
+    assert best in itertools.islice(new_points(space_of(*[5] * 6), ratio_of), 100)
 
 
 def test_it_tries_each_plan_once_and_ends():
