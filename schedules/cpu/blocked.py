@@ -22,7 +22,7 @@ from te_ops.schedules.cpu import nest_rule, reuse
 from te_ops.schedules.cpu.builder import Builder
 from te_ops.schedules.cpu.cache_policy import CachePolicy
 from te_ops.schedules.cpu.config import Config
-from te_ops.schedules.cpu.machine import CACHE_LINE, CORES, PARTIAL_SHARE, Machine
+from te_ops.schedules.cpu.machine import CACHE_BYTES, CACHE_LINE, CORES, PARTIAL_SHARE, Machine
 from te_ops.schedules.cpu.nest_rule import pieces
 from te_ops.schedules.cpu.nests import schedule_nest
 from te_ops.schedules.cpu.stack import aligned_address
@@ -35,7 +35,8 @@ _BLOCK = -3
 _MAX_BLOCK_BYTES, _MAX_OVERLAP_BYTES = 8 << 20, 2 << 20
 # Shorter contiguous runs do not reach full bandwidth.
 _MIN_RUN_BYTES = 4 << 10
-# Partial results limit the tasks of separate passes too, so with them fewer blocks will do.
+# Partial results limit the tasks of separate passes too, so with them fewer blocks will do. So
+# they will past the cache, where this many cores fill the memory bus.
 _FEWEST_BLOCKS = CORES // 4
 
 
@@ -224,7 +225,7 @@ def _slices_per_block(chain: Chain, block_bytes: int) -> int | str:
     least = math.ceil(max(for_runs, for_partials))
     total = hint(chain.slices)
     most = min(fitting, total, max(total // CORES, block_bytes // chain.slice_bytes))
-    if least > most and for_partials > for_runs:
+    if least > most and (for_partials > for_runs or total * chain.slice_bytes > CACHE_BYTES):
         most = min(fitting, total // _FEWEST_BLOCKS)
     if least > most:
         need = f"a block needs {least} slice(s) to outweigh its partial results"

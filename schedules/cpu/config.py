@@ -23,7 +23,7 @@ class Config:
     #: The most tasks that a parallel loop is cut into.
     tasks: int = 256
     #: The contiguous bytes that an outer reduction reads before it moves to the next row.
-    stretch: int = 16 << 10
+    stretch: int = 64 << 10
     #: The bytes of a block in cache blocking; 0 turns cache blocking off.
     block: int = 64 << 10
     #: Whether the work on one block prefetches the next block.
