@@ -8,6 +8,7 @@ from typing import Any
 from tvm import ir, tirx
 from tvm.target import codegen
 
+from te_ops._dtypes import storage_dtype
 from te_ops._ir import expr
 from te_ops._ir.expr import NO_SHIFT, Buffer, Node
 from te_ops._ir.index import Index, Quotient
@@ -326,7 +327,8 @@ class Vector:
         axis = self._builder.new_axis(len(span))
         points = (*((i,) for i in range(len(span))), *[None] * (-len(span) % len(offsets)))
         at = start + span.start + Index.of(axis)
-        load = expr.load(buffer, at, expr.nonneg(at) & ~expr.nonneg(at - buffer.size))
+        inside = expr.nonneg(at) & ~expr.nonneg(at - buffer.size)
+        load = expr.node("load", storage_dtype(buffer.dtype), (inside, NO_SHIFT), buffer, at)
         whole = Vector(self._builder, Lanes({axis: Index()}, (axis,), points))._register(load)
         return shuffle(
             [whole.spread(len(points))], [span.index(o) if o is not None else 0 for o in offsets]

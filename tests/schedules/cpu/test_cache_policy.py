@@ -1,5 +1,7 @@
 """Non-temporal stores, values reused between the nests of a block, and unroll-and-jam."""
 
+import re
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -9,6 +11,7 @@ import te_ops
 from te_ops import Spec
 from te_ops._runtime.cpu import host
 from te_ops.schedules.cpu import cache_policy
+from tests.guard_pages import fenced
 from tests.targets import TARGETS, target_name
 
 NONTEMPORAL = "non-temporal stores"
@@ -44,6 +47,44 @@ def test_nontemporal_stores_fill_exactly_their_array(shape, dtype, target, tiny_
     bias = x[:1, :, :1].copy()
     kernel = te_ops.op(lambda x, bias: (x + bias, x - bias)).compile(x, bias, target=target)
     check_at_every_alignment(kernel, x + bias, x, bias)
+
+
+@on_x86
+@pytest.mark.parametrize("dtype", ["float16", "int8", "f8"])
+def test_whole_lines_leave_from_registers_or_if_misaligned_through_a_buffer(dtype, tiny_cache):
+    x = np.random.default_rng(0).integers(-5, 6, 300_007).astype(dtype)
+    kernel = te_ops.op(lambda x: (x + x, x * x)).compile(x, target=TARGETS[-(dtype == "int8")])
+    # LLVM has no non-temporal store of float16, and would make an ordinary one.
+    direct = re.findall(r"store volatile (<.*?>) .*!nontemporal", kernel.source())
+    assert set(direct) == {"<16 x float>"}
+    check_at_every_alignment(kernel, x + x, x)
+
+
+@on_x86
+def test_a_sum_for_each_image_does_not_stop_nontemporal_stores(tiny_cache):
+    x = np.random.default_rng(0).integers(-5, 6, (6, 999, 80)).astype("float32")
+    kernel = te_ops.op(lambda x: (x * 2, topi.sum(x, 1))).compile(x, target=X86_TARGETS[-1])
+    check_at_every_alignment(kernel, x * 2, x)
+    assert_array_equal(kernel(x)[1], x.sum(1))
+
+
+@pytest.mark.parametrize(
+    ("size", "arrays", "levels"), [(10**6, 2, ""), (10**7, 2, "3"), (10**7, 3, "2")]
+)
+def test_prefetches_are_for_large_steps_and_stop_at_l2_for_many_streams(size, arrays, levels):
+    target = {"kind": "llvm", "mcpu": "znver3", "mtriple": "x86_64-linux-gnu"}
+    op = te_ops.op(lambda *xs: sum(xs[1:], xs[0]).astype("float16"))
+    source = op.compile(*[Spec((size,), "float32")] * arrays, target=target).source()
+    assert set(re.findall(r"call void @llvm.prefetch.*i32 0, i32 (\d)", source)) == set(levels)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "int8"])
+def test_a_copy_in_cache_is_the_c_librarys(dtype):
+    x = np.random.default_rng(0).integers(-128, 128, 700_002, "int8").view(dtype)
+    whole, part = (te_ops.op(f).compile(x) for f in (topi.identity, lambda x: x[3:-2]))
+    assert "pass 1: copy" in whole.explain() and "pass 1: copy" in part.explain()
+    assert part(fenced(x, at_end=True)).tobytes() == x[3:-2].tobytes()
+    assert whole(y := x.copy(), out=y).tobytes() == x.tobytes()
 
 
 @on_x86
