@@ -21,6 +21,12 @@ E4M3, E5M2, E8M0 = FLOAT8
 BYTES = np.arange(256, dtype="uint8")
 WORDS = np.arange(2**16, dtype="uint16")
 
+needs_saturation = pytest.mark.skipif(
+    bool(torch.tensor(1e4).to(torch.float8_e4m3fn).isnan()),
+    reason="this PyTorch's cast to float8_e4m3fn overflows to NaN",
+)
+CASTS = [pytest.param(E4M3, marks=needs_saturation), E5M2, E8M0]
+
 
 def bits(array):
     return array.view(DTYPES[array.dtype.name].unsigned)
@@ -81,20 +87,21 @@ def directly(op, arrays):
     return op(*arrays)
 
 
-@pytest.mark.parametrize("dtype", FLOAT8)
+@pytest.mark.parametrize("dtype", CASTS)
 def test_casts_have_pytorchs_bits(dtype):
     check_casts_to(dtype, directly, sources())
     check_casts_from(dtype, directly)
 
 
 @pytest.mark.parametrize("target", TARGETS[1:], ids=target_name)
-@pytest.mark.parametrize("dtype", FLOAT8)
+@pytest.mark.parametrize("dtype", CASTS)
 def test_casts_on_older_cpus(dtype, target):
     chosen = [x for x in sources() if x.dtype.name in ("float32", E4M3, E8M0)]
     check_casts_to(dtype, on(target), chosen)
 
 
 @pytest.mark.usefixtures("on_gpu")
+@needs_saturation
 def test_casts_and_copies_on_cuda():
     def casts(x, *codes):
         narrow = [x.astype(dtype) for dtype in FLOAT8]
@@ -109,7 +116,7 @@ def test_casts_and_copies_on_cuda():
 
 
 @pytest.mark.skipif(os.environ.get("TE_OPS_TEST_FLOAT8") != "full", reason="it takes minutes")
-@pytest.mark.parametrize("dtype", FLOAT8)
+@pytest.mark.parametrize("dtype", CASTS)
 def test_every_float32(dtype):
     op = te_ops.op(lambda x: (x.astype(dtype), x.astype(dtype).astype("float32")))
     low = np.arange(2**20, dtype="uint32")
@@ -120,7 +127,7 @@ def test_every_float32(dtype):
         assert np.array_equal(bits(values), bits(in_torch(wanted, "float32"))), hex(start)
 
 
-@pytest.mark.parametrize("dtype", FLOAT8)
+@pytest.mark.parametrize("dtype", CASTS)
 def test_moves_keep_every_bit_and_constants_round_as_casts_do(dtype):
     def moves(q, mask):
         constant = lang.const(1.1, dtype).astype("float32")
@@ -188,6 +195,7 @@ def test_what_is_refused_says_what_to_write(expression, message):
         op(np.ones(4, numpy_dtype(E4M3)), np.ones(4, "float32"))
 
 
+@needs_saturation
 def test_a_gradient_passes_a_cast_unrounded_also_where_it_saturates():
     x = torch.tensor([1.1, -1000.0, 1e-5], requires_grad=True)
     y = wrap(te_ops.op(lambda x: x.astype(E4M3).astype("float32") * x))(x)
@@ -196,7 +204,7 @@ def test_a_gradient_passes_a_cast_unrounded_also_where_it_saturates():
     assert torch.autograd.grad(dx.sum(), x)[0].tolist() == [2, 2, 2]
 
 
-@pytest.mark.parametrize("dtype", FLOAT8)
+@pytest.mark.parametrize("dtype", CASTS)
 def test_the_gradient_of_a_float8_array_is_pytorchs(dtype):
     q = torch.tensor([1.0, 2, 3]).to(getattr(torch, dtype)).requires_grad_()
     dy = torch.tensor([0.3, 1e-5, 1000])
