@@ -62,7 +62,9 @@ def why_serial(nest: Nest, config: Config) -> str | None:
     )
 
 
-def task_count(nest: Nest, most: int, least_bytes: int = _TASK_BYTES) -> int:
+def task_count(nest: Nest, most: int, weight: int = 1) -> int:
+    """Up to `most` tasks, each with at least `weight` times the usual work."""
+    least_bytes = weight * _TASK_BYTES
     if isinstance(nest.size, Size):
         points = max(1, least_bytes * nest.size_hint // cost(nest))
         return count(nest.size // points, most)

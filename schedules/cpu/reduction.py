@@ -42,7 +42,7 @@ _RUNNING_BYTES = 16 << 10
 # A block that is cut down to make more tasks still reads this many neighbouring elements.
 _MIN_BLOCK_POINTS = 64
 # An outer reduction with partial results this wide has fewer tasks, and larger ones.
-_WIDE_PARTIAL_BYTES, _WIDE_TASK_BYTES, _FEWEST_WIDE_TASKS = 2 << 10, 512 << 10, 8
+_WIDE_PARTIAL_BYTES, _WIDE_TASK_WEIGHT, _FEWEST_WIDE_TASKS = 2 << 10, 16, 8
 _SPLIT = -2
 
 #: The axes' values, the place in a group, and the piece of the short tile if it is that one.
@@ -145,7 +145,7 @@ class Reduction:
             ):
                 # Another task would cut the rows shorter, or add a row for one thread to combine.
                 fewest = count(wanted, _FEWEST_WIDE_TASKS)
-                few = nest_rule.task_count(nest, config.tasks // 4, _WIDE_TASK_BYTES)
+                few = nest_rule.task_count(nest, config.tasks // 4, _WIDE_TASK_WEIGHT)
                 wanted = maximum(few, fewest)
             affordable = nest.traffic * PARTIAL_SHARE / partial_bytes
             most_splits = _even(hint(runs), max(1, min(hint(runs), int(affordable))))

@@ -9,6 +9,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 import te_ops
+from te_ops._fusion import coalescing
 from te_ops._pipeline.package import build, group_keys
 from te_ops._pipeline.trace import trace
 from te_ops._runtime import devices
@@ -17,7 +18,9 @@ from te_ops._runtime.devices import parse_target
 from te_ops.schedules.cpu import (
     blocked,
     cache_policy,
+    copies,
     entry,
+    extremes,
     memory,
     nest_rule,
     reduction,
@@ -97,6 +100,12 @@ class Cpu:
             yield unroll_and_jam, "_MIN_POINTS", 1
             yield blocked, "_MIN_RUN_BYTES", 1
             yield nest_rule, "_TASK_BYTES", 16 * self.toy
+            yield cache_policy, "_CACHED_BYTES", 16 * self.toy
+            yield copies, "_MIN_BYTES", 1
+            yield coalescing, "_MIN_TERMS", 2
+            yield extremes, "_MIN_TERMS", 2
+            yield extremes, "_MIN_POINTS", 2 + self.toy
+            yield reduction, "_WIDE_PARTIAL_BYTES", self.toy
             yield reduction, "_MAX_RUN", 1 + self.toy % 5
             for module in (blocked, reduction):
                 yield module, "CORES", 3
