@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 import pytest
 import tvm
-from tvm import relax
+from tvm import relax, topi
 
 import te_ops
 from te_ops import Spec, ops
@@ -103,3 +103,11 @@ def test_a_cuda_kernel_has_a_function_for_each_launch():
     assert names == ["te_ops_step0", "te_ops_step1"]
     assert all(f" {name}(" in kernel.source() for name in names)
     assert "threadIdx.x" in module.script()
+
+
+def test_a_kernel_with_accumulators_in_memory_has_its_tir():
+    target = {"kind": "llvm", "mcpu": "haswell", "mtriple": "x86_64-linux-gnu"}
+    op = te_ops.op(lambda x: topi.sum(x * x, 0))
+    kernel = op.compile(Spec((500, 300), "float32"), target=target)
+    assert "!tbaa" in kernel.source() and '!"0x' not in kernel.source()
+    assert "te_ops_kernel" in kernel.tir().script()

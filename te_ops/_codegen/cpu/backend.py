@@ -1,5 +1,6 @@
 """The CPU backend: compiles a graph to an object file, through TIR and LLVM."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -25,6 +26,8 @@ from te_ops.schedules.cpu.slow_paths import slow_paths
 from te_ops.schedules.explain import explain
 from te_ops.schedules.groups import Tuned
 from te_ops.schedules.step import Schedule, Step
+
+_ALIAS_CLASS = re.compile(r'(?<= = !\{!")0x[0-9a-f]+')
 
 
 class CpuBackend(Backend):
@@ -106,5 +109,11 @@ def _run_llvm(tir: Any, target: Any) -> tuple[str, bytes]:
     module = tvm.get_global_func("target.build.llvm")(tir, target)
     optimised = module.inspect_source("ll")
     source = single_lane_stores.as_scalar_stores(optimised)
-    is_same = source == optimised
-    return source, objects.object_code(module, source) if is_same else objects.assemble(source)
+    code = objects.object_code(module, source) if source == optimised else objects.assemble(source)
+    return _without_addresses(source), code
+
+
+def _without_addresses(source: str) -> str:
+    """TVM names a buffer's alias class by an address. With numbers, every build has one text."""
+    numbers: dict[str, int] = {}
+    return _ALIAS_CLASS.sub(lambda m: f"buffer{numbers.setdefault(m[0], len(numbers))}", source)
