@@ -18,15 +18,19 @@ from te_ops._torch_internals import find
 _TREES = "torch._inductor.cudagraph_trees"
 #: The trees put a copy in the place of an input that is not so aligned, and do not copy it back.
 ALIGNMENT: int = find("torch._inductor.utils:ALIGNMENT")()
-#: A module's first node that waits for the GPU or has a size that depends on data, or None.
-first_uncapturable: Callable[[fx.GraphModule], fx.Node | None] = find(
-    "torch._inductor.utils:get_first_incompatible_cudagraph_node"
+#: Whether PyTorch lists the node's op among those that its own kernels cannot be recorded for.
+is_uncapturable: Callable[[fx.Node], bool] = find(
+    "torch._inductor.utils:is_cudagraph_unsafe_fx_node"
+)
+#: The symbols in a fake value that stand for numbers read from tensors.
+symbols_from_data: Callable[[Any], Any] = find(
+    "torch.fx.experimental.symbolic_shapes:free_unbacked_symbols"
 )
 #: The names of a graph's inputs, for the trees' logs.
 describe_inputs: Callable[[fx.Graph], list[Any]] = find(
     "torch._inductor.cudagraph_utils:get_placeholder_info"
 )
-#: `(targets, sources)`, in a few launches.
+#: `(targets, sources)`, in a few launches if all are dense and of one common dtype.
 copy_each: Callable[[Sequence[Tensor], Sequence[Tensor]], Any] = find("torch:_foreach_copy_")
 
 

@@ -33,6 +33,17 @@ def test_warm_calls_are_direct_with_gaps_rulers_and_writes(cuda_backend, monkeyp
     assert counts[0] == 2 and counts[-1] == counts[-3]
 
 
+def test_a_region_without_tensors_is_not_launched_on_another_gpu(cuda_backend, monkeypatch):
+    function = torch.compile(lambda x: torch.arange(5, device=x.device) * 3, backend="te_ops")
+    with watching() as graphs:
+        for _ in range(2):  # AOTAutograd makes the first call under a dispatch mode.
+            function(torch.ones(1).cuda())
+    ((region, _),) = graphs[0].regions
+    monkeypatch.setattr(Region, "_run_kernel", lambda *_: "not direct")
+    assert region(1)[0].tolist() == [0, 3, 6, 9, 12]
+    assert Region(region.program, torch.device("cuda", 1), 1)(1) == "not direct"
+
+
 def test_an_optimisers_step_is_eagers_with_no_launch_for_each_parameter(cuda_backend, monkeypatch):
     adam = sys.modules[torch.optim.Adam.__module__]
     monkeypatch.setattr(adam, "_get_capturable_supported_devices", lambda **_: ["cpu", "cuda"])

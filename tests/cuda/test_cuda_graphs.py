@@ -15,10 +15,12 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import te_ops.torch
+from te_ops._jit import memory_cache
 from te_ops._runtime.cuda import compiler
 from te_ops._torch_internals import cuda_graphs
 from te_ops.torch._backend import entry
 from te_ops.torch._backend.cuda_graphs.plan import Planner
+from te_ops.torch._backend.lowerings.checks import within
 
 aten = torch.ops.aten
 REFUSED = "a graph runs without CUDA graphs"
@@ -46,6 +48,38 @@ def test_training_is_eagers_and_what_a_step_returns_outlasts_the_next(cuda_backe
         seen.append((kept, model.state_dict()))
     torch.testing.assert_close(*seen, rtol=1e-3, atol=1e-4)
     assert cuda_backend.replays >= 8
+
+
+def test_an_observer_follows_its_inputs_in_each_replay(cuda_backend):
+    def observed(x, state):
+        return torch.fused_moving_avg_obs_fake_quant(x, on, on, *state, 0.1, 0, 255, 0)
+
+    on, starts = torch.ones(1, dtype=torch.int64).cuda(), (torch.inf, -torch.inf, 1.0)
+    theirs = [*(torch.tensor([x]).cuda() for x in starts), torch.zeros(1, dtype=torch.int32).cuda()]
+    ours, forward = [x.clone() for x in theirs], replayed(observed, fullgraph=True)
+    for buffer in ours:
+        torch._dynamo.mark_static_address(buffer)
+    for step in range(1, 5):
+        x = (torch.linspace(-1, 2, 16) * step).cuda()
+        torch.testing.assert_close((forward(x, ours), ours), (observed(x, theirs), theirs))
+    assert cuda_backend.replays
+
+
+def test_results_are_copied_out_in_batches_of_one_dtype(cuda_backend, monkeypatch):
+    def function(x):
+        return x + 1, x.double(), x * 2, x.double() + 1, x > 1, x < 1
+
+    batches, copy_each = [], cuda_graphs.copy_each
+
+    def noted(targets, sources):
+        batches.append([x.dtype for x in sources])
+        copy_each(targets, sources)
+
+    monkeypatch.setattr(cuda_graphs, "copy_each", noted)
+    results = replayed(function)(x := torch.arange(4.0).cuda())
+    cuda_backend.begin_step()
+    torch.testing.assert_close(results, function(x))
+    assert batches == [[torch.float32] * 2, [torch.float64] * 2]
 
 
 def test_each_replay_drops_other_elements_and_backward_drops_the_same(cuda_backend):
@@ -112,6 +146,9 @@ def _attention(dropout):
         (_attention(0.1), "seed on the host"),
         (lambda x: x * torch.ones((), device="cpu"), "on cpu and cuda:0"),
         (lambda x: aten._to_copy(x, device=torch.device("cuda", 1)), "on cuda:0 and cuda:1"),
+        (lambda x: aten._conj(aten.complex(x, x)), "conjugate view"),
+        (lambda x: within(aten.complex(x, x), 0, 1, ""), "calls te_ops.within"),
+        (lambda x: within(x, 0, 1, ""), None),
         (lambda x: aten.nonzero(x), "nonzero.*values on the host"),
     ],
 )
@@ -161,6 +198,7 @@ def test_a_replay_does_not_hide_a_change_to_what_an_op_reads(cuda_backend):
     scaled = te_ops.torch.wrap(te_ops.op(lambda x: x * state.factor))
     function, x = replayed(lambda x: scaled(x)), torch.ones(4).cuda()
     assert all(torch.equal(function(x), 2 * x) for _ in range(3))
+    memory_cache.forget_all()  # As a tuning run does.
     state.factor = 3.0
     with pytest.warns(RuntimeWarning, match="has changed"), pytest.raises(te_ops.Error):
         function(x)

@@ -11,19 +11,24 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, fx
 
+from te_ops._torch_internals import cuda_graphs
 from te_ops._torch_internals.backend import schema_of
-from te_ops._torch_internals.cuda_graphs import describe_inputs, first_uncapturable, static_inputs
 from te_ops.torch._backend.graphs import aliases, nodes, strides
 from te_ops.torch._backend.graphs.nodes import tensors_in, value_of
 from te_ops.torch._backend.graphs.sizes import Sizes
-from te_ops.torch._backend.graphs.support import why_not
+from te_ops.torch._backend.graphs.support import Support
 from te_ops.torch._backend.lowerings import LOWERINGS
+from te_ops.torch._backend.lowerings.promotion import FLOATS
 from te_ops.torch._core.tensor_checks import present_value
 
 Role = Literal["inference", "forward", "backward"]
 
 #: Another's op may keep state on the host, or wait for the GPU or for another process.
-_NAMESPACES = ("aten", "prims", "te_ops")
+_NAMESPACES = ("aten", "prims")
+#: Outside a region, our other ops may do so too: `within` and `observe` read tensors on the host.
+_PLAIN_PRIMITIVES = {
+    f"te_ops.{name}.default" for name in ("draw_seeds", "restride", "copy_strided", "full_strided")
+}
 #: These wait for the GPU, though PyTorch does not list them.
 _WAITING = ("linalg", "cholesky", "ctc_loss")
 _INTEGERS = (int, torch.SymInt, torch.SymBool)
@@ -46,10 +51,10 @@ class Plan(NamedTuple):
     static: Sequence[int] = ()
     written: Sequence[int] = ()
     outputs: int = 0
-    #: The positions of the results that the caller gets. Some are copied one by one, and others
-    #: with their whole storage, in a list for each.
-    copied: Sequence[int] = ()
-    copied_together: Sequence[Sequence[int]] = ()
+    #: The positions of the results that the caller gets. Those in a list of `batches` are copied by
+    #: one op. Those in a list of `sharers` lie in one storage, which is copied whole.
+    batches: Sequence[Sequence[int]] = ()
+    sharers: Sequence[Sequence[int]] = ()
 
 
 class Planner:
@@ -68,28 +73,32 @@ class Planner:
         if not (gpus := [device.index for device in devices if device.type == "cuda"]):
             return None
         if len(devices) > 1:
-            self._refuse(
-                f"its tensors are on {' and '.join(sorted(map(str, devices)))}"
-                + ", where a float that varies is the CPU's" * (len(gpus) == 1)
-            )
-        self._refuse(_why_not_graph(module))
+            hint = " (a float that varies is passed on the CPU)" if len(gpus) == 1 else ""
+            self._refuse(f"its tensors are on {' and '.join(sorted(map(str, devices)))}{hint}")
+        # What regions compute is ours to launch, whatever PyTorch's own kernel for it would do.
+        fused = Support(graph, Sizes(graph)).kinds
+        left = [node for node in graph.nodes if node.op == "call_function" and node not in fused]
+        for node in left:
+            self._refuse(_why_not_call(node))
+        self._refuse(_why_not_interface(graph))
         plan = Plan(self._verdict, gpus[0], role)
-        return plan if self._verdict.refusal else self._with_memory(plan, graph)
+        return plan if self._verdict.refusal else self._with_memory(plan, graph, left)
 
     def _refuse(self, reason: str | None) -> None:
         self._verdict.refusal = self._verdict.refusal or reason
 
-    def _with_memory(self, plan: Plan, graph: fx.Graph) -> Plan:
+    def _with_memory(self, plan: Plan, graph: fx.Graph, left: Sequence[fx.Node]) -> Plan:
         inputs = graph.find_nodes(op="placeholder")
         results = [*nodes.leaves(graph.output_node().args)]
-        together: list[list[int]] = []
+        sharers: list[list[int]] = []
         if plan.role == "backward":
             static = [i for i, x in enumerate(inputs) if x.name in self._static_results]
             # A gradient has no strides or aliases to keep.
-            copied = [i for i, y in enumerate(results) if _storages(y)]
+            alone = [i for i, y in enumerate(results) if _storages(y)]
         else:
-            static = [i for i in static_inputs() if i < len(inputs) and _storages(inputs[i])]
-            copied, together = _copies(returned := results[: self.returned])
+            static = [i for i in cuda_graphs.static_inputs() if i < len(inputs)]
+            static = [i for i in static if _storages(inputs[i])]
+            alone, sharers = _by_storage(returned := results[: self.returned])
             if _storages(*returned) & aliases.given(graph):
                 self._refuse("it returns an input, or a view of one")
         lasting, changed = _storages(*(inputs[i] for i in static)), aliases.written(graph)
@@ -98,27 +107,29 @@ class Planner:
         if not {*written} <= {*static}:
             self._refuse("it writes to an input that is no parameter or buffer")
         moved = _storages(*inputs) - lasting
-        for node in graph.nodes:
-            is_suspect = node.op == "call_function" and "as_strided" in str(node.target)
-            # One that a region may hold only reshapes.
-            if is_suspect and _storages(node.args[0]) & moved and why_not(node, Sizes(graph)):
-                self._refuse("`as_strided` may read the memory around an input")
-        names = describe_inputs(graph)
-        return Plan(*plan[:3], names, static, written, len(results), copied, together)
+        if any("as_strided" in str(n.target) and _storages(n.args[0]) & moved for n in left):
+            self._refuse("`as_strided` may read the memory around an input")
+        return plan._replace(
+            inputs=cuda_graphs.describe_inputs(graph),
+            static=static,
+            written=written,
+            outputs=len(results),
+            batches=_batches(results, alone),
+            sharers=sharers,
+        )
 
 
-def _why_not_graph(module: fx.GraphModule) -> str | None:
-    graph = module.graph
-    if node := first_uncapturable(module):
-        return f"{node.target} needs a tensor's values on the host"
-    for node in graph.nodes:
-        if node.op == "call_function" and (reason := _why_not_call(node)):
-            return reason
+def _why_not_interface(graph: fx.Graph) -> str | None:
     for node in (*graph.find_nodes(op="placeholder"), *graph.output_node().all_input_nodes):
         value = value_of(node)
         is_plain = isinstance(value, Tensor) and value.layout is torch.strided
         if not (is_plain or isinstance(value, _INTEGERS)):
             return f"it takes or returns a {type(value).__name__}"
+        if cuda_graphs.symbols_from_data(value):
+            return "a size depends on data"
+        # A replay's results are rebuilt from their addresses, shapes and strides alone.
+        if is_plain and (value.is_conj() or value.is_neg()):
+            return "it takes or returns a conjugate view"
     # Each set of integer inputs gets a recording, and nothing else tells two shapes apart.
     inputs = [*map(value_of, graph.find_nodes(op="placeholder"))]
     given = (_symbols([n]) for n in inputs if isinstance(n, torch.SymInt))
@@ -134,11 +145,13 @@ def _symbols(sizes: Sequence[Any]) -> set[Any]:
 
 def _why_not_call(node: fx.Node) -> str | None:
     op: Any = node.target
-    if op in LOWERINGS or not (namespace := getattr(op, "namespace", None)):
+    if cuda_graphs.is_uncapturable(node) or cuda_graphs.symbols_from_data(value_of(node)):
+        return f"{op} needs a tensor's values on the host"
+    if not (namespace := getattr(op, "namespace", None)):
         return None
-    if namespace not in _NAMESPACES:
+    if namespace not in _NAMESPACES and str(op) not in _PLAIN_PRIMITIVES:
         return f"it calls {op}, whose work on the host a replay would skip"
-    if any(word in op.__name__ for word in _WAITING):
+    if op not in LOWERINGS and any(word in op.__name__ for word in _WAITING):
         return f"{op} needs a tensor's values on the host"
     if "efficient_attention" in op.__name__:
         names = (argument.name for argument in schema_of(op).arguments)
@@ -149,7 +162,7 @@ def _why_not_call(node: fx.Node) -> str | None:
     return None
 
 
-def _copies(results: Sequence[Any]) -> tuple[list[int], list[list[int]]]:
+def _by_storage(results: Sequence[Any]) -> tuple[list[int], list[list[int]]]:
     """A result is copied alone if it is all that the caller gets of its storage, and fills that."""
     sharers = defaultdict(list)
     for position, node in enumerate(results):
@@ -163,6 +176,16 @@ def _copies(results: Sequence[Any]) -> tuple[list[int], list[list[int]]]:
         else:
             together.append(positions)
     return alone, together
+
+
+def _batches(results: Sequence[Any], positions: Sequence[int]) -> list[list[int]]:
+    """One odd tensor among them would make `copy_each` take a launch for each, or refuse."""
+    alike = defaultdict(list)
+    for position in positions:
+        y = value_of(results[position])
+        is_usual = nodes.dtype_name(y) in FLOATS and strides.is_dense(y)
+        alike[y.dtype if is_usual else position].append(position)
+    return [*alike.values()]
 
 
 def _storages(*values: Any) -> set[int]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from te_ops._jit import memory_cache
+from te_ops._jit.guards.check import NO_GUARDS
 from te_ops._torch_internals import cuda_graphs
 from te_ops._torch_internals.backend import OutputCode, take_inputs_in_a_list
 from te_ops.torch._backend.cuda_graphs.plan import Plan, Verdict
@@ -20,8 +21,7 @@ class ReplayedGraph(OutputCode):
 
     def __init__(self, fused: FusedGraph, plan: Plan) -> None:
         self._fused, self._plan = fused, plan
-        #: Those with an op of the user's, whose kernel may depend on Python's state.
-        self._guarded = [region for region, _ in fused.regions if not region.program.identity]
+        self._launch = _Launch(fused, plan.verdict)
         take_inputs_in_a_list(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -48,7 +48,7 @@ class ReplayedGraph(OutputCode):
             return "a replay would overwrite what an earlier step has saved for its backward pass"
         if any(inputs[i].data_ptr() % cuda_graphs.ALIGNMENT for i in self._plan.written):
             return f"it writes to a tensor that is not aligned to {cuda_graphs.ALIGNMENT} bytes"
-        if any(region.is_stale() for region in self._guarded):
+        if not self._launch.guards.hold():
             return "the state that one of its ops reads has changed"
         return None
 
@@ -56,8 +56,7 @@ class ReplayedGraph(OutputCode):
     def _replay(self) -> Callable[[list[Any]], Any]:
         plan = self._plan
         return cuda_graphs.replayed(
-            # The trees hold it, and free their pool only once this object has gone.
-            functools.partial(_launch, self._fused, plan.verdict),
+            self._launch,
             gpu=plan.gpu,
             role=plan.role,
             inputs=plan.inputs,
@@ -69,13 +68,13 @@ class ReplayedGraph(OutputCode):
 
     def _copied_out(self, results: list[Any]) -> list[Any]:
         """Otherwise the next step would overwrite a loss that was kept, or a growing gradient."""
-        # Where a fake tensor has no elements, the op may have returned None.
-        positions = [i for i in self._plan.copied if results[i] is not None]
-        if sources := [results[i] for i in positions]:
-            cuda_graphs.copy_each(copies := [*map(torch.empty_like, sources)], sources)
+        for batch in self._plan.batches:
+            # Where a fake tensor has no elements, the op may have returned None.
+            positions = [i for i in batch if results[i] is not None]
+            copies = _copies([results[i] for i in positions])
             for position, copy in zip(positions, copies, strict=True):
                 results[position] = copy
-        for sharers in self._plan.copied_together:
+        for sharers in self._plan.sharers:
             storage = results[sharers[0]].untyped_storage().clone()
             for position in sharers:
                 y = results[position]
@@ -85,9 +84,29 @@ class ReplayedGraph(OutputCode):
         return results
 
 
-def _launch(fused: FusedGraph, verdict: Verdict, inputs: list[Any]) -> Any:
-    """A call that is no replay. The first is not recorded, and builds the kernels."""
-    results = fused(inputs)
-    if any(region.has_failed() for region, _ in fused.regions):
-        verdict.refusal = "one of its regions runs in PyTorch, which may wait for the GPU"
-    return results
+class _Launch:
+    """A call that is no replay. The first is not recorded, and builds the kernels.
+
+    It must not refer to its `ReplayedGraph`: the trees hold it until that has gone.
+    """
+
+    def __init__(self, fused: FusedGraph, verdict: Verdict) -> None:
+        self._fused, self._verdict = fused, verdict
+        #: Of the kernels that have been launched. A recording outlasts the cache that they are in.
+        self.guards = NO_GUARDS
+
+    def __call__(self, inputs: list[Any]) -> Any:
+        results = self._fused(inputs)
+        for region, _ in self._fused.regions:
+            self.guards |= region.guards()
+            if region.has_failed():
+                reason = "one of its regions runs in PyTorch, which may wait for the GPU"
+                self._verdict.refusal = reason
+        return results
+
+
+def _copies(sources: list[Tensor]) -> list[Tensor]:
+    if len(sources) < 2:
+        return [x.clone() for x in sources]
+    cuda_graphs.copy_each(copies := [*map(torch.empty_like, sources)], sources)
+    return copies

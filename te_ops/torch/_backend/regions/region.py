@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import warnings
 import weakref
 from collections.abc import Hashable, Sequence
@@ -13,7 +14,7 @@ from torch import Tensor
 from te_ops._errors import Error, OutOfMemory
 from te_ops._frontend.definition import Definition
 from te_ops._jit import builders, dynamic, memory_cache
-from te_ops._jit.guards.check import Guards
+from te_ops._jit.guards.check import NO_GUARDS, Guards
 from te_ops._jit.op import Op
 from te_ops._jit.request import Request
 from te_ops._runtime.arguments import read
@@ -54,7 +55,9 @@ class Region:
         self._updates = any(target is not None for target in self._targets)
         self._measured = _measured(program.inputs[: self._tensors])
         # Direct calls lie among the op's fast paths, so that whatever drops those drops them too.
-        self._memory, self._key = memory_cache.of(self.op._definition), f"dying {dying}"
+        self._memory = memory_cache.of(self.op._definition)
+        # GPUs share the op, and a region such as `arange` has no tensor to tell them apart by.
+        self._key = f"{device}, dying {dying}"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Region, (self.program, self.device, self._rulers, self.dying)
@@ -79,9 +82,10 @@ class Region:
         """Whether it has run in PyTorch."""
         return self.op in _warned_of or self.op in _unbuilt
 
-    def is_stale(self) -> bool:
-        """Whether Python's state has changed since an op of the user's in it was traced."""
-        return not all(kernel.guards.hold() for kernel in self._memory.kernels.values())
+    def guards(self) -> Guards:
+        """On the state of Python that ops of the user's have read, in its kernels so far."""
+        kernels = () if self.program.identity else [*self._memory.kernels.values()]
+        return functools.reduce(operator.or_, (kernel.guards for kernel in kernels), NO_GUARDS)
 
     def __call__(self, *values: Any) -> Sequence[Tensor]:
         key: Hashable = self._key
