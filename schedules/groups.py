@@ -64,7 +64,7 @@ def assign_settings(
         for part in split(stage, setting.config):
             *tables, rest = hoist(part, setting.config)
             settings |= dict.fromkeys([*tables, rest], Setting(config))
-            if part.size == stage.size:
+            if part.size == stage.size:  # A small nest that only finishes the work is not tuned.
                 settings[rest] = setting
     return settings
 

@@ -35,8 +35,8 @@ _BLOCK = -3
 _MAX_BLOCK_BYTES, _MAX_OVERLAP_BYTES = 8 << 20, 2 << 20
 # Shorter contiguous runs do not reach full bandwidth.
 _MIN_RUN_BYTES = 4 << 10
-# Partial results limit the tasks of separate passes too, so with them fewer blocks will do. So
-# they will past the cache, where this many cores fill the memory bus.
+# This few blocks will do in two cases: with partial results, which limit the tasks of separate
+# passes too, and past the cache, where this many cores fill the memory bus.
 _FEWEST_BLOCKS = CORES // 4
 
 

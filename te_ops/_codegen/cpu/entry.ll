@@ -1,6 +1,6 @@
 ; Entry points, in tvm-ffi's calling convention, that check arrays and call a kernel's C function.
-; They are written in LLVM IR so that building needs no C compiler. This file, launch.ll and
-; mode.ll are joined into one object, the glue, of which each artifact holds a copy.
+; They are written in LLVM IR so that building needs no C compiler. This file, launch.ll, homes.ll
+; and mode.ll are joined into one object, the glue, of which each artifact holds a copy.
 ;
 ; The exported names, %Plan, %Pool and %Job are ABI 1. Saved kernels hold this code for ever, so a
 ; change to them needs a new ABI number, beside which te_ops._runtime must go on serving this one.
