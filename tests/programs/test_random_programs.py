@@ -4,7 +4,8 @@ import pytest
 
 from tests.programs.cpu import Cpu
 from tests.programs.program import Input, Program
-from tests.programs.trials import TRIALS, check_values
+from tests.programs.resizing import Resizable
+from tests.programs.trials import TRIALS, check_resized_values, check_values
 from tests.targets import TARGETS
 
 
@@ -55,3 +56,11 @@ def test_a_remainder_by_the_idle_lanes_of_a_padded_load():
         ("pad", [6], ((0, 2), (0, 0), (0, 0)), 2),
     ]
     check_values(Program(steps, results=[2, 3, 7]), Cpu())
+
+
+def test_a_shuffled_load_of_booleans_that_lies_outside_its_array():
+    """Its zeros were booleans, and not their bytes, so the kernel did not compile."""
+    x = Input(shape=(1031, 18), dtype="bool", order=(0, 1), fill="wild", seed=227)
+    steps = [x, ("repeat", [0], 3, 1), ("sum", [1], (1,), True), ("sum", [2], (0,), False)]
+    case = Resizable(Program(steps, [3]), [(1031, 18), (12, 26)], apart=True, exact_hints=True)
+    assert check_resized_values(case, Cpu(wide=True)).tally["other sizes run"] == 1
