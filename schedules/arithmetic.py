@@ -20,6 +20,8 @@ from te_ops.schedules import float8, vector_math
 _LONG_INTEGERS = ("int32", "uint32", "int64", "uint64")
 # These give one of their operands back, but for its sign, so they need no rounding.
 _PICKS = ("select", "max", "min", "fabs", "exact")
+# The whole numbers on either side of a 16-bit float are 16-bit floats too.
+_TO_WHOLE = ("floor", "ceil", "trunc", "round", "nearbyint")
 _ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and", "sub": "xor"}
 
 
@@ -42,6 +44,8 @@ class Arithmetic:
         self._bits: dict[Node, Node] = {}
         # Those that only pick among bfloat16 inputs and constants, and so need no rounding.
         self._picked: set[Node] = set()
+        # The 16-bit dtypes that hold every value of a node, so that a cast to them need not round.
+        self._holders: dict[Node, frozenset[str]] = {}
         self._extremes: dict[Node, _Extreme] = {}
 
     def value(self, root: Node) -> Node:
@@ -51,6 +55,7 @@ class Arithmetic:
             if node not in self._values:
                 if self._picks_a_bfloat16(node):
                     self._picked.add(node)
+                self._holders[node] = self._holders_of(node)
                 self._values[node] = self._lower(node, [self._values[arg] for arg in node.args])
         return self._values[root]
 
@@ -99,8 +104,18 @@ class Arithmetic:
             # By its bits, since the library that has bfloat16 takes half a second to load.
             return not math.isnan(node.attr) and struct.pack("<f", node.attr)[:2] == bytes(2)
         if node.op == "cast" or node.op in _PICKS:
-            return self._picked.issuperset(node.args[node.op == "select" :])
+            return self._picked.issuperset(_operands(node))
         return node.op in ("load", "bitcast") and node.dtype == "bfloat16"
+
+    def _holders_of(self, node: Node) -> frozenset[str]:
+        if node.dtype != "float32":
+            return frozenset({node.dtype}.intersection(HALVES))
+        if node.op == "const":
+            is_small = abs(node.attr) <= 256 and node.attr.is_integer()
+            return frozenset(HALVES if is_small else ())
+        if node.op in ("cast", *_PICKS, *_TO_WHOLE):
+            return frozenset.intersection(*map(self._holders.__getitem__, _operands(node)))
+        return frozenset()
 
     def _extreme(self, op: str, a: Node, b: Node) -> Node:
         """A maximum or minimum. x86's keeps a NaN in `a`; a chain tests for other NaNs once."""
@@ -150,6 +165,8 @@ class Arithmetic:
         if source := _before_round_trip(node):
             self._unrounded[node] = self._unrounded[source]
             return self._values[source]
+        if node.op in ("cast", *_TO_WHOLE) and node.dtype in self._holders[node.args[0]]:
+            return self._unrounded.setdefault(node, self.operation(node, "float32", args))
         if node.op == "cast" and args[0].dtype == "float64":
             self._unrounded[node] = _round_to_odd(args[0])
         elif node.op == "cast" and node.dtype == "bfloat16" and args[0].dtype in _LONG_INTEGERS:
@@ -168,6 +185,11 @@ class Arithmetic:
         return float8.Rounded(
             self.operation(node, "float32", args), self.operation(node, "uint8", codes)
         )
+
+
+def _operands(node: Node) -> tuple[Node, ...]:
+    """Without a select's condition."""
+    return node.args[node.op == "select" :]
 
 
 def _before_round_trip(node: Node) -> Node | None:

@@ -44,7 +44,7 @@ class Copy:
 
     @staticmethod
     def default(nest: Nest, config: Config, *, parallel: bool) -> "Copy":
-        tasks = nest_rule.task_count(nest, config.tasks) if parallel else 1
+        tasks = nest_rule.task_count(nest, config) if parallel else 1
         return Copy(nest, ceil_div(nest.size, tasks * CACHE_LINE) * CACHE_LINE)
 
     @property

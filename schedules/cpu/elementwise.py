@@ -39,7 +39,7 @@ class Elementwise:
         nest: Nest, machine: Machine, config: Config, policy: CachePolicy, *, parallel: bool
     ) -> "Elementwise":
         tile = nest_rule.tile_for(nest, machine, config)
-        tasks = nest_rule.task_count(nest, config.tasks) if parallel else 1
+        tasks = nest_rule.task_count(nest, config) if parallel else 1
         rows = math.prod(axis.extent for axis in tile.outer(nest))
         run, longest = pieces(tile.count, pieces(tasks, rows)), nest.size_hint // hint(tasks)
         if isinstance(nest.size, Size) and hint(rows) >= config.tasks:

@@ -62,13 +62,11 @@ def why_serial(nest: Nest, config: Config) -> str | None:
     )
 
 
-def task_count(nest: Nest, most: int, weight: int = 1) -> int:
-    """Up to `most` tasks, each with at least `weight` times the usual work."""
-    least_bytes = weight * _TASK_BYTES
+def task_count(nest: Nest, config: Config) -> int:
     if isinstance(nest.size, Size):
-        points = max(1, least_bytes * nest.size_hint // cost(nest))
-        return count(nest.size // points, most)
-    return min(most, max(2, cost(nest) // least_bytes))
+        points = max(1, _TASK_BYTES * nest.size_hint // cost(nest))
+        return count(nest.size // points, config.tasks)
+    return min(config.tasks, max(2, cost(nest) // _TASK_BYTES))
 
 
 def pieces(total: int, size: int) -> int:

@@ -21,7 +21,7 @@ from tvm import tirx
 
 from te_ops._ir.index import Axis, Index
 from te_ops._ir.nest import Nest, Write
-from te_ops._symbolic.size import are_constant, ceil_div, count, hint, maximum
+from te_ops._symbolic.size import are_constant, ceil_div, count, hint
 from te_ops.schedules.builder import digits, integer
 from te_ops.schedules.cpu import nest_rule
 from te_ops.schedules.cpu.accumulator import Accumulator, Slots
@@ -41,8 +41,6 @@ _MAX_RUN = 32
 _RUNNING_BYTES = 16 << 10
 # A block that is cut down to make more tasks still reads this many neighbouring elements.
 _MIN_BLOCK_POINTS = 64
-# An outer reduction with partial results this wide has fewer tasks, and larger ones.
-_WIDE_PARTIAL_BYTES, _WIDE_TASK_WEIGHT, _FEWEST_WIDE_TASKS = 2 << 10, 16, 8
 _SPLIT = -2
 
 #: The axes' values, the place in a group, and the piece of the short tile if it is that one.
@@ -135,18 +133,9 @@ class Reduction:
 
         room = block
         if parallel:
+            wanted = nest_rule.task_count(nest, config)
             runs = ceil_div(reduced.groups(run), reduced.runs_together(run))
             partial_bytes = 4 * accumulators * hint(nest.points(frozenset(nest.kept)))
-            wanted = nest_rule.task_count(nest, config.tasks)
-            if (
-                tile.axis in nest.kept
-                and reduced.outside(kept)
-                and partial_bytes >= _WIDE_PARTIAL_BYTES
-            ):
-                # Another task would cut the rows shorter, or add a row for one thread to combine.
-                fewest = count(wanted, _FEWEST_WIDE_TASKS)
-                few = nest_rule.task_count(nest, config.tasks // 4, _WIDE_TASK_WEIGHT)
-                wanted = maximum(few, fewest)
             affordable = nest.traffic * PARTIAL_SHARE / partial_bytes
             most_splits = _even(hint(runs), max(1, min(hint(runs), int(affordable))))
             while block > 1 and groups() * most_splits < min(hint(wanted), CORES):

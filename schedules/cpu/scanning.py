@@ -60,7 +60,7 @@ class Scanning:
             panel = points // tile.width
             if are_constant(tile.count):
                 panel = pieces(tile.count, pieces(tile.count, panel))
-        most_tasks = nest_rule.task_count(scan.nest, config.tasks) if parallel else 1
+        most_tasks = nest_rule.task_count(scan.nest, config) if parallel else 1
         return Scanning(scan, tile, panel, parallel, most_tasks)
 
     @property

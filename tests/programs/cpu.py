@@ -105,7 +105,6 @@ class Cpu:
             yield coalescing, "_MIN_TERMS", 2
             yield extremes, "_MIN_TERMS", 2
             yield extremes, "_MIN_POINTS", 2 + self.toy
-            yield reduction, "_WIDE_PARTIAL_BYTES", self.toy
             yield reduction, "_MAX_RUN", 1 + self.toy % 5
             for module in (blocked, reduction):
                 yield module, "CORES", 3

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 from numpy.testing import assert_array_equal
+from tvm import topi
 
 import te_ops
 from te_ops import Spec
@@ -55,3 +56,22 @@ def test_every_float32_rounds_to_bfloat16():
     block = np.arange(1 << 24, dtype="uint32")
     for high in range(1 << 8):
         assert_rounds(rounded, (block | high << 24).view("float32"))
+
+
+@pytest.mark.parametrize(("dtype", "rounding"), [("bfloat16", "cvtne2"), ("float16", "fptrunc")])
+def test_a_value_that_fits_is_not_rounded_again(dtype, rounding):
+    def fits(x):
+        whole = topi.floor(x.astype("float32")).astype(dtype)
+        return topi.clip(topi.ceil(whole).astype("float32"), -128, 127).astype(dtype) * 0.5
+
+    def does_not_fit(x):
+        return topi.clip(x.astype("float32"), -128, 2049).astype(dtype) * 0.5
+
+    x = np.arange(1 << 16, dtype="uint16").view(dtype)
+    with np.errstate(invalid="ignore"):
+        wide = x.astype("float32")
+        assert_array_equal(te_ops.op(fits)(x), np.floor(wide).clip(-128, 127) / 2)
+        assert_array_equal(te_ops.op(does_not_fit)(x), wide.clip(-128, 2048) / 2)
+    target = {"kind": "llvm", "mcpu": "znver4", "mtriple": "x86_64-linux-gnu"}
+    sources = [te_ops.op(f).compile(x, target=target).source() for f in (fits, does_not_fit)]
+    assert [rounding in source for source in sources] == [False, True]
