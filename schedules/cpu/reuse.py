@@ -14,7 +14,7 @@ from te_ops._ir.index import flatten
 from te_ops._ir.nest import Nest, Write
 from te_ops._symbolic.size import hint
 from te_ops.schedules.arithmetic import Arithmetic
-from te_ops.schedules.cpu.vectors import library_calls
+from te_ops.schedules.cpu.operations import library_calls
 
 #: The kept values lie on a thread's stack.
 MAX_BYTES = 256 << 10

@@ -9,7 +9,7 @@ from te_ops._symbolic.size import divides, hint
 from te_ops.schedules.arithmetic import Arithmetic
 from te_ops.schedules.cpu import transposes
 from te_ops.schedules.cpu.memory import SHUFFLE_REACH
-from te_ops.schedules.cpu.vectors import library_calls
+from te_ops.schedules.cpu.operations import library_calls
 from te_ops.schedules.philox import slow_draws
 
 _FEWEST_LANES = 4

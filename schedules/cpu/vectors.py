@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
-from tvm import ir, tirx
-from tvm.target import codegen
+from tvm import tirx
 
 from te_ops._dtypes import storage_dtype
 from te_ops._ir import expr
@@ -14,7 +13,6 @@ from te_ops._ir.expr import NO_SHIFT, Buffer, Node
 from te_ops._ir.index import Index, Quotient
 from te_ops._symbolic.size import are_constant
 from te_ops.schedules.builder import (
-    OPERATORS,
     constant,
     floor_divide,
     integer,
@@ -24,18 +22,13 @@ from te_ops.schedules.builder import (
 )
 from te_ops.schedules.cpu import bfloat16, branches, memory, philox
 from te_ops.schedules.cpu.builder import Builder
+from te_ops.schedules.cpu.operations import intrinsic, operation
 from te_ops.schedules.cpu.tiles import Lanes, consecutive
 from te_ops.schedules.philox import to_float, uniform
 
 _INT32_REACH = 2**29
 # No array is this long, and so a shift beyond it is masked.
 _SHIFT_REACH = 2**48
-_INTRINSICS = {
-    "fence": "llvm.arithmetic.fence",
-    "any": "llvm.vector.reduce.or",
-    **{name: f"llvm.{name}" for name in ("fabs", "floor", "ceil", "trunc", "nearbyint", "sqrt")},
-    **{name: f"llvm.{name}" for name in ("copysign", "fma", "fmuladd")},
-}
 
 
 @dataclass(frozen=True, eq=False)
@@ -207,11 +200,11 @@ class Vector:
             case "bitcast" if node.args[0].op == "const":
                 # TVM takes a reinterpreted literal 0 for a null pointer.
                 literal = self._builder.bind(self._registers[node.args[0]].tir)
-                value, width = _operation(node, [literal], 1), 1
+                value, width = operation(node, [literal], 1), 1
             case _:
                 args = [self._registers[arg] for arg in node.args]
                 width = max(arg.width for arg in args)
-                value = _operation(node, [arg.spread(width) for arg in args], width)
+                value = operation(node, [arg.spread(width) for arg in args], width)
         return Register(self._builder.bind(value), width)
 
     def _rarely(self, node: Node) -> Register:
@@ -224,8 +217,7 @@ class Vector:
             builder.rebind(result, chosen.tir)
         anywhere = test.tir
         if test.width > 1:
-            operands = [_intrinsic("any"), anywhere]
-            anywhere = ir.Call("tirx.call_llvm_pure_intrin", operands, ret_ty="bool")
+            anywhere = intrinsic("any", [anywhere], "bool")
         builder.rarely(anywhere, body[0])
         return Register(result, width)
 
@@ -401,37 +393,9 @@ def _narrowest(index: Index) -> str:
     return "int32" if reach < _INT32_REACH else "int64"
 
 
-def _operation(node: Node, args: list[Any], width: int) -> Any:
-    dtype = typed(node.dtype, width)
-    if node.op in OPERATORS:
-        return OPERATORS[node.op](*args)
-    if node.op == "cast":
-        return tirx.Cast(dtype, args[0])
-    if node.op == "bitcast":
-        return ir.Call("tirx.reinterpret", args, ret_ty=dtype)
-    if node.op in _INTRINSICS:
-        return ir.Call("tirx.call_llvm_pure_intrin", [_intrinsic(node.op), *args], ret_ty=dtype)
-    name = node.op + ("f" if node.dtype == "float32" else "")
-    if width == 1:
-        return tirx.call_pure_extern(dtype, name, *args)
-    lanes = [[shuffle([arg], [lane]) for arg in args] for lane in range(width)]
-    return shuffle([tirx.call_pure_extern(node.dtype, name, *lane) for lane in lanes], range(width))
-
-
 def scalars(builder: Builder) -> Vector:
     """A vector of one lane, which also computes on registers of any width."""
     return Vector(builder, consecutive(1)[0])
-
-
-@cache
-def _intrinsic(op: str) -> Any:
-    return integer(codegen.llvm_lookup_intrinsic_id(_INTRINSICS[op]), "uint32")
-
-
-def library_calls(lowered: Sequence[Node]) -> list[str]:
-    """The functions among lowered expressions that run one lane at a time, in libm."""
-    inline = {*OPERATORS, *_INTRINSICS, "cast", "bitcast", "load", "random", "rarely"}
-    return sorted({node.op for node in expr.walk(lowered) if node.args and node.op not in inline})
 
 
 def read(builder: Builder, buffers: Sequence[Buffer], start: Index, width: int) -> list[Node]:

@@ -9,16 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from te_ops import _libraries
 from te_ops._errors import Error, naming
-from te_ops._jit import disk_cache
 from te_ops._jit.op import Op
-from te_ops._runtime import arguments, arrays, cache
+from te_ops._runtime import arguments, arrays
 from te_ops._runtime.cuda import driver
-from te_ops._runtime.cuda.foreach import CHUNK, ForeachLauncher
+from te_ops._runtime.cuda.foreach import CHUNK
 from te_ops._runtime.cuda.frameworks import Guard, Torch
-from te_ops._runtime.lock import LOCK
 from te_ops._spec import ITEMSIZE, Spec, Specs, is_number, number_dtype
+from te_ops.torch._core.shared_launch import are_disjoint, launcher_for
 
 #: The tensors of one call.
 Row = tuple[Tensor, ...]
@@ -114,33 +112,6 @@ def _read_scalar(value: Any, kind: _Kind) -> arrays.Array | None:
     return array if is_here and array.direct and array.spec.shape in ((), (1,)) else None
 
 
-def are_disjoint(addresses: np.ndarray, extents: np.ndarray, scalars: Sequence[int]) -> bool:
-    """Whether no two tensors overlap. Those that do must be updated one after the other."""
-    others = np.array([address for address in set(scalars) if address], np.int64)
-    starts = np.concatenate([addresses, others])
-    ends = np.concatenate([addresses + extents, others + 1])
-    return bool((np.sort(ends)[:-1] <= np.sort(starts)[1:]).all())
-
-
 @functools.cache
 def _specs(dtype: str, columns: int, scalars: tuple[str | None, ...]) -> Specs:
     return (*[Spec((CHUNK,), dtype)] * columns, *(Spec((), s) if s else None for s in scalars))
-
-
-@functools.lru_cache(maxsize=64)
-def launcher_for(
-    op: Op, specs: Specs, device: driver.Device, *, by_row: bool = False
-) -> ForeachLauncher:
-    """With `by_row`, each row has its own 0-d inputs, in the table's last columns."""
-    definition, attributes = op._definition, op._definition.complete_attributes(op._attributes)
-    maths = repr(("foreach", definition.identity, definition.name, specs, attributes, by_row))
-    name = cache.entry_name(cache.KERNEL, maths, disk_cache.source_digest())
-    with LOCK:
-        if not (source := cache.read(name)):
-            _libraries.import_compiler()
-            from te_ops._codegen.cuda.foreach import compile_foreach
-            from te_ops._pipeline.trace import trace
-
-            source = compile_foreach(trace(definition, specs, attributes).graph, by_row).encode()
-            cache.write(name, source)
-        return ForeachLauncher(device, source.decode())

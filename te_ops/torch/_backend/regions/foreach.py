@@ -28,7 +28,7 @@ from te_ops.torch._backend.lowerings.creation import full_strided
 from te_ops.torch._backend.regions.outline import Outlined
 from te_ops.torch._backend.regions.program import Input, Program
 from te_ops.torch._backend.regions.region import Region, op_for
-from te_ops.torch._modules.foreach import are_disjoint, launcher_for
+from te_ops.torch._core.shared_launch import are_disjoint, launcher_for
 
 aten = torch.ops.aten
 
