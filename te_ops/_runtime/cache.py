@@ -24,6 +24,7 @@ from te_ops._runtime import artifact, files, tally
 KERNEL = "kernel"
 GLUE = "glue"
 CUBIN = "cubin"
+SOURCE = "source"
 GROUPS = "groups"
 DOMAINS = "domains"
 SPLIT = "split"
@@ -37,7 +38,7 @@ _FEW_FILES = 64
 #: Pruning frees one part in so many, of the cap or of the entries, so that it is seldom needed.
 _SPARE_PARTS = 16
 # The folder may be one that holds the user's own files, so only names like ours are ever removed.
-_KINDS = KERNEL, GLUE, CUBIN, GROUPS, DOMAINS, SPLIT, GRAPH
+_KINDS = KERNEL, GLUE, CUBIN, SOURCE, GROUPS, DOMAINS, SPLIT, GRAPH
 _ENTRY = re.compile(rf"[0-9a-f]{{64}}\.({'|'.join(_KINDS)})")
 
 _warned: set[Path] = set()

@@ -30,7 +30,7 @@ def launcher_for(
     """With `by_row`, each row has its own 0-d inputs, in the table's last columns."""
     definition, attributes = op._definition, op._definition.complete_attributes(op._attributes)
     maths = repr(("foreach", definition.identity, definition.name, specs, attributes, by_row))
-    name = cache.entry_name(cache.KERNEL, maths, disk_cache.source_digest())
+    name = cache.entry_name(cache.SOURCE, maths, disk_cache.source_digest())
     with LOCK:
         if not (source := cache.read(name)):
             _libraries.import_compiler()
