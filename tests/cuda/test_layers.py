@@ -9,8 +9,10 @@ from torch.testing import assert_close
 
 import te_ops
 from benchmarks.host import qat_layer
+from te_ops._runtime import cache
 from te_ops._runtime.cuda.foreach import CHUNK, ForeachLauncher, rows_per_launch
 from te_ops.torch import Momentum, accelerate
+from te_ops.torch._core.shared_launch import launcher_for
 from tests.cuda.emulator import memory
 
 pytestmark = [
@@ -121,6 +123,13 @@ def test_momentum_takes_parameters_of_any_sizes_together(batches):
     tensors += [torch.randn(2 * CHUNK + 1).cuda()[1:], torch.randn(()).cuda(), batch(FORMATS[1])]
     assert_steps_as_the_formula(with_gradients(tensors), 0.125)
     assert batches == [len(tensors)] * 2
+
+
+def test_a_shared_launch_is_not_listed_as_a_damaged_kernel(batches, cache_dir):
+    launcher_for.cache_clear()
+    assert_steps_as_the_formula(with_gradients([torch.randn(5).cuda()]), 0.125)
+    assert batches == [1, 1]
+    assert "damaged" not in map(cache.describe, cache.entries())
 
 
 def test_momentum_with_several_dtypes_and_a_rate_on_the_device(batches):
