@@ -18,7 +18,7 @@ from te_ops.schedules.arithmetic import Arithmetic
 from te_ops.schedules.builder import as_integer, digits, floor_divide, integer, pointer, sequence
 from te_ops.schedules.cpu.bfloat16 import Bfloat16Arithmetic
 from te_ops.schedules.cpu.machine import PARALLEL_BYTES, Machine
-from te_ops.schedules.cpu.masks import MaskArithmetic
+from te_ops.schedules.cpu.masks import ArmArithmetic, MaskArithmetic
 
 # Clear of the positions of a nest's own axes.
 _FIRST_LOOP = 1000
@@ -264,7 +264,7 @@ class Builder:
 
 def _arithmetic_for(machine: Machine) -> Arithmetic:
     if not machine.masks:
-        return MaskArithmetic()
+        return ArmArithmetic() if machine.is_arm else MaskArithmetic()
     return Bfloat16Arithmetic() if machine.bfloat16 else Arithmetic()
 
 

@@ -32,6 +32,7 @@ class Machine:
     nontemporal: bool
     #: Whether it has instructions that round to bfloat16.
     bfloat16: bool = False
+    is_arm: bool = False
 
     @staticmethod
     @functools.lru_cache(maxsize=32)
@@ -42,4 +43,5 @@ class Machine:
             masks="avx512f" in features,
             nontemporal="sse2" in features and target.attrs.get("mcpu") not in _SLOW_NONTEMPORAL,
             bfloat16="avx512bf16" in features,
+            is_arm="neon" in features,
         )

@@ -1,6 +1,7 @@
 """Arithmetic for CPUs without mask registers, where a condition is a vector of 0 or all ones."""
 
 from te_ops._ir.expr import Node, apply, bitcast, const, select, walk
+from te_ops._spec import is_float
 from te_ops.schedules.arithmetic import Arithmetic
 
 _LOGIC = ("and", "or", "not")
@@ -23,6 +24,18 @@ class MaskArithmetic(Arithmetic):
         if value.dtype != "float32":
             return super().nan_where(condition, value)
         return bitcast(bitcast(value, "int32") | _mask(condition), "float32")
+
+
+class ArmArithmetic(MaskArithmetic):
+    """Keeps `where(x > 2, x, 2)` a select.
+
+    LLVM would make it `fmaxnm`, which gives NaN for a signalling NaN, and not the other operand.
+    """
+
+    def operation(self, node: Node, dtype: str, args: list[Node]) -> Node:
+        if node.op == "select" and is_float(dtype):
+            args = [args[0], *(apply("fence", arm) for arm in args[1:])]
+        return super().operation(node, dtype, args)
 
 
 def _is_invariant_condition(operand: Node, user: Node) -> bool:

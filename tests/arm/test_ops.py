@@ -3,8 +3,12 @@
 This is the share that CI has time to emulate. `everywhere.py` and the campaign go further.
 """
 
+import numpy as np
 import pytest
+from numpy.testing import assert_array_equal
+from tvm import topi
 
+import te_ops
 from te_ops.ops._core.samples import Workload
 from tests.arm import emulator
 from tests.ops.quantize import test_abs_max, test_min_max
@@ -39,3 +43,10 @@ def test_random_programs_compute_what_numpy_does(seed):
 
 def test_random_programs_have_pytorchs_gradients():
     TRIALS["arm-gradients"].run(0)
+
+
+def test_a_select_that_looks_like_a_maximum_drops_a_signalling_nan():
+    x = np.full(64, 0x7FA00000, "uint32").view("float32")
+    op = te_ops.op(lambda x: (topi.where(x > 2, x, 2.0), topi.where(x < 2, x, 2.0)))
+    with emulator.running_on("generic"):
+        assert_array_equal(op(x), np.full((2, 64), 2))
