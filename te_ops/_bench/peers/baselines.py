@@ -93,6 +93,7 @@ class MetaSchedule(Unscheduled):
                 folder,
                 TRIALS,
                 num_trials_per_iter=TRIALS // 2,
+                space="llvm",  # On AVX-512 the default adds rules that need those intrinsics.
                 builder=ms.builder.LocalBuilder(max_workers=threads.count(), f_build=_build),
                 strategy=ms.search_strategy.EvolutionarySearch(population_size=_POPULATION),
                 seed=1,
